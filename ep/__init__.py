@@ -1,0 +1,1 @@
+"""Run ONNX models on any OpenCL device through ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""The plugin execution provider: ONNX Runtime's C interface, driven from Python."""

@@ -1,0 +1,1 @@
+"""Devices, compilation, memory and the replay of plans."""

@@ -1,0 +1,1 @@
+"""Kernel generation: a description goes in, OpenCL C and launch geometry come out."""

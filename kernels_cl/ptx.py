@@ -1,0 +1,14 @@
+"""Instructions that NVIDIA's OpenCL compiler refuses in source but accepts in a program's binary, which is PTX text.
+
+A kernel writes such an instruction as a comment between two marks. The built binary is then rewritten and loaded.
+"""
+
+DEFER_BEGIN, DEFER_END = "/*sm_90a{", "}sm_90a*/"
+
+
+def finish_binary(binary: bytes) -> bytes:
+    """The binary to load: `binary` itself unless it holds deferred instructions."""
+    if DEFER_BEGIN.encode() not in binary:
+        return binary
+    enabled = binary.replace(DEFER_BEGIN.encode(), b"").replace(DEFER_END.encode(), b"")
+    return enabled.replace(b".target sm_90", b".target sm_90a", 1)

@@ -1,0 +1,1 @@
+"""Planning: an ONNX graph goes in, a list of kernel launches comes out."""

@@ -1,0 +1,1 @@
+"""Operator lowerings, one module per family."""
