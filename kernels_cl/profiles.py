@@ -1,0 +1,87 @@
+"""Which tile step and which limits a device gets. This is data: no generator asks who made the device."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from onnxruntime_ep_opencl.kernels_cl.device_info import DeviceInfo
+
+Step = Literal["cpu", "portable", "tensor"]
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    info: DeviceInfo
+    step: Step = "portable"
+    group_size: int = 256
+    """Work-items in a group of the kernels that share work inside a group."""
+    local_bytes: int = 32 * 1024
+    lanes: int = 4
+    """Neighbouring elements that one work-item computes as a vector."""
+    largest_tile: int = 128
+    """The longest side of a contraction's tile."""
+    inline_ptx: bool = False
+    warp_groups: bool = False
+    """Whether the tensor cores take `wgmma` instructions."""
+    flush_every: int = 0
+    """Launches between flushes, for drivers that start nothing before one; 0 for never."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.step == "cpu"
+
+    @property
+    def has_double(self) -> bool:
+        return "cl_khr_fp64" in self.info.extensions
+
+
+_NVIDIA_LOCAL_BYTES = 96 * 1024  # the driver reports 48 KB, but grants this much to arrays declared in a kernel
+_SETTINGS: dict[str, dict] = {
+    "cpu": {"step": "cpu", "group_size": 1, "lanes": 16},
+    "gpu": {},
+    "amd": {"local_bytes": 64 * 1024},
+    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64},
+    "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
+    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "flush_every": 16},
+    "nvidia-portable": {"local_bytes": 48 * 1024},
+    "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": _NVIDIA_LOCAL_BYTES},
+    "tensor-emulated": {"step": "tensor", "warp_groups": True, "local_bytes": 224 * 1024},
+}
+_BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): {"warp_groups": True, "local_bytes": 224 * 1024}}
+_BY_VENDOR = {
+    "advanced micro": "amd",
+    "amd": "amd",
+    "intel": "intel",
+    "arm": "mali",
+    "qualcomm": "adreno",
+    "nvidia": "nvidia-portable",
+}
+PROFILE_NAMES = tuple(_SETTINGS)
+
+
+def _default_name(info: DeviceInfo) -> str:
+    if info.is_cpu:
+        return "cpu"
+    if info.compute_capability and info.compute_capability >= (8, 0):
+        return "nvidia"
+    vendor = info.vendor.lower()
+    return next((name for prefix, name in _BY_VENDOR.items() if vendor.startswith(prefix)), "gpu")
+
+
+def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
+    """The profile called `name`, or else the best one for the device, held to the device's own limits."""
+    name = name or _default_name(info)
+    if name not in _SETTINGS:
+        raise ValueError(f"unknown device profile {name!r}; choose one of {', '.join(PROFILE_NAMES)}")
+    profile = Profile(name, info, **_SETTINGS[name])
+    if profile.inline_ptx:
+        if not info.compute_capability or info.compute_capability < (8, 0):
+            raise ValueError(f"the profile {name!r} needs an NVIDIA GPU of compute capability 8.0 or later")
+        return replace(profile, **_BY_ARCHITECTURE.get(info.compute_capability, {}))
+    largest_group = 1 << (info.max_group_size.bit_length() - 1)
+    return replace(
+        profile,
+        group_size=min(profile.group_size, largest_group),
+        local_bytes=min(profile.local_bytes, info.local_bytes),
+        lanes=min(max(info.float_lanes, 4), 16) if profile.is_cpu else profile.lanes,
+    )
