@@ -1,0 +1,127 @@
+"""Sources in, programs out: from memory, from the disk cache, or built on the pool."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyopencl as cl
+from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.kernels_cl.ptx import finish_binary
+from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.runtime.cache import DiskCache, cache_for
+from onnxruntime_ep_opencl.runtime.compile_pool import BuildError, CompilePool, WorkerDied
+from onnxruntime_ep_opencl.runtime.devices import Device
+
+__all__ = ["BuildError", "build_programs", "prestart"]
+
+_PROGRAMS_KEPT = 2048
+_HOLDS_PROGRAMS = "a program was built for this cache"
+_lock = threading.Lock()
+_load_lock = threading.Lock()  # `catch_warnings` is not thread-safe
+_compilers: dict[Device, _Compiler] = {}
+
+
+def build_programs(device: Device, sources: Sequence[str], options: Options) -> list[cl.Program]:
+    """One program for each source, in order. Raises BuildError, with the log, if any cannot be built."""
+    compiler = _compiler_of(device)
+    get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
+    longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
+    with ThreadPoolExecutor(options.compile_workers, thread_name_prefix="opencl-build") as threads:
+        programs = dict(zip(longest_first, threads.map(get, longest_first), strict=True))
+    return [programs[source] for source in sources]
+
+
+def prestart(device: Device, options: Options) -> None:
+    """Start the workers now, to overlap with planning, if builds are certain to follow."""
+    if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None:
+        _compiler_of(device).pool.start(options.compile_workers)
+
+
+def build_flags(handle: cl.Device) -> list[str]:
+    flags = ["-w"]
+    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return flags
+
+
+@dataclass
+class _Entry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    program: cl.Program | None = None
+    failure: str | None = None
+
+
+class _Compiler:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._flags = build_flags(device.listed.handle)
+        self._entries: dict[tuple[DiskCache, str], _Entry] = {}
+        self.pool = CompilePool((device.listed.position, device.listed.handle.name, self._flags))
+
+    def program(self, cache: DiskCache, source: str) -> cl.Program:
+        entry = self._entry(cache, source)
+        with entry.lock:
+            if entry.failure:
+                raise BuildError(entry.failure)
+            if entry.program is None:
+                try:
+                    entry.program = self._load_or_build(cache, source)
+                except BuildError as error:
+                    entry.failure = str(error)
+                    raise
+            return entry.program
+
+    def _entry(self, cache: DiskCache, source: str) -> _Entry:
+        with _lock:
+            entry = self._entries.pop((cache, source), None) or _Entry()
+            self._entries[cache, source] = entry
+            if len(self._entries) > _PROGRAMS_KEPT:
+                del self._entries[next(iter(self._entries))]
+            return entry
+
+    def _load_or_build(self, cache: DiskCache, source: str) -> cl.Program:
+        key = "\n".join([*self._flags, source])
+        if binary := cache.read(key):
+            try:
+                return self._load(binary)
+            except BuildError:
+                pass  # a driver can change without changing its version
+        try:
+            binary = self._build(source)
+        except WorkerDied:
+            binary = self._build(source, fresh=True)
+        tracing.count(compilations=1)
+        program = self._load(binary)
+        cache.write(key, binary)
+        cache.write(_HOLDS_PROGRAMS, b"")
+        return program
+
+    def _build(self, source: str, fresh: bool = False) -> bytes:
+        with self.pool.worker(fresh) as worker:
+            binary = worker.ask(source)
+            if self._device.info.compute_capability:
+                # NVIDIA compiles PTX as it loads, into a cache of its own. This makes our load a hit.
+                worker.ask(finish_binary(binary))
+            return binary
+
+    def _load(self, binary: bytes) -> cl.Program:
+        device = self._device
+        try:
+            with _load_lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                return cl.Program(device.context, [device.listed.handle], [finish_binary(binary)]).build(self._flags)
+        except cl.Error as error:
+            raise BuildError(f"the driver refused a program that it had built: {error}") from error
+
+
+def _compiler_of(device: Device) -> _Compiler:
+    device.check_usable()
+    with _lock:
+        if device not in _compilers:
+            _compilers[device] = _Compiler(device)
+            device.on_close.append(lambda: _compilers.pop(device).pool.stop_idle())
+        return _compilers[device]
