@@ -1,0 +1,1 @@
+"""Times this provider and its peers, host array to host array: `python -m scripts.benchmark --help`."""

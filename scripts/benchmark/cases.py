@@ -1,0 +1,87 @@
+"""A case on disk: the model, the inputs of each call, and the CPU provider's outputs for them."""
+
+import pickle
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Feeds = dict[str, np.ndarray]
+GROUPS = {
+    "main": ["resnet50-1", "resnet50-32", "mobilenet_v2-1", "minilm-1x128", "bert-8x128"],
+    "carry-over": ["vit-3", "convnext-6", "efficientnet-12", "unet-2", "bert-5x384"],
+    "kernels": ["product-4096", "vocoder-3x1", "vocoder-7x1", "vocoder-11x5"],
+    "dynamic": [f"{name}-{size}" for size in ("1x16", "1x128", "32x256") for name in ("minilm", "minilm_dynamic")],
+    "published": ["piper", "kokoro", "ocr_detector", "ocr_recogniser", "minilm_published", "minilm_int8"],
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    calls: list[Feeds]
+    expected: list[np.ndarray]
+    tolerance: float = 0
+    by_spectrum: bool = False
+
+    def error(self, call: int, output: np.ndarray) -> float:
+        """Relative L2 distance from the CPU provider's output."""
+        expected = self.expected[call]
+        if output.shape != expected.shape:
+            return float("inf")
+        if self.by_spectrum:
+            output, expected = _spectrum(output), _spectrum(expected)
+        expected = expected.astype(np.float64)
+        return float(np.sqrt(np.square(output - expected).sum() / np.square(expected).sum()))
+
+
+def _spectrum(waveform: np.ndarray) -> np.ndarray:
+    frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 1024)[::256]
+    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / f"{self.name}.onnx"
+
+    @property
+    def is_published(self) -> bool:
+        return self.name in GROUPS["published"]
+
+    @property
+    def recording(self) -> Path:
+        return self.folder / f"{self.name}.pickle"
+
+    def load(self) -> Recording:
+        return pickle.loads(self.recording.read_bytes())
+
+    def record(self, skeletons: Path | None, threads: int) -> None:
+        import onnxruntime as ort
+
+        tolerance, by_spectrum = 0.0, False
+        if self.is_published:
+            from scripts.benchmark import published
+
+            entry = published.MODELS[self.name]
+            if skeletons:
+                self.model.write_bytes(published.refill(self.name, skeletons).SerializeToString())
+            else:
+                shutil.copyfile(entry.path(), self.model)
+            calls, tolerance, by_spectrum = entry.calls(), entry.tolerance, entry.by_spectrum
+        else:
+            from scripts.benchmark import architectures
+
+            calls = [{name: tensor.numpy() for name, tensor in architectures.export(self.name, self.model).items()}]
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = ort.InferenceSession(self.model, options, providers=["CPUExecutionProvider"])
+        expected = [session.run(None, feeds)[0] for feeds in calls]
+        partial = self.recording.with_suffix(".partial")
+        partial.write_bytes(pickle.dumps(Recording(calls, expected, tolerance, by_spectrum)))
+        partial.replace(self.recording)
