@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import platformdirs
 
 Precision = Literal["fp32", "tf32", "fp16"]
-PRECISIONS = ("fp32", "tf32", "fp16")
+PRECISIONS = get_args(Precision)
 MAX_COMPILE_WORKERS = 256
 _DEFAULT_WORKERS_CAP = 16  # a plan seldom has enough kernels to repay starting more processes
 
@@ -48,7 +48,7 @@ class Options:
                 raise OptionError(f"unknown OpenCL provider option {name!r}; the options are {', '.join(OPTION_NAMES)}")
         values = {}
         for name, parse in _PARSERS.items():
-            variable = f"ORT_OPENCL_{name.upper()}"
+            variable = _variable_for(name)
             if given.get(name) is not None:
                 source, text = f"the option {name}", as_text(given[name])
             else:
@@ -59,6 +59,15 @@ class Options:
             except ValueError as error:
                 raise OptionError(f"{source} is {text!r}, but must be {error}") from None
         return cls(**values)
+
+
+def _variable_for(name: str) -> str:
+    return f"ORT_OPENCL_{name.upper()}"
+
+
+def is_given(name: str, given: Mapping[str, Any]) -> bool:
+    """Whether an option was chosen, by the caller or in the environment, and is not just the default."""
+    return bool(given.get(name) or os.environ.get(_variable_for(name)))
 
 
 def as_text(value: object) -> str:

@@ -1,0 +1,14 @@
+"""Lets the command watch the live provider. Append a function to a list, and remove it when done."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+on_carved: list[Callable[[ir.Model, list[list[ir.Node]], dict[ir.Node, str]], None]] = []
+"""Gets the main graph's model, its groups, and why each other node stays on the CPU.
+
+The model's weights are ONNX Runtime's memory: they must not be read after the call."""
+
+on_run: list[Callable[[Any, Sequence[Any]], None]] = []
+"""Gets a subgraph's executor and its inputs before each run. The inputs must be copied to be kept."""

@@ -1,0 +1,85 @@
+"""Python functions that ONNX Runtime can call, and the C structures that hold them. No exception gets past here."""
+
+import ctypes
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType, TracebackType
+from typing import Any
+
+from onnxruntime_ep_opencl.options import OptionError
+from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.plugin.abi import API_VERSION, api, ffi, function_type
+
+_FAIL, _INVALID_ARGUMENT = 1, 2  # never EP_FAIL, after which ONNX Runtime moves the session to the CPU for good
+_TABLE_SLOTS = 64  # more than any table has, so a newer ONNX Runtime finds its added slots empty
+_log = logging.getLogger("onnxruntime_ep_opencl")
+
+
+def immortal(value: Any) -> Any:
+    """Keep `value` through interpreter shutdown, when sessions that are still alive call back to release things."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def _raise_on_return(interrupt: BaseException, caller: FrameType | None) -> None:
+    """Raise `interrupt` in the frame that called ONNX Runtime, in place of the error that the call ends with.
+
+    Sending the signal again would not do: it would be handled only after that error has passed the user's `except`.
+    """
+
+    def watch(frame: FrameType, event: str, argument: object) -> None:
+        if frame is caller:
+            raise interrupt from None  # Python removes a profile function that raises
+
+    if caller is not None:
+        sys.setprofile(watch)
+
+
+def _note(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        _log.debug("a call from ONNX Runtime failed", exc_info=error)
+    else:
+        _raise_on_return(error, sys._getframe(1).f_back)
+
+
+def status_for(kind: type, error: BaseException, traceback: TracebackType | None) -> int:
+    _note(error)
+    is_callers_mistake = isinstance(error, InputError | OptionError)
+    message = str(error) if is_callers_mistake else f"{kind.__name__}: {error}"
+    code = _INVALID_ARGUMENT if is_callers_mistake else _FAIL
+    return api.CreateStatus(code, f"OpenCL provider: {message}".encode(errors="backslashreplace"))
+
+
+def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., Any]], Any]:
+    """Make a C function. An exception becomes its status, or the result `on_error` if it returns no status."""
+
+    def result_for(kind: type, error: BaseException, traceback: TracebackType | None) -> Any:
+        _note(error)
+        return on_error
+
+    def wrap(function: Callable[..., Any]) -> Any:
+        handler = status_for if signature.startswith("!") else result_for
+        return immortal(ffi.callback(function_type(signature), function, onerror=handler))
+
+    return wrap
+
+
+def constant(signature: str, value: Any) -> Any:
+    """A C function that always returns `value`."""
+    return callback(signature, on_error=value)(lambda *arguments: value)
+
+
+def constant_text(text: str) -> Any:
+    return constant("s h", ffi.new("char[]", text.encode()))
+
+
+class Table:
+    """A C structure made of a version number and then function pointers, which are numbered from 1."""
+
+    def __init__(self, functions: Mapping[int, Any]) -> None:
+        self._slots = ffi.new("void *[]", _TABLE_SLOTS)
+        ffi.cast("uint32_t *", self._slots)[0] = API_VERSION
+        for position, function in functions.items():
+            self._slots[position] = function
+        self.address = int(ffi.cast("uintptr_t", self._slots))

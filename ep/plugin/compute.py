@@ -1,0 +1,115 @@
+"""One run of a custom op. Every microsecond here is paid on each inference, so calls are few and unwrapped."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.plugin import device_memory
+from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
+from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
+from onnxruntime_ep_opencl.subgraph import Subgraph, Tensor, to_array
+
+_MOST_REMEMBERED_VIEWS = 64
+_custom_ops: dict[int, "CustomOp"] = {}
+
+
+class CustomOp:
+    """A subgraph, and where ONNX Runtime keeps each of its inputs and outputs."""
+
+    def __init__(self, subgraph: Subgraph, input_slots: Sequence[int]) -> None:
+        graph = subgraph.model.graph
+        self.subgraph = subgraph
+        self.inputs = list(zip(input_slots, _numpy_types(graph.inputs), strict=True))
+        self.output_types = _numpy_types(graph.outputs)
+        self.idle_calls: list[_Call] = []
+        self.table = Table({1: _create_state, 2: _compute, 3: _release_state})
+        _custom_ops[self.table.address] = self
+
+    def release(self) -> None:
+        del _custom_ops[self.table.address]
+        self.subgraph.close()
+
+
+def _numpy_types(values: Sequence[ir.Value]) -> list[np.dtype]:
+    return [cast(ir.DataType, value.dtype).numpy() for value in values]
+
+
+class _Call:
+    """The working space of one run. It is reused, but never by two threads at once."""
+
+    def __init__(self, op: CustomOp) -> None:
+        self.placed: list[Tensor] = []
+        self._subgraph, self._inputs, self._output_types = op.subgraph, op.inputs, op.output_types
+        self._context = 0
+        self._value, self._address = ffi.new("uintptr_t *"), ffi.new("uintptr_t *")
+        self._type, self._dimensions, self._rank = ffi.new("int *"), ffi.new("int64_t **"), ffi.new("size_t *")
+        self._get_input = api.unchecked["KernelContext_GetInput"]
+        self._get_output = api.unchecked["KernelContext_GetOutput"]
+        self._get_shape = api.unchecked["GetTensorElementTypeAndShapeDataReference"]
+        self._get_address = api.unchecked["GetTensorData"]
+        # Addresses recur from run to run. A view owns nothing, so a stale one is harmless until it matches again.
+        self._views: dict[tuple[int, tuple[int, ...], np.dtype], np.ndarray] = {}
+
+    def run(self, context: int) -> None:
+        self._context = context
+        value, dimensions, rank = self._value, self._dimensions, self._rank
+        inputs = []
+        for slot, dtype in self._inputs:
+            status = self._get_input(context, slot, value) or self._get_shape(value[0], self._type, dimensions, rank)
+            if status:
+                raise error_from(status)
+            shape = tuple(ffi.unpack(dimensions[0], rank[0])) if rank[0] else ()
+            inputs.append(self._view(shape, dtype, to_array))
+        self._subgraph.run(inputs, self)
+        self.placed.clear()
+
+    def place(self, index: int, shape: Sequence[int]) -> Tensor:
+        shape = tuple(shape)
+        if status := self._get_output(self._context, index, ffi.new("int64_t[]", shape), len(shape), self._value):
+            raise error_from(status)
+        tensor = self._view(shape, self._output_types[index], _refuse_output)
+        self.placed.append(tensor)
+        return tensor
+
+    def _view(self, shape: tuple[int, ...], dtype: np.dtype, if_elsewhere: Callable[[Tensor], Tensor]) -> Tensor:
+        """The tensor that was fetched last, without a copy. Any session can be given host and device tensors."""
+        if status := self._get_address(self._value[0], self._address):
+            raise error_from(status)
+        address = self._address[0]
+        view = self._views.get((address, shape, dtype))
+        if view is not None:
+            return view
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        if device_memory.holds(address):
+            device = self._subgraph.device
+            tensor = device_memory.tensor_at(address, shape, dtype, device)
+            return tensor if device is None or tensor.buffer.device is device else if_elsewhere(tensor)
+        if len(self._views) >= _MOST_REMEMBERED_VIEWS:
+            self._views.clear()
+        memory = ffi.buffer(ffi.cast("char *", address), math.prod(shape) * dtype.itemsize)
+        view = self._views[address, shape, dtype] = np.ndarray(shape, dtype, memory)
+        return view
+
+
+def _refuse_output(tensor: Tensor) -> Tensor:
+    raise InputError("an output is bound to a tensor on another OpenCL device than the session's")
+
+
+@callback("! hhh")
+def _compute(this: int, state: int, context: int) -> int:
+    op = _custom_ops[this]
+    try:
+        call = op.idle_calls.pop()
+    except IndexError:
+        call = _Call(op)
+    call.run(context)
+    op.idle_calls.append(call)
+    return 0
+
+
+_create_state = constant("! hhh", 0)
+_release_state = constant("v hh", None)

@@ -1,0 +1,20 @@
+"""Reading an OrtValue's type, shape and memory."""
+
+import onnx_ir as ir
+from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
+
+
+def type_and_shape(value: int) -> tuple[ir.DataType, tuple[int, ...]]:
+    element_type, dimensions, rank = ffi.new("int *"), ffi.new("int64_t **"), ffi.new("size_t *")
+    api.GetTensorElementTypeAndShapeDataReference(value, element_type, dimensions, rank)
+    return ir.DataType(element_type[0]), tuple(dimensions[0][axis] for axis in range(rank[0]))
+
+
+def address_and_size(value: int) -> tuple[int, int]:
+    return fetch(api.GetTensorData, value), fetch(api.GetTensorSizeInBytes, value)
+
+
+def host_bytes(value: int) -> memoryview:
+    """The memory of a tensor on the host. It is valid only as long as the OrtValue is."""
+    address, nbytes = address_and_size(value)
+    return memoryview(ffi.buffer(ffi.cast("char *", address), nbytes) if nbytes else bytearray())

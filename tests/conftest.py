@@ -1,0 +1,17 @@
+import pytest
+from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _require_a_device():
+    """Without a device the tests would prove nothing, so they fail."""
+    try:
+        open_device(Options.resolve().device)
+    except DeviceError as error:
+        pytest.exit(f"the tests need a working OpenCL device: {error}", returncode=1)
+
+
+@pytest.fixture
+def device():
+    return open_device(Options.resolve().device)
