@@ -72,7 +72,7 @@ class Case:
                 self.model.write_bytes(published.refill(self.name, skeletons).SerializeToString())
             else:
                 shutil.copyfile(entry.path(), self.model)
-            calls, tolerance, by_spectrum = entry.calls(), entry.tolerance, entry.by_spectrum
+            calls, tolerance, by_spectrum = entry.calls(refilled=bool(skeletons)), entry.tolerance, entry.by_spectrum
         else:
             from scripts.benchmark import architectures
 

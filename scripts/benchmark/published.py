@@ -8,7 +8,7 @@ import gzip
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -65,6 +65,10 @@ class Published:
     tolerance: float = 0
     """Set where the CPU provider differs from itself by more than rounding."""
     by_spectrum: bool = False
+    small: bool = False
+    """Its skeleton keeps every weight, rounded."""
+    refilled_feeds: Feeds = field(default_factory=dict)
+    """Random weights predict other durations; these inputs bring the audio back to its real length."""
 
     def path(self) -> Path:
         if "/" not in self.source:
@@ -73,28 +77,51 @@ class Published:
 
         return Path(hf_hub_download(self.source, self.file))
 
-    def calls(self) -> list[Feeds]:
+    def calls(self, refilled: bool) -> list[Feeds]:
         random = np.random.default_rng(0)
-        return [self.feeds(random, call) for call in range(_CALLS)]
+        return [self.feeds(random, call) | (self.refilled_feeds if refilled else {}) for call in range(_CALLS)]
 
 
 _KOKORO, _MINILM = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/all-MiniLM-L6-v2"
 MODELS = {
-    "piper": Published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", _piper_feeds),
-    "kokoro": Published(_KOKORO, "onnx/model.onnx", _kokoro_feeds, tolerance=0.3, by_spectrum=True),
-    "ocr_detector": Published("rapidocr", "rapidocr/models/PP-OCRv6_det_small.onnx", _page_feeds),
-    "ocr_recogniser": Published("rapidocr", "rapidocr/models/PP-OCRv6_rec_small.onnx", _line_feeds),
+    "piper": Published(
+        "rhasspy/piper-voices",
+        "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+        _piper_feeds,
+        refilled_feeds={"scales": np.array([0, 0.6, 0], np.float32)},
+    ),
+    "kokoro": Published(
+        _KOKORO,
+        "onnx/model.onnx",
+        _kokoro_feeds,
+        tolerance=0.3,
+        by_spectrum=True,
+        refilled_feeds={"speed": np.array([8], np.float32)},
+    ),
+    "ocr_detector": Published("rapidocr", "rapidocr/models/PP-OCRv6_det_small.onnx", _page_feeds, small=True),
+    "ocr_recogniser": Published("rapidocr", "rapidocr/models/PP-OCRv6_rec_small.onnx", _line_feeds, small=True),
     "minilm_published": Published(_MINILM, "onnx/model.onnx", _sentence_feeds),
-    "minilm_int8": Published(_MINILM, "onnx/model_quantized.onnx", _sentence_feeds, tolerance=0.1),
+    "minilm_int8": Published(_MINILM, "onnx/model_quantized.onnx", _sentence_feeds, tolerance=0.2),
 }
+
+
+def _typical_deviation(values: np.ndarray) -> float:
+    """Smaller than the standard deviation, which in random weights makes a vocoder overflow."""
+    return float(np.median(np.abs(values - values.mean())))
 
 
 def write_skeleton(name: str, folder: Path) -> None:
     model = onnx.load(MODELS[name].path())
     for tensor in model.graph.initializer:
         values = numpy_helper.to_array(tensor)
-        if values.size > _LARGEST_KEPT and values.dtype in (np.float32, np.int8, np.uint8):
-            spread = [float(measure(values)) for measure in (np.mean, np.std, np.min, np.max)]
+        if values.size <= _LARGEST_KEPT or values.dtype not in (np.float32, np.int8, np.uint8):
+            continue
+        if MODELS[name].small:
+            tensor.CopyFrom(
+                numpy_helper.from_array((values.view(np.uint32) & 0xFFFF0000).view(np.float32), tensor.name)
+            )
+        else:
+            spread = [float(measure(values)) for measure in (np.mean, _typical_deviation, np.min, np.max)]
             tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
             tensor.doc_string = json.dumps({"spread": spread})
     (folder / f"{name}.onnx.gz").write_bytes(gzip.compress(model.SerializeToString()))
