@@ -1,4 +1,4 @@
-"""Runs a model that is held as onnx-ir on ONNX Runtime's CPU provider."""
+"""Runs a model that is held as onnx-ir in ONNX Runtime, usually on its CPU provider."""
 
 import tempfile
 from collections.abc import Sequence
@@ -23,13 +23,19 @@ def cpu_options() -> ort.SessionOptions:
 
 
 def cpu_session(model: ir.Model, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
-    options = options or cpu_options()
+    return open_session(model, options or cpu_options(), ["CPUExecutionProvider"])
+
+
+def open_session(
+    model: ir.Model, options: ort.SessionOptions, providers: list[str] | None = None
+) -> ort.InferenceSession:
+    """A session of a model of any size."""
     if not needs_external_data(model):
-        return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+        return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, providers, enable_fallback=False)
     with tempfile.TemporaryDirectory(prefix="ort-opencl-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         write_model(model, path)
-        return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return ort.InferenceSession(path, options, providers, enable_fallback=False)
 
 
 def run_on_cpu(session: ort.InferenceSession, model: ir.Model, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -71,9 +72,9 @@ def is_given(name: str, given: Mapping[str, Any]) -> bool:
 
 
 def as_text(value: object) -> str:
-    """An option's value as ONNX Runtime carries it: a string, with commas between the items of a list."""
+    """An option's value as ONNX Runtime carries it: a string."""
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return ",".join(str(item) for item in value)
+        return str([str(item) for item in value])
     return str(value)
 
 
@@ -81,6 +82,16 @@ def _one_of(text: str, choices: tuple[str, ...]) -> str:
     if text.lower() not in choices:
         raise ValueError(f"one of {', '.join(choices)}")
     return text.lower()
+
+
+def _name_set(text: str) -> frozenset[str]:
+    """Names with commas between them, or a list as Python prints it, which is how ONNX Runtime passes one on."""
+    if text.startswith(("['", '["', "('", '("')) or text == "[]":
+        try:
+            return frozenset(str(item) for item in ast.literal_eval(text))
+        except (SyntaxError, ValueError):
+            raise ValueError("a list of names, or names with commas between them") from None
+    return frozenset(item.strip() for item in text.split(",") if item.strip())
 
 
 def _worker_count(text: str) -> int:
@@ -93,7 +104,7 @@ _PARSERS: dict[str, Any] = {
     "device": str,
     "precision": lambda text: _one_of(text, PRECISIONS),
     "on_error": lambda text: _one_of(text, ("fallback", "raise")),
-    "cpu_nodes": lambda text: frozenset(item.strip() for item in text.split(",") if item.strip()),
+    "cpu_nodes": _name_set,
     "compile_workers": _worker_count,
     "cache_dir": lambda text: Path(text).expanduser(),
 }

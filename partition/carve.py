@@ -25,6 +25,7 @@ def carve(
     profile: Profile,
     cpu_nodes: Collection[str] = (),
     refused: Mapping[ir.Node, str] | None = None,
+    is_body: bool = False,
 ) -> Carving:
     """Carve a topologically sorted graph in linear time. `refused` has nodes that the caller keeps off the device."""
     reasons = {}
@@ -38,7 +39,7 @@ def carve(
             consumers[source].append(node)
 
     levels = _earliest_levels(producers, reasons)
-    if reasons:
+    if reasons or is_body:  # a body is carved only when the node around it is on the CPU
         _move_constant_nodes_to_their_readers(levels, consumers, reasons)
         for island in _islands(levels, producers, consumers, reasons):
             if all(support.only_moves_data(node) for node in island):

@@ -93,6 +93,8 @@ def read_subgraph(node: ir.Node) -> tuple[ir.Model, str]:
 def unpack(node: ir.Node) -> Part:
     """The stored subgraph, with the node's constant inputs as its initializers."""
     model, precision = read_subgraph(node)
+    if any(value is None or value.dtype is None for value in (*node.inputs, *node.outputs)):
+        raise _damaged(node, "one of its values is not a tensor")
     part = Part(model, [], names(node.outputs), precision)
     inner_inputs = list(model.graph.inputs)
     model.graph.inputs.clear()
@@ -124,7 +126,7 @@ def _check_signature(node: ir.Node, graph: ir.Graph) -> None:
     if (len(graph.inputs), len(graph.outputs)) != (len(node.inputs), len(node.outputs)):
         raise _damaged(node, "its inputs and outputs are not those of its subgraph")
     for inner, outer in zip((*graph.inputs, *graph.outputs), (*node.inputs, *node.outputs), strict=True):
-        if outer is None or inner.dtype is None or not (inner.dtype == outer.dtype or is_rounded(inner, outer)):
+        if outer is None or inner.dtype is None or not (outer.dtype in (inner.dtype, None) or is_rounded(inner, outer)):
             raise _damaged(node, f"the type of {inner.name!r} is not the one in its subgraph")
     known = {*graph.inputs, *graph.initializers.values()}
     for inner_node in graph:

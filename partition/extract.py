@@ -1,6 +1,6 @@
 """Copies some nodes of a graph into a model of their own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -35,6 +35,19 @@ def boundary(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:
         if value.is_graph_output() or any(use.node not in members for use in value.uses())
     ]
     return list(taken), given
+
+
+def nodes_behind(values: Iterable[ir.Value], known: Container[ir.Value] = ()) -> set[ir.Node]:
+    """The nodes that it takes to compute `values`, when those in `known` are at hand."""
+    needed: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        if producer is not None and producer not in needed and value not in known:
+            needed.add(producer)
+            pending += values_read(producer)
+    return needed
 
 
 def is_constant(value: ir.Value) -> bool:

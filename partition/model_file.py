@@ -41,9 +41,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
         raise ModelFileError(f"{_quoted(path)} is a folder, not a model")
     if path.stat().st_size >= _PROTOBUF_LIMIT:
-        raise ModelFileError(
-            f"{_quoted(path)} is not an ONNX model: one holds under 2 GB, and the rest as external data"
-        )
+        raise ModelFileError(f"{_quoted(path)} is not an ONNX model, which is always under 2 GB")
     data = path.read_bytes()
     if not data:
         raise ModelFileError(f"{_quoted(path)} is empty")
@@ -130,13 +128,22 @@ def files_of(model: ir.Model, path: Path) -> set[Path]:
     return {path, *(Path(tensor.path) for tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))}
 
 
-def save_model(model: ir.Model, path: Path, sources: set[Path], force: bool, external_data: bool = False) -> None:
+def save_model(
+    model: ir.Model,
+    path: Path,
+    sources: set[Path],
+    force: bool,
+    external_data: bool = False,
+    make_folders: bool = False,
+) -> None:
     """Write atomically: the files appear under their names only once they are complete."""
     external_data = external_data or needs_external_data(model)
     targets = [data_path_for(path), path] if external_data else [path]
     try:
         for target in targets:
             check_target(target, sources, force)
+        if make_folders:
+            path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".ort-opencl-", dir=path.parent) as folder:
             write_model(model, Path(folder, path.name), external_data)
             for target in targets:

@@ -115,3 +115,10 @@ def run_python(source, timeout=120, **environment):
     )
     assert finished.returncode == 0, f"status {finished.returncode}\n{finished.stdout}{finished.stderr}"
     return finished
+
+
+def layer_model():
+    """One dense layer from `x[N, 8]` to `y[N, 8]`. Tests of the plumbing share it, so its kernels are built once."""
+    return parse_model(
+        "g (float[N,8] x) => (float[N,8] y) { a = MatMul(x, w)  y = Tanh(a) }", {"w": random_array(8, 8)}
+    )

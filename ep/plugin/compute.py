@@ -10,7 +10,8 @@ from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
-from onnxruntime_ep_opencl.subgraph import Subgraph, Tensor, to_array
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.subgraph import Subgraph, Tensor, overlap, to_array
 
 _MOST_REMEMBERED_VIEWS = 64
 _custom_ops: dict[int, "CustomOp"] = {}
@@ -44,6 +45,9 @@ class _Call:
         self.placed: list[Tensor] = []
         self._subgraph, self._inputs, self._output_types = op.subgraph, op.inputs, op.output_types
         self._context = 0
+        self._tensors: list[Tensor] = []
+        self._updates: dict[int, tuple[DeviceTensor, DeviceTensor]] = {}
+        """For each output that is also an input: where it is computed, and where it goes once the run has succeeded."""
         self._value, self._address = ffi.new("uintptr_t *"), ffi.new("uintptr_t *")
         self._type, self._dimensions, self._rank = ffi.new("int *"), ffi.new("int64_t **"), ffi.new("size_t *")
         self._get_input = api.unchecked["KernelContext_GetInput"]
@@ -56,7 +60,7 @@ class _Call:
     def run(self, context: int) -> None:
         self._context = context
         value, dimensions, rank = self._value, self._dimensions, self._rank
-        inputs = []
+        inputs = self._tensors = []
         for slot, dtype in self._inputs:
             status = self._get_input(context, slot, value) or self._get_shape(value[0], self._type, dimensions, rank)
             if status:
@@ -64,13 +68,20 @@ class _Call:
             shape = tuple(ffi.unpack(dimensions[0], rank[0])) if rank[0] else ()
             inputs.append(self._view(shape, dtype, to_array))
         self._subgraph.run(inputs, self)
+        while self._updates:
+            device_memory.copy_on_device(*self._updates.popitem()[1])
         self.placed.clear()
+        inputs.clear()
 
     def place(self, index: int, shape: Sequence[int]) -> Tensor:
         shape = tuple(shape)
         if status := self._get_output(self._context, index, ffi.new("int64_t[]", shape), len(shape), self._value):
             raise error_from(status)
         tensor = self._view(shape, self._output_types[index], _refuse_output)
+        if type(tensor) is DeviceTensor and any(overlap(tensor, other) for other in self._tensors):
+            temporary = DeviceTensor(DeviceBuffer(tensor.buffer.device, tensor.nbytes), 0, shape, tensor.dtype)
+            self._updates[index] = (temporary, tensor)
+            tensor = temporary
         self.placed.append(tensor)
         return tensor
 

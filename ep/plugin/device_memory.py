@@ -133,30 +133,22 @@ def _copy(source_value: int, target_value: int) -> None:
         return
     origin = tensor_at(source, (nbytes,), _BYTE, None)
     if holds(target):
-        _copy_on_device(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device))
+        copy_on_device(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device))
     else:
         read_into(np.frombuffer(host_bytes(target_value), _BYTE), origin)
 
 
-def _copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
+def copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
     device = source.buffer.device
     if target.buffer.device is not device:
         write_into(target, to_array(source))
     elif source != target:
         device.check_usable()
+        offsets = {"src_offset": source.offset_bytes, "dst_offset": target.offset_bytes}
         with device.lock:
-            copy_within_device(source, target)
-
-
-def copy_within_device(source: DeviceTensor, target: DeviceTensor) -> None:
-    cl.enqueue_copy(
-        source.buffer.device.queue,
-        target.buffer.handle,
-        source.buffer.handle,
-        byte_count=source.nbytes,
-        src_offset=source.offset_bytes,
-        dst_offset=target.offset_bytes,
-    )
+            cl.enqueue_copy(
+                device.queue, target.buffer.handle, source.buffer.handle, byte_count=source.nbytes, **offsets
+            )
 
 
 @cache

@@ -17,13 +17,18 @@ Scope = ChainMap[str, ir.Value]
 class GraphReader:
     """Reads one graph with its nested ones. What it takes from enclosing graphs becomes inputs and initializers."""
 
-    def __init__(self, graph: int) -> None:
+    def __init__(self, graph: int, only_node: int | None = None) -> None:
+        """With `only_node`, the model has just that node, and `graph` gives the versions of its operators."""
         self.handles: dict[ir.Node, int] = {}
         self.refused: dict[ir.Node, str] = {}
         """Nodes that this provider must leave alone, whatever their operator."""
         self._opsets = _read_opsets(graph)
         self._outer: dict[str, ir.Value] = {}
-        root = self._read_graph(graph, ChainMap(self._outer))
+        if only_node is None:
+            root = self._read_graph(graph, ChainMap(self._outer))
+        else:
+            node = self._read_node(only_node, ChainMap({}, self._outer))
+            root = ir.Graph([], [], nodes=[node], opset_imports=dict(self._opsets))
         for value in self._outer.values():
             if value.const_value is None:
                 root.inputs.append(value)

@@ -7,7 +7,7 @@ from typing import Any
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.options import OptionError, Options, is_given
 from onnxruntime_ep_opencl.partition import context_node
-from onnxruntime_ep_opencl.partition.carve import Carving, carve
+from onnxruntime_ep_opencl.partition.carve import Carving, carve, why_on_cpu
 from onnxruntime_ep_opencl.partition.context_node import Part
 from onnxruntime_ep_opencl.partition.extract import boundary, extract
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError
@@ -75,23 +75,31 @@ class Provider:
             api.EpGraphSupportInfo_AddNodesToFuse(support_info, nodes, len(handles), fusion_options)
 
     def _choose_groups(self, graph: int) -> list[list[int]]:
+        parent = fetch(api.Graph_GetParentNode, graph)
+        if parent and self._runs_whole(parent, graph):
+            return []  # bodies are offered first, and their If or Loop can be claimed only if they are left alone
         reader = GraphReader(graph)
         model = reader.model
         converted = [node for node in model.graph if context_node.is_context_node(node) and node not in reader.refused]
         carving = Carving([], dict.fromkeys(model.graph, "no OpenCL device works"))
         if self.device is not None:
-            carving = carve(model.graph, self.device.profile, self._options.cpu_nodes, reader.refused)
-        is_body = bool(fetch(api.Graph_GetParentNode, graph))
-        if is_body and not carving.reasons:
-            return []  # bodies are offered first, and their If or Loop can be claimed whole only if they are left alone
+            carving = carve(
+                model.graph, self.device.profile, self._options.cpu_nodes, reader.refused, is_body=bool(parent)
+            )
         groups = [group for group in carving.groups if boundary(group)[1]]
         parts = [Part.of(extract(model, group)) for group in groups] + [context_node.unpack(node) for node in converted]
         groups += [[node] for node in converted]
-        for observer in () if is_body else observers.on_carved:
+        for observer in () if parent else observers.on_carved:
             observer(model, groups, {node: why for node, why in carving.reasons.items() if node not in converted})
         detach_weights(part.model for part in parts)
         self._claimed = {name: part for part in parts for name in part.output_names}
         return [[reader.handles[node] for node in group] for group in groups]
+
+    def _runs_whole(self, parent: int, body: int) -> bool:
+        if self.device is None:
+            return False
+        reader = GraphReader(body, only_node=parent)
+        return not why_on_cpu(reader.model.graph[0], self.device.profile, self._options.cpu_nodes, reader.refused)
 
     def compile(self, fused_node: int) -> tuple[int, int]:
         """The custom op's table, and its EPContext node if the session writes a converted model."""
