@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.adoption import adopt as adopt
     from onnxruntime_ep_opencl.conversion import convert as convert
     from onnxruntime_ep_opencl.conversion import restore as restore
     from onnxruntime_ep_opencl.device_tensors import bind_output as bind_output
@@ -27,6 +28,7 @@ _MODULE_OF = {
     "FallbackWarning": "subgraph",
     "ModelFileError": "partition.model_file",
     "StageOrderError": "stages",
+    "adopt": "adoption",
     "bind_output": "device_tensors",
     "close_device": "device_tensors",
     "compile_stages": "stages",

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
-from onnxruntime_ep_opencl.cli.feeds import make_feeds
+
 from onnxruntime_ep_opencl.cpu_provider import cpu_options
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition import context_node, model_file
@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.partition.extract import extract
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError
 from onnxruntime_ep_opencl.partition.rewrite import SubgraphWriter, inline_subgraphs, make_plain
 from onnxruntime_ep_opencl.registration import session_options
+from onnxruntime_ep_opencl.sample_inputs import Feeds, make_feeds
 from onnxruntime_ep_opencl.survey import one_line, survey
 
 Progress = Callable[[int, int, Path], None]
@@ -46,12 +47,14 @@ def convert(
     force: bool = False,
     warm: bool = False,
     shapes: Sequence[str] = (),
+    inputs: str | os.PathLike | None = None,
     progress: Progress | None = None,
     **provider_options: Any,
 ) -> list[Conversion]:
     """Convert one model, or every `.onnx` file under a folder into the same place under `target`.
 
-    `warm` then runs each on generated inputs, sized by `shapes` such as `batch=8`, to fill this machine's cache.
+    `warm` then runs each once to fill this machine's cache: on the `.npz` file `inputs`, or else on generated
+    inputs, sized by `shapes` such as `batch=8`.
     `progress` is told how many models are done, of how many, and which one is next or was last.
     """
     Options.resolve(provider_options)
@@ -61,9 +64,11 @@ def convert(
     for model_path, target_path in jobs:
         if progress:
             progress(len(conversions), len(jobs), model_path)
-        conversions.append(_convert_file(model_path, target_path, force, provider_options, source.is_dir()))
-        if warm:
-            _warm_cache(target_path, shapes, provider_options)
+        model = model_file.load_model(model_path)
+        feeds = make_feeds(model.graph, shapes, Path(inputs) if inputs else None) if warm else None
+        conversions.append(_convert_file(model, model_path, target_path, force, provider_options, source.is_dir()))
+        if feeds is not None:
+            _warm_cache(target_path, feeds, provider_options)
     if progress:
         progress(len(jobs), len(jobs), jobs[-1][0])
     return conversions
@@ -96,9 +101,8 @@ def _folder_jobs(source: Path, target: Path, force: bool) -> list[tuple[Path, Pa
 
 
 def _convert_file(
-    source: Path, target: Path, force: bool, provider_options: Mapping[str, Any], make_folders: bool
+    model: ir.Model, source: Path, target: Path, force: bool, provider_options: Mapping[str, Any], make_folders: bool
 ) -> Conversion:
-    model = model_file.load_model(source)
     inputs = model_file.files_of(model, source)
     model_file.check_target(target, inputs, force)
     make_plain(model)
@@ -115,14 +119,13 @@ def _convert_file(
     return Conversion(source, target, len(subgraphs), device_nodes, cpu_nodes, len(writer.rounded_weights))
 
 
-def _warm_cache(path: Path, shapes: Sequence[str], provider_options: Mapping[str, Any]) -> None:
+def _warm_cache(path: Path, feeds: Feeds, provider_options: Mapping[str, Any]) -> None:
     """A real run, because some kernels are known only once a size has been computed from the data."""
     options = session_options(cpu_options(), **{**provider_options, "on_error": "raise"})
     try:
-        feeds = make_feeds(model_file.load_model(path).graph, shapes, None)
         ort.InferenceSession(path, options, enable_fallback=False).run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors share no other base class
-        cause = f"a run on generated inputs failed, so the cache is not warm: {one_line(error)}"
+        cause = f"running it failed, so the cache is not warm: {one_line(error)}"
         raise ModelFileError(f"{str(path)!r} was written, but {cause}") from error
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.model_file import needs_external_data, write_model
 

@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.plugin.device_memory import VENDOR_ID, uploading_to
 from onnxruntime_ep_opencl.registration import register

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl.options import Options, as_text
 from onnxruntime_ep_opencl.plugin import _doorway
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl.cpu_provider import cpu_options, open_session
 from onnxruntime_ep_opencl.device_tensors import bind_output, copy_to, to_host
 from onnxruntime_ep_opencl.options import Options

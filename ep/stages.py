@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl.partition.model_file import load_model
 from onnxruntime_ep_opencl.stage_sessions import Pass, StageSessions
 

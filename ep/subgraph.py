@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl import observers, tracing
 from onnxruntime_ep_opencl.cpu_provider import cpu_session, run_on_cpu
 from onnxruntime_ep_opencl.options import Options
@@ -46,7 +47,7 @@ class Subgraph:
         if self.device is not None:
             try:
                 executor = self._executor or self._start(self.device)
-                for observer in observers.on_run:
+                for observer in observers.on_run.copy():
                     observer(executor, inputs)
                 executor.run(inputs, outputs.place)
                 return

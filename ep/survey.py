@@ -1,18 +1,19 @@
 """A model as the provider is shown it: with ONNX Runtime's types, default attributes and rewrites, and carved."""
 
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
+
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cpu_provider import cpu_options, open_session
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError
 from onnxruntime_ep_opencl.registration import session_options
 from onnxruntime_ep_opencl.runtime.devices import open_device
+from onnxruntime_ep_opencl.watching import watching
 from onnxruntime_ep_opencl.weights import detach_weights
 
 
@@ -31,21 +32,18 @@ def survey(model: ir.Model, provider_options: Mapping[str, Any], optimize: bool)
     resolved = Options.resolve(provider_options)
     open_device(resolved.device, resolved.cache_dir)  # so that a missing device is reported as that
     seen: list[Survey] = []
-    thread = threading.get_ident()
 
     def keep(offered: ir.Model, groups: list[list[ir.Node]], reasons: object) -> None:
-        if threading.get_ident() == thread and not seen:
+        if not seen:
             detach_weights([offered])
             seen.append(Survey(offered, groups))
 
     options = session_options(cpu_options(), **{**provider_options, "on_error": "raise"})
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if optimize else levels.ORT_DISABLE_ALL
-    observers.on_carved.append(keep)
     try:
-        open_session(model, options)
+        with watching(observers.on_carved, keep):
+            open_session(model, options)
     except Exception as error:  # ONNX Runtime's errors share no other base class
         raise ModelFileError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error
-    finally:
-        observers.on_carved.remove(keep)
     return seen[0] if seen else Survey(model, [])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
+
 from onnxruntime_ep_opencl.partition.extract import weights
 
 _SMALLEST_FILE_BYTES = 1 << 20  # a mapping holds a file descriptor, which a small model does not repay

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
+
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.partition import support
 from onnxruntime_ep_opencl.partition.extract import is_constant, nested_nodes, values_read

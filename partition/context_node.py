@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+
 from onnxruntime_ep_opencl.partition.extract import is_constant, values_read, weights
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError, stored_tensors
 

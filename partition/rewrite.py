@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+
 from onnxruntime_ep_opencl.partition import context_node
 from onnxruntime_ep_opencl.partition.extract import copy_node, is_constant, nodes_behind, values_read
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
+
 from onnxruntime_ep_opencl.partition.context_node import names
 from onnxruntime_ep_opencl.partition.extract import bodies, extract, is_constant, nodes_behind, values_read
 

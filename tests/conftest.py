@@ -1,4 +1,5 @@
 import pytest
+
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
 

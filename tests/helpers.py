@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+
 import onnxruntime_ep_opencl as opencl
 
 IR_VERSION = 10

@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 import onnx_ir as ir
+
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi

@@ -13,6 +13,7 @@ from functools import cache
 
 import numpy as np
 import pyopencl as cl
+
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, immortal

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
+
 from onnxruntime_ep_opencl.plugin.abi import OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.values import host_bytes, type_and_shape
 from onnxruntime_ep_opencl.weights import tensor_over
 
 _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
+# Earlier releases do not pass a custom op the values that the bodies of its nodes read from outside.
+_PASSES_OUTER_VALUES = tuple(int(part) for part in ort.__version__.split(".")[:2]) >= (1, 27)
 Scope = ChainMap[str, ir.Value]
 
 
@@ -69,6 +73,8 @@ class GraphReader:
         inputs = [self._look_up(info, scope) if info else None for info in input_infos]
         attributes = [ir.AttrGraph(name, self._read_graph(body, scope)) for name, body in _subgraphs(handle)]
         refusal = None
+        if attributes and not _PASSES_OUTER_VALUES:
+            refusal = "running it whole needs onnxruntime 1.27 or later"
         if provider := fetch_text(api.Node_GetEpName, handle):
             refusal = f"it is already assigned to {provider}"
         try:

@@ -89,7 +89,7 @@ class Provider:
         groups = [group for group in carving.groups if boundary(group)[1]]
         parts = [Part.of(extract(model, group)) for group in groups] + [context_node.unpack(node) for node in converted]
         groups += [[node] for node in converted]
-        for observer in () if parent else observers.on_carved:
+        for observer in [] if parent else observers.on_carved.copy():
             observer(model, groups, {node: why for node, why in carving.reasons.items() if node not in converted})
         detach_weights(part.model for part in parts)
         self._claimed = {name: part for part in parts for name in part.output_names}

@@ -1,6 +1,7 @@
 """Reading an OrtValue's type, shape and memory."""
 
 import onnx_ir as ir
+
 from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
 
 

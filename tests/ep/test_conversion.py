@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
-import onnxruntime_ep_opencl as opencl
 import pytest
+
+import onnxruntime_ep_opencl as opencl
 from helpers import (
     assert_same,
     cpu_session,
@@ -125,6 +126,20 @@ def test_a_folder_is_converted_with_progress(tmp_path):
     opencl.convert(tmp_path / "in", tmp_path / "out", progress=lambda *step: steps.append(step))
     assert steps == [(0, 2, sources[0]), (1, 2, sources[1]), (2, 2, sources[1])]
     assert_runs_like(tmp_path / "out" / "sub" / "b.onnx", layer_model())
+
+
+def test_after_warming_another_process_builds_nothing(tmp_path):
+    cache, target = tmp_path / "cache", tmp_path / "out.onnx"
+    model = parse_model("g (float[N,8] x) => (float[N,8] y) { y = Tanh(x) }")
+    with opencl.trace() as counters:
+        opencl.convert(save(model, tmp_path / "m.onnx"), target, warm=True, cache_dir=cache)
+    assert counters.compilations > 0
+    run_python(f"""
+        from helpers import *
+        with opencl.trace() as counters:
+            device_session({str(target)!r}, cache_dir={str(cache)!r}).run(None, {{"x": random_array(5, 8)}})
+        assert counters.dispatches > 0 and counters.compilations == 0, counters
+    """)
 
 
 def test_nothing_is_overwritten_by_accident_or_left_half_written(tmp_path):

@@ -1,8 +1,9 @@
 import gc
 
 import numpy as np
-import onnxruntime_ep_opencl as opencl
 import pytest
+
+import onnxruntime_ep_opencl as opencl
 from helpers import assert_same, cpu_session, device_session, layer_model, random_array
 
 X = random_array(3, 8)

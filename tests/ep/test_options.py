@@ -1,10 +1,11 @@
 from pathlib import Path
 
 import onnxruntime as ort
-import onnxruntime_ep_opencl as opencl
 import pytest
-from helpers import layer_model
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import onnxruntime_ep_opencl as opencl
+from helpers import layer_model
 from onnxruntime_ep_opencl.options import OptionError, Options
 
 

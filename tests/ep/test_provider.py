@@ -4,8 +4,11 @@ from itertools import pairwise
 import numpy as np
 import onnx
 import onnxruntime as ort
-import onnxruntime_ep_opencl as opencl
 import pytest
+from onnx.helper import make_node
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import onnxruntime_ep_opencl as opencl
 from helpers import (
     assert_matches_cpu,
     assert_same,
@@ -16,8 +19,6 @@ from helpers import (
     parse_model,
     random_array,
 )
-from onnx.helper import make_node
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from onnxruntime_ep_opencl import observers
 
 X = {"x": random_array(3, 8)}

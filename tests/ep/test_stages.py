@@ -3,8 +3,9 @@ import threading
 from concurrent.futures import wait
 
 import numpy as np
-import onnxruntime_ep_opencl as opencl
 import pytest
+
+import onnxruntime_ep_opencl as opencl
 from helpers import assert_same, parse_model, random_array
 from onnxruntime_ep_opencl import observers
 

@@ -2,8 +2,9 @@ import hypothesis.strategies as st
 import numpy as np
 import onnx
 import onnx_ir as ir
-from helpers import parse_model
 from hypothesis import given, settings
+
+from helpers import parse_model
 from onnxruntime_ep_opencl.partition.carve import carve
 from onnxruntime_ep_opencl.partition.extract import extract
 from onnxruntime_ep_opencl.runtime.devices import open_device

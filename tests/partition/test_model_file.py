@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+
 from helpers import layer_model, random_array
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError, load_model
 

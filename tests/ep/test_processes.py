@@ -1,0 +1,175 @@
+"""Threads, signals, forks and exits."""
+
+import gc
+import os
+import queue
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnxruntime_ep_opencl as opencl
+from helpers import assert_same, device_session, layer_model, random_array, run_python
+
+W = random_array(8, 8)
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+
+
+def check_run(session, rows):
+    x = random_array(rows, 8)
+    assert_same(session.run(None, {"x": x}), [np.tanh(x @ W)])
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["one session", "a session each"])
+def test_eight_threads_with_mixed_shapes_all_get_the_right_answer(shared):
+    common = device_session(layer_model())
+
+    def work(thread):
+        session = common if shared else device_session(layer_model(), device_tensors=thread % 2 == 0)
+        for run in range(200):
+            check_run(session, 1 + (thread * 7 + run) % 23)
+
+    with opencl.trace() as counters, ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    assert counters.dispatches >= 8 * 200
+
+
+def test_run_async():
+    options = opencl.session_options(on_error="raise")
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(layer_model().SerializeToString(), options)
+    answers, feeds = queue.Queue(), [{"x": random_array(rows, 8)} for rows in (1, 2, 3)]
+    with opencl.trace() as counters:
+        for one_run in feeds:
+            session.run_async(["y"], one_run, lambda results, x, error: answers.put((results, x, error)), one_run["x"])
+        for results, x, error in (answers.get(timeout=60) for _ in feeds):
+            assert not error
+            assert_same(results, [np.tanh(x @ W)])
+    assert counters.dispatches >= 3
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs an interval timer")
+def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_session_still_works():
+    finished = run_python("""
+        import signal
+        from helpers import *
+
+        session, feeds = device_session(layer_model()), {"x": random_array(3, 8)}
+        expected = cpu_session(layer_model()).run(None, feeds)
+        session.run(None, feeds)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for attempt in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 1e-6)
+                while True:
+                    session.run(None, {"x": np.ones((1 + attempt % 5, 8), np.float32)})
+            except KeyboardInterrupt:
+                pass
+            assert_same(session.run(None, feeds), expected)
+    """)
+    assert "Traceback" not in finished.stderr
+
+
+def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
+    finished = run_python("""
+        import json
+        from helpers import *
+
+        json.session = device_session(layer_model(), device_tensors=True)
+        json.session.run(None, {"x": random_array(3, 8)})
+        json.value = opencl.to_device(random_array(3, 8))
+        stages = opencl.compile_stages(layer_model(), [["y"], ["y"]])
+        stages[0].submit({"x": random_array(3, 8)})
+    """)
+    assert finished.stderr == ""
+
+
+@needs_fork
+def test_a_child_forked_after_register_uses_the_device():
+    run_python("""
+        from helpers import *
+
+        opencl.register()
+        if os.fork() == 0:
+            assert_matches_cpu(layer_model(), {"x": random_array(3, 8)})
+        else:
+            assert os.wait()[1] == 0
+    """)
+
+
+@needs_fork
+def test_a_child_forked_after_the_device_was_used_gets_the_cpu_or_a_clear_error():
+    run_python("""
+        import pytest
+        from helpers import *
+
+        feeds = {"x": random_array(3, 8)}
+        strict, lenient = device_session(layer_model()), device_session(layer_model(), on_error="fallback")
+        expected = strict.run(None, feeds)
+        lenient.run(None, feeds)
+        value = opencl.to_device(feeds["x"])
+        if os.fork() == 0:
+            with pytest.raises(Exception, match="do not survive a fork"):
+                strict.run(None, feeds)
+            with pytest.raises(Exception, match="do not survive a fork"):
+                opencl.to_host(value)
+            with pytest.warns(opencl.FallbackWarning, match="fork"):
+                assert_same(lenient.run(None, feeds), expected)
+            del strict, value
+            os._exit(0)
+        assert os.wait()[1] == 0
+        assert_same(strict.run(None, feeds), expected)
+    """)
+
+
+def test_closing_the_device_releases_everything_and_survivors_say_so():
+    run_python("""
+        import pytest
+        from helpers import *
+
+        feeds = {"x": random_array(3, 8)}
+        session, value = device_session(layer_model(), on_error="fallback"), opencl.to_device(feeds["x"])
+        session.run(None, feeds)
+        opencl.close_device()
+        assert opencl.device_bytes() == 0
+        for use in (lambda: session.run(None, feeds), lambda: opencl.to_host(value)):
+            with pytest.raises(Exception, match="retired"):
+                use()
+        assert_matches_cpu(layer_model(), feeds)
+        del session, value
+        assert opencl.device_bytes() == 0
+    """)
+
+
+def test_sessions_can_be_dropped_in_any_order():
+    check_run(device_session(layer_model()), 3)
+    gc.collect()
+    before = opencl.device_bytes()
+    sessions = [device_session(layer_model()) for _ in range(3)]
+    for dropped in (1, 0, 0):
+        for session in sessions:
+            check_run(session, 3)
+        del session, sessions[dropped]
+    assert opencl.device_bytes() == before
+
+
+@pytest.mark.slow
+def test_many_shapes_and_sessions_leak_nothing():
+    session = device_session(layer_model())
+
+    def churn(runs, sessions):
+        for run in range(runs):
+            check_run(session, 1 + run * 37 % 500)
+        for _ in range(sessions):
+            check_run(device_session(layer_model()), 3)
+        gc.collect()
+        return np.array([tracemalloc.get_traced_memory()[0], opencl.device_bytes()])
+
+    tracemalloc.start()
+    try:
+        warm, later = churn(1000, 20), churn(10_000, 200)
+    finally:
+        tracemalloc.stop()
+    assert (later <= 1.05 * warm + [200_000, 0]).all(), (warm, later)
