@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import pyopencl as cl
+
 from onnxruntime_ep_opencl import tracing
 from onnxruntime_ep_opencl.kernels_cl.ptx import finish_binary
 from onnxruntime_ep_opencl.options import Options

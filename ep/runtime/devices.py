@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+
 from onnxruntime_ep_opencl.kernels_cl.device_info import DeviceInfo
 from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
 from onnxruntime_ep_opencl.options import Options
@@ -31,6 +32,11 @@ _forked = False
 
 class DeviceError(RuntimeError):
     """No device can be used; the message gives the cause and the remedy."""
+
+    def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.faults = faults
+        """What went wrong on each device that was tried."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Device:
     def check_usable(self) -> None:
         _refuse_after_fork()
         if self.closed:
-            raise DeviceError(f"the OpenCL device {self.info.name} was closed; create a new session to open it again")
+            raise DeviceError(f"the OpenCL device {self.info.name} was retired; create a new session to open it again")
 
     def close(self) -> None:
         """Release every buffer on the device. The next `open_device` makes a new context."""
@@ -101,7 +107,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
     """The best working device that `selector` allows: an index, `gpu`, `cpu`, or part of a name."""
     candidates = _matching(list_devices(), selector)
     profile_name = os.environ.get("ORT_OPENCL_PROFILE") or None
-    faults = []
+    faults = {}
     with _lock:
         for listed in sorted(candidates, key=_preference, reverse=True):
             device = _open.get((listed.index, profile_name))
@@ -111,11 +117,12 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
                 device = Device(listed, profile_name)
                 _check_builds(device, cache_dir or Options.resolve().cache_dir)
             except (cl.Error, DeviceError) as error:
-                faults.append(f"{listed}: {_summary(error)}")
+                faults[str(listed)] = _summary(error)
                 continue
             _open[listed.index, profile_name] = device
             return device
-    raise DeviceError(f"no OpenCL device can build and run a kernel ({'; '.join(faults)}). {INSTALL_A_DRIVER}")
+    causes = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+    raise DeviceError(f"no OpenCL device can build and run a kernel ({causes}). {INSTALL_A_DRIVER}", [*faults.values()])
 
 
 def _refuse_after_fork() -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyopencl as cl
 import pytest
+
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime import cache, compiler
 from onnxruntime_ep_opencl.runtime.compiler import BuildError, build_programs

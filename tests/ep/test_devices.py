@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from onnxruntime_ep_opencl.runtime import devices
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError, open_device
 from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
@@ -51,7 +52,7 @@ def test_closing_releases_only_its_own_buffers():
     device.close()
     assert device_bytes() == before - buffer.nbytes
     assert kept.release.alive
-    with pytest.raises(DeviceError, match="closed"):
+    with pytest.raises(DeviceError, match="retired"):
         DeviceBuffer(device, 64)
 
 

@@ -1,0 +1,3 @@
+from onnxruntime_ep_opencl.cli.main import main
+
+main()

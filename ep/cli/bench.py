@@ -1,0 +1,58 @@
+"""`ort-opencl bench`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.cli.compare import distance, distance_text
+from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, size_text
+from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
+
+_FEWEST_RUNS = 5
+
+
+def time_runs(run: Callable[[], object], seconds: float) -> dict[str, float]:
+    durations: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(durations) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        durations.append(1000 * (time.perf_counter() - start))
+    return {"median_ms": statistics.median(durations), "fastest_ms": min(durations), "runs": len(durations)}
+
+
+def show_timings(subject: Subject, seconds: float, as_json: bool) -> None:
+    feeds = subject.feeds
+    start = time.perf_counter()
+    session = subject.cpu_session()
+    expected = subject.run_on_cpu(session)
+    cpu = {"first_result_s": time.perf_counter() - start, **time_runs(partial(session.run, None, feeds), seconds)}
+    del session  # its threads spin, and would take cores from a CPU device
+
+    start = time.perf_counter()
+    with tracing.trace() as first:
+        session = subject.device_session()
+        session.run(None, feeds)
+    require_launches(first.dispatches)
+    device = {"first_result_s": time.perf_counter() - start, **time_runs(partial(session.run, None, feeds), seconds)}
+    with tracing.trace() as warm:
+        difference = distance(session.run(None, feeds), expected)
+
+    name, speedup = subject.device.info.name, cpu["median_ms"] / device["median_ms"]
+    if as_json:
+        device |= {"dispatches": warm.dispatches, "compilations": first.compilations}
+        device["peak_device_bytes"] = first.peak_device_bytes
+        show_json({"device": name, "opencl": device, "cpu": cpu, "speedup": speedup, "difference": difference})
+        return
+    say(f"{subject.path.name} on {name}, {subject.precision}, with {subject.describe_feeds()}")
+    rows = [
+        [label, f"{row['median_ms']:.3f}", f"{row['fastest_ms']:.3f}", row["runs"], f"{row['first_result_s']:.2f}"]
+        for label, row in (("OpenCL", device), ("CPU", cpu))
+    ]
+    show_table(["Provider", ">Median ms", ">Fastest ms", ">Runs", ">First result s"], rows)
+    say(f"{speedup:.2f} times the CPU provider's speed, host array to host array.")
+    say(f"A run takes {counted(warm.dispatches, 'launch')} and {size_text(first.peak_device_bytes)} on the device.")
+    say(f"The first result needed {counted(first.compilations, 'build')}.")
+    say(f"The outputs differ {distance_text(difference)}.")

@@ -1,0 +1,124 @@
+"""`ort-opencl check`."""
+
+import io
+import itertools
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.cli.compare import distance, distance_text
+from onnxruntime_ep_opencl.cli.errors import CommandError, one_line
+from onnxruntime_ep_opencl.cli.locate import Finding, Search, tolerance_for
+from onnxruntime_ep_opencl.cli.output import counted, say, show_json, write_file
+from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
+from onnxruntime_ep_opencl.partition.model_file import save_model
+
+_DEFAULT_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2}
+
+
+@dataclass
+class Report:
+    tolerance: float
+    verdict: str = "match"
+    """match, random, ill-conditioned or fault."""
+    differences: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    """What the device raised, if it gave no outputs."""
+    random_nodes: list[str] = field(default_factory=list)
+    cpu_self_difference: float | None = None
+    findings: list[dict[str, object]] = field(default_factory=list)
+    reproducer: str | None = None
+
+
+def run_check(subject: Subject, tolerance: float | None, folder: Path, as_json: bool) -> int:
+    if not folder.is_dir():
+        raise CommandError(f"--save {str(folder)!r} is not a folder")
+    report = Report(_DEFAULT_TOLERANCES[subject.precision] if tolerance is None else tolerance)
+    reference = subject.cpu_session()
+    outputs = subject.run_on_cpu(reference)
+    expected = {output.name: value for output, value in zip(reference.get_outputs(), outputs, strict=True)}
+    if not _outputs_match(subject, expected, report):
+        if not as_json:
+            say("The outputs differ. Looking for the first node that does...", stderr=True)
+        _diagnose(subject, expected, report, folder)
+    if as_json:
+        show_json(asdict(report))
+    else:
+        _show(subject, report)
+    return int(report.verdict == "fault")
+
+
+def _outputs_match(subject: Subject, expected: dict[str, np.ndarray], report: Report) -> bool:
+    session = subject.device_session()
+    try:
+        with tracing.trace() as counters:
+            results = session.run(list(expected), subject.feeds)
+    except Exception as error:
+        report.failure = one_line(error)
+        return False
+    require_launches(counters.dispatches)
+    report.differences = {
+        name: distance(result, expected[name]) for name, result in zip(expected, results, strict=True)
+    }
+    return all(report.differences[name] <= tolerance_for(value, report.tolerance) for name, value in expected.items())
+
+
+def _diagnose(subject: Subject, expected: dict[str, np.ndarray], report: Report, folder: Path) -> None:
+    search = Search(subject, report.tolerance)
+    findings = search.run()
+    report.random_nodes = [node.name or node.op_type for node in search.random_nodes]
+    report.findings = [finding.summary() for finding in findings]
+    if not report.random_nodes:
+        report.cpu_self_difference = max(distance(search.values[name], value) for name, value in expected.items())
+    if findings and findings[-1].is_fault:
+        report.verdict = "fault"
+        report.reproducer = str(_save_reproducer(search, findings[-1], folder, subject.path.stem))
+    elif report.failure:
+        report.verdict = "fault"
+    elif findings:
+        report.verdict = "ill-conditioned"
+    elif report.random_nodes:
+        report.verdict = "random"
+    else:
+        # The device agrees with the unoptimised CPU provider, so only the CPU's own spread can excuse it.
+        spread = (report.cpu_self_difference or 0) + report.tolerance
+        report.verdict = "ill-conditioned" if max(report.differences.values()) <= 2 * spread else "fault"
+
+
+def _save_reproducer(search: Search, finding: Finding, folder: Path, stem: str) -> Path:
+    names = (folder / f"{stem}.fault{number}.onnx" for number in itertools.count(1))
+    path = next(name for name in names if not name.exists() and not name.with_suffix(".npz").exists())
+    model, feeds = search.smallest_failing_model(finding)
+    archive = io.BytesIO()
+    np.savez(archive, **feeds)
+    save_model(model, path, set(), force=False)
+    write_file(path.with_suffix(".npz"), archive.getvalue())
+    return path
+
+
+def _show(subject: Subject, report: Report) -> None:
+    say(f"{subject.path.name} on {subject.device.info.name}, {subject.precision}, with {subject.describe_feeds()}")
+    for name, difference in report.differences.items():
+        say(f"  {name} differs {distance_text(difference)}" if difference else f"  {name} is identical")
+    if report.failure:
+        say(f"  the device failed: {report.failure}")
+    if report.random_nodes:
+        names = ", ".join(report.random_nodes[:3])
+        say(f"{counted(len(report.random_nodes), 'random node')} ({names}) cannot match; the rest got the CPU's draws.")
+    for finding in report.findings:
+        cause = "is wrong" if finding["is_fault"] else "magnifies rounding errors"
+        say(f"The {finding['op_type']} node {finding['node']!r} {cause}: {finding['detail']}")
+    if (report.cpu_self_difference or 0) > report.tolerance:
+        say(f"The CPU provider's optimisation levels differ {distance_text(report.cpu_self_difference or 0)}.")
+    if report.reproducer:
+        archive = Path(report.reproducer).with_suffix(".npz")
+        say(f"Saved {report.reproducer}, which reproduces it with --inputs {archive}")
+    conclusions = {
+        "match": f"OK: the outputs match the CPU provider within {report.tolerance:g} (relative L2).",
+        "random": "OK: the outputs differ only because the model is random.",
+        "ill-conditioned": "No fault found: the model is ill-conditioned on these inputs. Try real ones (--inputs).",
+        "fault": "FAULT: the device's results are wrong. The option cpu_nodes keeps a node on the CPU.",
+    }
+    say(conclusions[report.verdict])

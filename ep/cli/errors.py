@@ -1,0 +1,17 @@
+"""Messages that are safe to print."""
+
+_LONGEST_LINE = 700
+
+
+class CommandError(Exception):
+    """The command cannot do what was asked; the message says why."""
+
+
+def printable(text: object) -> str:
+    """Names come from the model's file, so control characters in them must not reach the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))
+
+
+def one_line(message: object) -> str:
+    text = " ".join(line.strip() for line in str(message).splitlines() if line.strip())
+    return printable(text[:_LONGEST_LINE])

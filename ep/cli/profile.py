@@ -1,0 +1,99 @@
+"""`ort-opencl profile`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxruntime_ep_opencl import observers
+from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, write_file
+from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
+from onnxruntime_ep_opencl.watching import watching
+
+_REPEATS = 3
+_NODES_SHOWN = 3
+
+
+def profile_subgraphs(subject: Subject) -> list[tuple[Any, list[Any]]]:
+    """For each subgraph that a run reaches: its executor, and the launches of its fastest repeat."""
+    runs = []
+
+    def keep(executor: Any, inputs: Sequence[np.ndarray]) -> None:
+        runs.append((executor, [np.array(array) for array in inputs]))
+
+    feeds, session = subject.feeds, subject.device_session()
+    with watching(observers.on_run, keep):
+        session.run(None, feeds)
+    return [
+        (executor, min((executor.profile(inputs) for _ in range(_REPEATS)), key=_busy_ns)) for executor, inputs in runs
+    ]
+
+
+def _busy_ns(launches: Sequence[Any]) -> int:
+    return sum(launch.end_ns - launch.start_ns for launch in launches)
+
+
+def _by_kernel(launches: list[Any]) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for launch in launches:
+        groups[launch.name].append(launch)
+    return [
+        {
+            "kernel": name,
+            "launches": len(group),
+            "microseconds": _busy_ns(group) / 1000,
+            "nodes": list(dict.fromkeys(node for launch in group for node in launch.nodes)),
+        }
+        for name, group in sorted(groups.items(), key=lambda item: -_busy_ns(item[1]))
+    ]
+
+
+def _perfetto_trace(subgraphs: list[list[Any]], device_name: str) -> dict[str, Any]:
+    """Subgraphs are timed one by one, so they are laid end to end."""
+    events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": device_name}}]
+    elapsed_ns = 0
+    for launches in filter(None, subgraphs):
+        origin = launches[0].start_ns - elapsed_ns
+        for launch in launches:
+            times = {"ts": (launch.start_ns - origin) / 1000, "dur": (launch.end_ns - launch.start_ns) / 1000}
+            details = {"nodes": list(launch.nodes)}
+            events.append({"ph": "X", "name": launch.name, "pid": 1, "tid": 1, **times, "args": details})
+        elapsed_ns = launches[-1].end_ns - origin
+    return {"traceEvents": events}
+
+
+def _some(nodes: list[str]) -> str:
+    rest = len(nodes) - _NODES_SHOWN
+    return ", ".join(nodes[:_NODES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def show_profile(subject: Subject, top: int, trace: Path | None, as_json: bool, force: bool) -> None:
+    subject.check_output(trace, force)
+    subgraphs = [launches for _, launches in profile_subgraphs(subject)]
+    launches = [launch for subgraph in subgraphs for launch in subgraph]
+    require_launches(len(launches))
+    name, kernels, total = subject.device.info.name, _by_kernel(launches), _busy_ns(launches) / 1000
+    if trace:
+        write_file(trace, json.dumps(_perfetto_trace(subgraphs, name)).encode())
+    if as_json:
+        show_json({"device": name, "microseconds": total, "launches": len(launches), "kernels": kernels})
+        return
+    say(f"{subject.path.name} on {name}, {subject.precision}, with {subject.describe_feeds()}")
+    rows = [
+        [
+            f"{row['microseconds']:.1f}",
+            f"{row['microseconds'] / (total or 1):.0%}",
+            row["launches"],
+            row["kernel"],
+            _some(row["nodes"]),
+        ]
+        for row in kernels[:top]
+    ]
+    show_table([">Microseconds", ">Share", ">Launches", "Kernel", "Nodes"], rows)
+    launched = f"{counted(len(launches), 'launch')} of {counted(len(kernels), 'kernel')}"
+    say(f"{total / 1000:.3f} ms on the device, in {launched}.")
+    if trace:
+        say(f"Wrote {trace}; open it at https://ui.perfetto.dev.")

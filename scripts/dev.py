@@ -1,0 +1,101 @@
+#!/usr/bin/env python3
+"""Set up .venv, with a CPU OpenCL driver if no device works, and then run the demo, the tests or the linters."""
+
+import argparse
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+COMMAND = ("-m", "onnxruntime_ep_opencl.cli")
+INTEL_RUNTIME = ("intel-opencl-rt", "intel-cmplr-lib-rt")
+
+
+def python(*arguments: str | Path, folder: Path = ROOT) -> None:
+    subprocess.run([PYTHON, *arguments], cwd=folder, check=True)
+
+
+def install(extras: str) -> None:
+    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "ep/plugin/build_doorway.py"))
+    stamp = VENV / f"installed-{extras}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    if stamp.exists() and any((ROOT / "ep/plugin").glob("_doorway.*")):
+        return
+    print(f"Installing the package with [{extras}] into {VENV}", flush=True)
+    if not (VENV / "pyvenv.cfg").exists() or not any(PYTHON.parent.glob("pip*")):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    python("-m", "pip", "install", "--quiet", "--editable", f".[{extras}]")
+    stamp.touch()
+
+
+def install_pocl_with_apt() -> None:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    print("No OpenCL device works. Installing PoCL, a driver for the CPU, with apt.", flush=True)
+    subprocess.run([*sudo, "apt-get", "update", "-qq"], check=True)
+    subprocess.run([*sudo, "apt-get", "install", "-y", "-qq", "pocl-opencl-icd"], check=True)
+
+
+def install_intel_runtime() -> None:
+    """Its own .icd file holds a wrong path, so one is written where pyopencl's loader looks."""
+    print("No OpenCL device works. Installing Intel's driver for x86-64 CPUs into .venv (800 MB).", flush=True)
+    python("-m", "pip", "install", "--quiet", *INTEL_RUNTIME)
+    loader_folder = next(VENV.glob("lib/python*/site-packages/pyopencl/.libs"))
+    (loader_folder / "intel-cpu.icd").write_text(f"{VENV / 'lib/libintelocl.so'}\n")
+
+
+def ensure_a_device() -> None:
+    """Someone who is not root gets a driver inside .venv where there is one, and is asked for no password."""
+    listing = subprocess.run([PYTHON, *COMMAND, "devices"], capture_output=True, text=True)
+    if listing.returncode == 0:
+        return
+    if sys.platform == "linux" and "no OpenCL device" in listing.stderr and "ORT_OPENCL_DEVICE" not in os.environ:
+        has_apt = shutil.which("apt-get") is not None
+        if platform.machine() == "x86_64" and not (has_apt and os.geteuid() == 0):
+            install_intel_runtime()
+        elif has_apt:
+            install_pocl_with_apt()
+    python(*COMMAND, "devices")
+
+
+def lint() -> None:
+    python("-m", "ruff", "check")
+    python("-m", "ruff", "format", "--check")
+    with tempfile.TemporaryDirectory() as folder:
+        # mypy cannot follow setuptools' mapping of three folders onto one package, so it gets a copy.
+        package = Path(folder, "onnxruntime_ep_opencl")
+        shutil.copytree(ROOT / "ep", package)
+        for name in ("kernels_cl", "partition"):
+            shutil.copytree(ROOT / name, package / name)
+        settings = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
+        python("-m", "mypy", *settings, "--package", package.name, folder=Path(folder))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["demo", "test", "lint", "setup"])
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the demo or pytest; for setup, the extras")
+    task, arguments = vars(parser.parse_args()).values()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("onnxruntime-ep-opencl needs Python 3.11 or later")
+    install(",".join(arguments) if task == "setup" and arguments else "demo" if task == "demo" else "test")
+    if task == "lint":
+        return lint()
+    ensure_a_device()
+    if task == "demo":
+        python(*COMMAND, "demo", *arguments)
+    elif task == "test":
+        python("-m", "pytest", "-m", "not slow", *arguments)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except subprocess.CalledProcessError as failure:
+        sys.exit(failure.returncode)
