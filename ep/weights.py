@@ -18,17 +18,20 @@ def detach_weights(models: Iterable[ir.Model]) -> None:
     values = [value for model in models for value in weights(model)]
     tensors = {id(value.const_value): value.const_value for value in values if value.const_value is not None}
     stored = _store([_raw_bytes(tensor) for tensor in tensors.values()])
-    copies = {key: tensor_over(data, t.dtype, t.shape) for (key, t), data in zip(tensors.items(), stored, strict=True)}
+    copies = {
+        key: tensor_over(data, tensor.dtype, tensor.shape.numpy())
+        for (key, tensor), data in zip(tensors.items(), stored, strict=True)
+    }
     for value in values:
         value.const_value = copies[id(value.const_value)]
         value.const_value.name = value.name
 
 
-def tensor_over(data: np.ndarray, dtype: ir.DataType, shape: ir.Shape) -> ir.Tensor | ir.PackedTensor:
+def tensor_over(data: np.ndarray, dtype: ir.DataType, shape: Sequence[int]) -> ir.Tensor | ir.PackedTensor:
     """A tensor that uses the bytes of `data`, without copying them."""
     if dtype.bitwidth < 8:
-        return ir.PackedTensor(data, dtype, shape=shape)
-    return ir.Tensor(data.view(dtype.numpy()).reshape(shape.numpy()), dtype)
+        return ir.PackedTensor(data, dtype, shape=ir.Shape(shape))
+    return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype)
 
 
 def _raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:

@@ -103,7 +103,7 @@ def unpack(node: ir.Node) -> Part:
         if outer is not None and outer.const_value is not None and is_constant(outer):
             part.rounded_weights += is_rounded(inner, outer)
             inner.const_value = widened(outer.const_value) if is_rounded(inner, outer) else outer.const_value
-            inner.shape = inner.const_value.shape
+            inner.shape = ir.Shape(inner.const_value.shape.numpy())
             model.graph.initializers[inner.name or ""] = inner
         else:
             model.graph.inputs.append(inner)

@@ -111,7 +111,7 @@ class SubgraphWriter:
         value = next((value for value in namesakes if is_constant(value) and _equal(value.const_value, tensor)), None)
         if value is None:
             name = _unused(weight.name or "weight", self._names)
-            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=weight.shape, const_value=tensor)
             self._graph.register_initializer(value)
             namesakes.append(value)
         if rounded:

@@ -145,10 +145,14 @@ def copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
         write_into(target, to_array(source))
     elif source != target:
         device.check_usable()
-        offsets = {"src_offset": source.offset_bytes, "dst_offset": target.offset_bytes}
         with device.lock:
             cl.enqueue_copy(
-                device.queue, target.buffer.handle, source.buffer.handle, byte_count=source.nbytes, **offsets
+                device.queue,
+                target.buffer.handle,
+                source.buffer.handle,
+                byte_count=source.nbytes,
+                src_offset=source.offset_bytes,
+                dst_offset=target.offset_bytes,
             )
 
 

@@ -164,7 +164,7 @@ def _view_tensor(value: int, copy: bool = False) -> ir.Tensor | ir.PackedTensor 
     if dtype == ir.DataType.STRING:
         return None
     data = np.frombuffer(host_bytes(value), np.uint8)
-    return tensor_over(data.copy() if copy else data, dtype, ir.Shape(shape))
+    return tensor_over(data.copy() if copy else data, dtype, shape)
 
 
 def _read_attributes(node: int) -> list[ir.Attr]:
