@@ -84,6 +84,7 @@ def main() -> None:
     task, arguments = vars(parser.parse_args()).values()
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("onnxruntime-ep-opencl needs Python 3.11 or later")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     install(",".join(arguments) if task == "setup" and arguments else "demo" if task == "demo" else "test")
     if task == "lint":
         return lint()

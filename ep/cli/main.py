@@ -146,6 +146,7 @@ def convert(
     precision: Annotated[str | None, Option(help="fp32, tf32, or fp16, which also stores smaller weights.")] = None,
     warm: Annotated[bool, Option("--warm", help="Build the kernels into this machine's cache.")] = False,
     shape: Shapes = None,
+    inputs: Inputs = None,
     force: Force = False,
     device: Device = None,
     cpu_nodes: CpuNodes = None,
@@ -154,7 +155,7 @@ def convert(
     from onnxruntime_ep_opencl.cli.convert import convert_files
 
     options = {"device": device, "precision": precision, "cpu_nodes": cpu_nodes}
-    convert_files(source, target, warm=warm, shapes=shape or [], force=force, **options)
+    convert_files(source, target, warm=warm, shapes=shape or [], inputs=inputs, force=force, **options)
 
 
 @app.command()
