@@ -77,7 +77,7 @@ def init_session(
     def open_on_device(session: ort.InferenceSession) -> ort.InferenceSession:
         ours_first = [get_ep_name(), *(providers or ["CPUExecutionProvider"])]
         with watching(observers.on_carved, functools.partial(_log_placement, name)):
-            options = [{}, *provider_options] if provider_options else None
+            options: list[Any] | None = [{}, *provider_options] if provider_options else None
             _original_init(session, path_or_bytes, sess_options, ours_first, options, **keywords)
         session._opencl = _Adopted(name)
         return session

@@ -45,7 +45,7 @@ def with_and_without_the_device(folder, source):
 
 
 def assert_ran_wholly_on_the_device(summary, name):
-    assert re.search(rf"{name}[^:]*: (\d+) of \1 nodes on .*, [1-9][\d,]* launches", summary), summary
+    assert re.search(rf"{name}[^:]*: ([\d,]+) of \1 nodes on .*, [1-9][\d,]* launches", summary), summary
 
 
 def test_sentence_embeddings():

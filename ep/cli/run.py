@@ -56,7 +56,9 @@ def _outcome(entries: list[dict[str, Any]], device_name: str) -> str:
     facts = {key: value for entry in entries for key, value in entry.items()}
     if "device_nodes" not in facts:
         return f"on the CPU: {facts.get('on_cpu', 'no node was offered to the device')}"
-    text = f"{facts['device_nodes']} of {counted(facts['device_nodes'] + facts['cpu_nodes'], 'node')} on {device_name}"
+    text = (
+        f"{facts['device_nodes']:,} of {counted(facts['device_nodes'] + facts['cpu_nodes'], 'node')} on {device_name}"
+    )
     if "on_cpu" in facts:
         text += ", after a start on the CPU"
     if any(entry.get("fallbacks") for entry in entries):

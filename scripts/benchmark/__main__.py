@@ -101,7 +101,7 @@ def _prepare_wave(arguments: argparse.Namespace, wave: list[tuple[Case, str]]) -
 
 def _first_results(arguments: argparse.Namespace, case: Case, peer: str) -> dict[str, Any]:
     """Fresh processes on a quiet machine: one with empty caches, the driver's included, and one after it."""
-    found = {}
+    found: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         caches = {variable: str(Path(folder, variable)) for variable in _CACHE_VARIABLES}
         for key in ("first_cold_s", "first_warm_s"):
@@ -135,6 +135,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse_arguments()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     (arguments.folder / "logs").mkdir(parents=True, exist_ok=True)
     cases = [Case(name, arguments.folder) for name in _expand(arguments.models, GROUPS)]
     peers = _expand(arguments.peers, PEER_GROUPS)

@@ -144,6 +144,9 @@ def build(case: str) -> Built:
 
 def export(case: str, path: Path) -> dict[str, Tensor]:
     module, inputs = build(case)
+    if isinstance(module, Encoder):
+        # PyTorch's fused attention exports with IsNaN nodes, which would send the WebGPU provider back to the CPU.
+        module.model.set_attn_implementation("eager")  # type: ignore[operator]
     axes = {name: {0: "batch", 1: "length"} for name in [*inputs, "output"]} if "_dynamic" in case else None
     torch.onnx.export(
         module,
