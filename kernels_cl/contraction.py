@@ -1,0 +1,80 @@
+"""The contraction: result[batch, row, column] = sum over k of left[batch, row, k] * right[batch, column, k].
+
+Every tile step takes the same description and the same hooks, so a step knows nothing of MatMul or Conv.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, below, guarded, named
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import KernelBuilder, lane_of
+from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+
+Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
+"""`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
+EXACT_RUN = 256
+"""So many such products add up in float32 without rounding."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How weights are stored for a tile step: in blocks of `columns` by `depth`, each dense with k fastest."""
+
+    columns: int
+    depth: int
+
+    def offset(self, batch: Index, column: Index, k: Index, columns: int, depth: int) -> Index:
+        position = (batch, column // self.columns, k // self.depth, column % self.columns, k % self.depth)
+        blocks = (1, ix.ceil_div(columns, self.columns), ix.ceil_div(depth, self.depth), self.columns, self.depth)
+        return ix.flatten(position, blocks)
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        """Rearrange `weights[batch, column, k]`."""
+        batch, columns, depth = weights.shape
+        if columns % self.columns or depth % self.depth:
+            weights = np.pad(weights, ((0, 0), (0, -columns % self.columns), (0, -depth % self.depth)))
+        blocks = weights.reshape(batch, -1, self.columns, weights.shape[2] // self.depth, self.depth)
+        return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    left: Callable[[Index, Index, Index], Expr]
+    right: Callable[[Index, Index, Index, Packing], Expr]
+    stores: Callable[[Index, Index, Index, Expr], list[Store]]
+    arithmetic: Arithmetic = "fp32"
+    depth_run: Index = 1
+    """How many neighbouring k lie side by side in `left`."""
+    has_weights: bool = False
+    """Whether `right` reads packed weights."""
+
+    @property
+    def result_type(self) -> np.dtype:
+        return INT32 if self.arithmetic == "exact" else FLOAT32
+
+    def left_at(self, batch: Index, row: Index, k: Index) -> Expr:
+        """Rows past the end repeat the last one, and k past the end is zero."""
+        return guarded(below(k, self.depth), self.left(batch, ix.minimum(row, self.rows - 1), k), 0)
+
+    def right_at(self, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+        present = below(k, self.depth) & below(column, self.columns)
+        return guarded(present, self.right(batch, column, k, packing), 0)
+
+    def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
+        """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
+        width = min(vector_width(self.columns, builder.profile), widest)
+        batch, row = ix.Var(self.batch, "batch"), ix.Var(self.rows, "row")
+        vector, lane = ix.Var(self.columns // width, "vector"), lane_of(width)
+        total = named("sum", self.result_type, lane)
+        stores = self.stores(batch, row, vector * width + lane, total)
+        builder.store_hook("store", [batch, row, vector], [total], stores, lane)
+        return width

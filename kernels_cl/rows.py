@@ -1,0 +1,143 @@
+"""The row reduction: any number of reductions over each row, and the pointwise work between and after them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.emitter import Emitter, c_type, runs_as_vectors
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, TRUE, Expr, Store, below, call, const, named, where
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
+from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+
+Position: TypeAlias = Sequence[Index]
+_CACHED_VECTORS = 8  # a work-item keeps this many vectors of a row in registers, and reads longer rows again
+_CPU_ROW_ELEMENTS = 8192
+
+
+def identity(combine: str, dtype: np.dtype) -> Expr:
+    if combine in ("add", "multiply"):
+        return const(combine == "multiply", dtype)
+    if dtype.kind in "iu":
+        return const(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)
+    return const(combine == "min" if dtype.kind == "b" else np.inf * (1 if combine == "min" else -1), dtype)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each callable takes a position in `outer + inner`, and the results of the reductions before it."""
+
+    outer: Sequence[Index]
+    inner: Sequence[Index]
+    reductions: Sequence[tuple[str, Callable[[Position, Sequence[Expr]], Expr]]]
+    """The function that combines (add, multiply, max or min), and the term."""
+    element_stores: Callable[[Position, Sequence[Expr]], list[Store]]
+    row_stores: Callable[[Position, Sequence[Expr]], list[Store]]
+    interleaved: bool
+    """Whether neighbours in memory belong to different rows."""
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _last(shape: Sequence[Index]) -> Index:
+    return next((extent for extent in reversed(shape) if extent != 1), 1)
+
+
+def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
+    """Work-items that share a row."""
+    count, group = ix.typical(ix.product(rows.outer)), profile.group_size
+    if rows.interleaved:
+        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(ix.typical(vectors) // 4))
+        return max(team, 1)
+    if not isinstance(vectors, int):
+        return min(group, 32) if count >= 1024 else group
+    return min(group, max(power_of_two_from(-(-vectors // 4)), min(power_of_two_from(vectors), 32)))
+
+
+def _is_vectorisable(rows: Rows) -> bool:
+    position = [ix.Var(extent) for extent in (*rows.outer, *rows.inner)]
+    results: list[Expr] = []
+    for _, term in rows.reductions:
+        value = term(position, results)
+        if value.dtype != FLOAT32 or not runs_as_vectors(value):
+            return False
+        results.append(named("", FLOAT32))
+    return True
+
+
+def row_kernel(rows: Rows, profile: Profile) -> Kernel:
+    width = vector_width(_last(rows.outer if rows.interleaved else rows.inner), profile)
+    if width > 1 and ((rows.interleaved and not profile.is_cpu) or not _is_vectorisable(rows)):
+        width = 1
+    row_width, element_width = (width, 1) if rows.interleaved else (1, width)
+    count, vectors = ix.product(rows.outer) // row_width, ix.product(rows.inner) // element_width
+    team = _team_size(rows, vectors, profile)
+    lane, row, member = lane_of(width), ix.Var(count, "row"), ix.Var(team, "member") if team > 1 else 0
+    row_lane, element_lane = (lane, 0) if rows.interleaved else (0, lane)
+    outer = ix.unflatten(row * row_width + row_lane, rows.outer)
+    builder = KernelBuilder(profile)
+    emitter = Emitter(builder, lane)
+    cached = isinstance(vectors, int) and vectors <= team * _CACHED_VECTORS and not profile.is_cpu
+
+    def position_of(vector: Index) -> Position:
+        return (*outer, *ix.unflatten(vector * element_width + element_lane, rows.inner))
+
+    shares = [turn * team + member for turn in range(ix.typical(ix.ceil_div(vectors, team)) if cached else 0)]
+    cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
+
+    def own_elements() -> Iterator[tuple[Position, Expr]]:
+        if vectors == 0:
+            return
+        if cached:
+            yield from cached_positions
+            return
+        start = emitter.index(member)
+        with emitter.block(f"for (int vector = {start}; vector < {builder.size(vectors)}; vector += {team})"):
+            yield position_of(ix.Var(vectors, "vector")), TRUE
+
+    results: list[Expr] = []
+    stages = []
+    for number, (combine, term) in enumerate(rows.reductions):
+        dtype = term([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results).dtype
+        partial, neutral = named(f"partial{number}", dtype, lane), identity(combine, dtype)
+        emitter.line(f"{c_type(dtype, width)} {partial.attr} = {emitter.value(neutral)};")
+        for position, present in own_elements():
+            emitter.update(partial, combine, where(present, term(position, results), neutral))
+        left, right = named("left", dtype), named("right", dtype)
+        builder.load_hook(f"combine{number}", [], call(combine, left, right), values=[left, right])
+        stages.append({"code": emitter.take(), "type": c_type(dtype), "result_type": c_type(dtype, row_width)})
+        results.append(named(f"result{number}", dtype, row_lane))
+
+    if rows.element_stores([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results):
+        for position, present in own_elements():
+            with nullcontext() if present is TRUE else emitter.block(f"if ({emitter.scalar(present)})"):
+                for store in rows.element_stores(position, results):
+                    emitter.store(store)
+    with emitter.block(f"if ({emitter.index(member)} == 0)"):
+        for store in rows.row_stores((*outer, *[0] * len(rows.inner)), results):
+            emitter.store(store)
+
+    if profile.is_cpu:
+        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.typical(vectors * width), 1)
+    else:
+        group_size = profile.group_size if rows.interleaved else max(team, min(profile.group_size, 128))
+        rows_per_group = group_size // team
+    return builder.build(
+        "rows",
+        ix.ceil_div(count, rows_per_group),
+        group_size,
+        count=count,
+        team=team,
+        rows_per_group=rows_per_group,
+        interleaved=rows.interleaved,
+        width=element_width,
+        stages=stages,
+        stores=emitter.take(),
+    )

@@ -1,0 +1,12 @@
+// Passes four neighbouring results to the store hook, as far as they exist.
+INLINE void store_quad(PARAMS, int batch, int row, int quad, {{ sum_type }}4 sums) {
+    if (row >= {{ size(product.rows) }}) return;
+{% if store_width == 4 %}
+    if (quad < {{ size(product.columns // 4) }}) store(ARGS, batch, row, quad, sums);
+{% else %}
+    NO_UNROLL for (int column = 4 * quad; column < min(4 * quad + 4, {{ size(product.columns) }}); column++) {
+        store(ARGS, batch, row, column, sums.x);
+        sums = sums.yzwx;
+    }
+{% endif %}
+}
