@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 from torch.nn.utils import fuse_conv_bn_eval
 
 from scripts.benchmark import architectures
@@ -48,6 +49,7 @@ def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
     torch.backends.cudnn.benchmark = True
+    inductor_config.freezing = True  # as an option of torch.compile it comes too late for tracing
     module, example = architectures.build(case.name)
     _fold_batch_norms(module)
     module.to(device, dtype)
@@ -56,7 +58,7 @@ def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
     def forward(*tensors: Tensor) -> Tensor:
         return module(*(x.to(dtype) if x.is_floating_point() else x for x in tensors)).float().contiguous()
 
-    function = torch.compile(forward, options={"freezing": True}) if compiled else forward
+    function = torch.compile(forward) if compiled else forward
 
     def launch() -> Tensor:
         return function(*inputs.values())
