@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 
 
 @pytest.fixture(scope="session", autouse=True)
