@@ -214,7 +214,9 @@ class Emitter:
             if expr.dtype == BOOL:
                 return f"{args[0]} != 0"
             if source.kind == "f" and expr.dtype.kind in "iu":
-                return f"truncated_{'long' if expr.dtype.itemsize == 8 or expr.dtype == np.uint32 else 'int'}({args[0]})"
+                return (
+                    f"truncated_{'long' if expr.dtype.itemsize == 8 or expr.dtype == np.uint32 else 'int'}({args[0]})"
+                )
             return args[0] if width == 1 else f"convert_float{width}({args[0]})"
         function = FUNCTIONS[expr.attr]
         if function.helper:

@@ -17,7 +17,7 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype
 Operand: TypeAlias = "Expr | float | np.generic"
 READS = "reads"
 """In `free` of everything that contains a read."""
-_DEVICE_ONLY = {"read": frozenset((READS,)), "load": frozenset(("load",)), "fold": frozenset(("fold",))}
+_DEVICE_ONLY = {"read": frozenset((READS,)), **{op: frozenset((op,)) for op in ("load", "fold", "check")}}
 
 
 @dataclass(eq=False)
@@ -197,7 +197,7 @@ def fold(count: Index, initial: Sequence[Expr], step: Callable[..., Sequence[Exp
     return [Expr("result", value.dtype, (loop,), position) for position, value in enumerate(initial)]
 
 
-def _rebuilt(expr: Expr, args: list[Any]) -> Expr:
+def rebuilt(expr: Expr, args: list[Any]) -> Expr:
     match expr.op:
         case "call":
             return call(expr.attr, *args)
@@ -258,7 +258,7 @@ class Rewriter:
         else:
             args = [self.expr(arg) if isinstance(arg, Expr) else self.index(arg) for arg in expr.args]
             reads = expr.op == "read" and self._on_read
-            result = reads(expr.attr, tuple(args)) if reads else _rebuilt(expr, args)
+            result = reads(expr.attr, tuple(args)) if reads else rebuilt(expr, args)
         self._done[expr] = result
         return result
 

@@ -81,7 +81,7 @@ class Poly:
         return " + ".join("*".join([str(count), *map(repr, key)]) for key, count in self.terms.items())
 
 
-Index: TypeAlias = "int | Poly"
+Index: TypeAlias = int | Poly
 
 
 class Atom(Poly):

@@ -99,7 +99,9 @@ class KernelBuilder:
         self._hooks.append(emitter.take())
 
     @staticmethod
-    def _signature(result: str, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], emitter: Emitter) -> str:
+    def _signature(
+        result: str, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], emitter: Emitter
+    ) -> str:
         declared = ["PARAMS", *(f"int {var.name}" for var in parameters)]
         declared += [f"{c_type(v.dtype, emitter.width if emitter.varies(v) else 1)} {v.attr}" for v in values]
         return f"INLINE {result} {name}({', '.join(declared)})"

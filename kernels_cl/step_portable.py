@@ -74,7 +74,9 @@ def portable_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
     groups, splits = small.count(product), 1
     if isinstance(groups, int) and isinstance(product.depth, int):
         splits = min(2 * profile.info.compute_units // groups, product.depth // 256, 16)
-    return kernels + (_split(product, small, splits, profile) if splits > 1 else [_kernel(product, small, profile, 1 - is_large)])
+    return kernels + (
+        _split(product, small, splits, profile) if splits > 1 else [_kernel(product, small, profile, 1 - is_large)]
+    )
 
 
 def _split(product: Contraction, tile: Tile, splits: int, profile: Profile) -> list[Kernel]:
@@ -96,7 +98,9 @@ def _split(product: Contraction, tile: Tile, splits: int, profile: Profile) -> l
     return [_kernel(product, tile, profile, 1, parts), pointwise_kernel(shape, finish, profile)]
 
 
-def _kernel(product: Contraction, tile: Tile, profile: Profile, enabled: Index, parts: Contraction | None = None) -> Kernel:
+def _kernel(
+    product: Contraction, tile: Tile, profile: Profile, enabled: Index, parts: Contraction | None = None
+) -> Kernel:
     parts = parts or product
     builder = KernelBuilder(profile)
     row_tiles, column_tiles = ix.ceil_div(product.rows, tile.rows), ix.ceil_div(product.columns, tile.columns)

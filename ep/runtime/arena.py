@@ -1,0 +1,61 @@
+"""The device memory of one subgraph: its weights, and slots that all its plans share and that grow on demand."""
+
+from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
+from onnxruntime_ep_opencl.partition.weights import Weight
+from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
+
+_HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
+_PACKING_THREADS = 4
+
+
+class Arena:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._weights: dict[Hashable, DeviceBuffer] = {}
+        self._slots: dict[Hashable, DeviceBuffer] = {}
+        self.version = 0
+        """Changes whenever a slot has moved."""
+
+    def weights(self, wanted: Mapping[Buffer, Weight]) -> dict[Buffer, DeviceBuffer]:
+        missing = [weight for weight in wanted.values() if weight.key not in self._weights]
+        with ThreadPoolExecutor(_PACKING_THREADS, "opencl-pack") as threads:
+            for weight, buffer in zip(missing, threads.map(self._upload, missing), strict=True):
+                self._weights[weight.key] = buffer
+        return {buffer: self._weights[weight.key] for buffer, weight in wanted.items()}
+
+    def _upload(self, weight: Weight) -> DeviceBuffer:
+        array = np.ascontiguousarray(weight.make())
+        buffer = DeviceBuffer(self._device, array.nbytes)
+        if array.size:
+            cl.enqueue_copy(self._device.queue, buffer.handle, array.reshape(-1).view(np.uint8))
+        return buffer
+
+    def slot(self, key: Hashable, nbytes: int, zeroed: bool = False) -> DeviceBuffer:
+        buffer = self._slots.get(key)
+        if buffer is None or buffer.nbytes < nbytes:
+            if buffer is not None:
+                self._slots.pop(key).release()
+                nbytes = max(nbytes, min(int(nbytes * _HEADROOM), self._device.info.max_allocation_bytes))
+            self.version += 1
+            buffer = DeviceBuffer(self._device, nbytes)
+            if zeroed:
+                cl.enqueue_copy(self._device.queue, buffer.handle, np.zeros(buffer.nbytes, np.uint8))
+            self._slots[key] = buffer
+        return buffer
+
+    def release_slots(self) -> None:
+        self.version += 1
+        while self._slots:
+            self._slots.popitem()[1].release()
+
+    def release(self) -> None:
+        self.release_slots()
+        while self._weights:
+            self._weights.popitem()[1].release()

@@ -1,0 +1,202 @@
+"""Runs one subgraph on a device: finds or builds the plan that fits, and replays it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+import pyopencl as cl
+
+from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.partition.host_values import as_integers
+from onnxruntime_ep_opencl.partition.plan import Plan, first_plan
+from onnxruntime_ep_opencl.runtime import memory
+from onnxruntime_ep_opencl.runtime.arena import Arena
+from onnxruntime_ep_opencl.runtime.compiler import prestart
+from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.memory import DeviceTensor
+from onnxruntime_ep_opencl.runtime.replay import Replay
+from onnxruntime_ep_opencl.runtime.transfers import transfers_for
+
+Tensor: TypeAlias = "np.ndarray | DeviceTensor"
+PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
+MOST_PLANS = 32
+"""Alternatives kept at each point of a subgraph; the one unused for longest goes first."""
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    name: str
+    nodes: Sequence[str]
+    start_ns: int
+    end_ns: int
+
+
+class Executor:
+    def __init__(self, model: ir.Model, device: Device, options: Options) -> None:
+        self.model, self.device, self.options = model, device, options
+        self._arena = Arena(device)
+        self._first: dict[tuple[int, ...], list[Replay]] = {}
+        """By the ranks of the inputs."""
+        self._run_numbers = itertools.count()
+        self._flag = np.zeros(1, np.int32)
+        self._enqueue: Callable[[Replay], int] = Replay.enqueue
+        with device.lock:
+            self._transfers = transfers_for(device)
+
+    def run(self, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
+        with self.device.lock:
+            self.device.check_usable()
+            replays: list[Replay] = []
+            try:
+                self._run(inputs, place_output, replays)
+            except BaseException:
+                self._transfers.abandon()
+                self._arena.release_slots()  # which also clears the error flag
+                raise
+            finally:
+                for replay in replays:
+                    replay.give_back()
+
+    def _run(self, inputs: Sequence[Tensor], place_output: PlaceOutput, replays: list[Replay]) -> None:
+        numbers = [extent for tensor in inputs for extent in tensor.shape]
+        choices = self._first.setdefault(tuple([len(tensor.shape) for tensor in inputs]), [])
+        replay: Replay | None = None
+        read_back: list[np.ndarray] = []
+        while True:
+            replay, numbers = self._choose(choices, replay, numbers, read_back, inputs)
+            replays.append(replay)
+            plan = replay.plan
+            targets: list[Tensor]
+            if plan.is_last:
+                targets = [place_output(number, shape) for number, shape in enumerate(replay.shapes)]
+            else:
+                read_back = [np.empty(s, e.buffer.dtype) for s, e in zip(replay.shapes, plan.exports, strict=True)]
+                targets = list(read_back)
+            self._replay(replay, inputs, targets)
+            if plan.is_last:
+                return
+            choices = replay.successors
+
+    def _choose(
+        self,
+        choices: list[Replay],
+        parent: Replay | None,
+        earlier: list[int],
+        read_back: Sequence[np.ndarray],
+        inputs: Sequence[Tensor],
+    ) -> tuple[Replay, list[int]]:
+        """The plan that fits, ready to run, and the numbers that it was bound to."""
+        known = earlier + [number for array in read_back for number in as_integers(array)] if read_back else earlier
+        for place, replay in enumerate(choices):
+            numbers = self._with_values(known, replay.plan, inputs) if replay.plan.value_inputs else known
+            if replay.bind(numbers):
+                if place:
+                    choices.insert(0, choices.pop(place))
+                return replay, numbers
+
+        def input_value(number: int) -> np.ndarray:
+            return self._on_host(inputs[number])
+
+        prestart(self.device, self.options)
+        if parent:
+            plan = parent.plan.continued(earlier, read_back, input_value)
+        else:
+            shapes = [tensor.shape for tensor in inputs]
+            plan = first_plan(self.model, shapes, input_value, self.device.profile, self.options.precision)
+        replay = Replay(plan, parent, self.device, self._arena, self.options)
+        choices[:] = [replay, *choices[: MOST_PLANS - 1]]
+        numbers = self._with_values(known, plan, inputs)
+        if not replay.bind(numbers):
+            raise RuntimeError("a new plan does not fit the run that it was made for")
+        return replay, numbers
+
+    def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
+        numbers = list(known)
+        for number in plan.value_inputs:
+            numbers += [next(self._run_numbers)] if number is None else as_integers(self._on_host(inputs[number]))
+        return numbers
+
+    def _on_host(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, np.ndarray):
+            return tensor
+        array = np.empty(tensor.shape, tensor.dtype)
+        memory.download(self.device, tensor, array)
+        return array
+
+    def _replay(self, replay: Replay, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        plan, transfers = replay.plan, self._transfers
+        uploads = downloads = 0
+        for number, buffer in plan.inputs:
+            source = inputs[number]
+            if type(source) is not DeviceTensor:
+                if source.nbytes:
+                    transfers.upload(source, replay.addresses[buffer])  # type: ignore[arg-type]
+                    uploads += 1
+            elif source.offset_bytes == 0:
+                replay.borrow(buffer, source.buffer)
+            elif source.nbytes:
+                self._copy(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
+        for export, target in zip(plan.exports, targets, strict=True):
+            if type(target) is DeviceTensor and target.offset_bytes == 0 and export.buffer not in plan.inherited:
+                replay.borrow(export.buffer, target.buffer)
+        dispatches = self._enqueue(replay)
+        for export, target in zip(plan.exports, targets, strict=True):
+            if not target.nbytes:
+                continue
+            if isinstance(target, np.ndarray):
+                transfers.download(replay.addresses[export.buffer], target)
+                downloads += 1
+            elif replay.memory(export.buffer) is not target.buffer or target.offset_bytes:
+                self._copy(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
+        if plan.checks_indices:
+            transfers.download(replay.error_flag, self._flag)
+        waits = int(downloads > 0 or plan.checks_indices)
+        if waits:
+            transfers.wait()
+        tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
+        if plan.checks_indices and self._flag[0]:
+            raise InputError(plan.errors[self._flag[0] - 1])
+
+    def _copy(self, source: memory.DeviceBuffer, start: int, target: memory.DeviceBuffer, to: int, nbytes: int) -> None:
+        cl.enqueue_copy(
+            self.device.queue, target.handle, source.handle, byte_count=nbytes, src_offset=start, dst_offset=to
+        )
+
+    def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
+        """Run once, and time each launch on the device's own clock."""
+        queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]
+        times: list[LaunchTime] = []
+
+        def enqueue_timed(replay: Replay) -> int:
+            self.device.queue.finish()
+            events = []
+            for number, groups in replay.launches():
+                kernel, nodes = replay.plan.launches[number]
+                size = kernel.group_size
+                event = cl.enqueue_nd_range_kernel(queue, replay.kernels[number], (groups * size,), (size,))
+                events.append((kernel.name, nodes, event))
+            queue.finish()
+            times.extend(
+                LaunchTime(name, nodes, event.profile.start, event.profile.end) for name, nodes, event in events
+            )
+            return len(events)
+
+        with self.device.lock:
+            self._enqueue = enqueue_timed
+            try:
+                self.run(inputs, lambda number, shape: np.empty(shape, types[number]))
+            finally:
+                self._enqueue = Replay.enqueue
+        return times
+
+    def close(self) -> None:
+        self._first.clear()
+        self._arena.release()

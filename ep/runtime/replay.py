@@ -1,0 +1,158 @@
+"""A plan on the device: kernels whose arguments stay set, so that a warm run only enqueues."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
+from onnxruntime_ep_opencl.kernels_cl.kernel import ERROR_FLAG
+from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.partition.plan import Plan
+from onnxruntime_ep_opencl.runtime import driver
+from onnxruntime_ep_opencl.runtime.arena import Arena
+from onnxruntime_ep_opencl.runtime.compiler import build_programs
+from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
+
+_MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
+_POINTER_BYTES = driver.ffi.sizeof("uintptr_t")
+
+
+class Replay:
+    def __init__(self, plan: Plan, parent: Replay | None, device: Device, arena: Arena, options: Options) -> None:
+        self.plan, self.parent = plan, parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.successors: list[Replay] = []
+        self._device, self._arena, self._queue = device, arena, device.queue.int_ptr
+        with ThreadPoolExecutor(1, "opencl-weights") as background:
+            uploading = background.submit(arena.weights, plan.weights)
+            programs = build_programs(device, [kernel.source for kernel in plan.kernels], options)
+            weights = uploading.result()
+        self.kernels = [cl._cl.Kernel(program._get_prg(), "run") for program in programs]
+        self._handles = [kernel.int_ptr for kernel in self.kernels]
+        self._items = [driver.ffi.new("size_t *") for _ in self.kernels]
+        self._group_sizes = [driver.ffi.new("size_t *", kernel.group_size) for kernel in plan.kernels]
+        self._users: dict[Buffer, list[tuple[int, int]]] = {}
+        for handle, kernel in zip(self._handles, plan.kernels, strict=True):
+            for place, buffer in enumerate(kernel.buffers):
+                self._users.setdefault(buffer, []).append((handle, place))
+        self.addresses: dict[Buffer, int] = {}
+        """The OpenCL handle behind each buffer in the current run."""
+        self._homes: dict[Buffer, DeviceBuffer] = dict(weights)
+        self._borrowed: list[Buffer] = []
+        for buffer, memory in weights.items():
+            self._point(buffer, memory.handle.int_ptr)
+        self._numbers: Sequence[int] | None = None
+        self._version = -1
+        self._scalars: Sequence[Any] = [()] * len(self.kernels)
+        self._groups: Sequence[int] = ()
+        self._slot_bytes = [0] * len(plan.slots)
+        self._calls: list[tuple] = []
+        self.shapes: Sequence[tuple[int, ...]] = ()
+        """Of the plan's exports."""
+
+    def bind(self, numbers: Sequence[int]) -> bool:
+        """Prepare for a run, if it fits the plan."""
+        if numbers != self._numbers:
+            sizes = self.plan.sizes(numbers)
+            if sizes is None:
+                return False
+            self._numbers = None
+            self._resize(*sizes)
+            self._numbers = numbers
+        if self._version != self._arena.version or self._borrowed:
+            self._place_buffers()
+        if self.parent:
+            for buffer in self.plan.inherited:
+                if buffer in self.parent.addresses:
+                    self._homes[buffer] = self.parent.memory(buffer)
+                    self._point(buffer, self.parent.addresses[buffer])
+        return True
+
+    def _resize(self, groups: Sequence[int], scalars: Sequence[Any], slots: Any, elements: Any, shapes: Any) -> None:
+        if max(elements, default=0) > _MOST_ELEMENTS:
+            raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
+        self.shapes = shapes
+        before, self._scalars = self._scalars, [None] * len(scalars)
+        for number, values in enumerate(scalars):
+            if values != before[number]:
+                packed = struct.pack(f"{len(values)}q", *values) if values else b""
+                place = len(self.plan.kernels[number].buffers)
+                if packed:
+                    driver.check(
+                        driver.set_argument(self._handles[number], place, len(packed), packed), "setting sizes"
+                    )
+        self._scalars = scalars
+        if groups != self._groups:
+            self._groups, self._calls = (), []
+            for handle, count, items, size in zip(self._handles, groups, self._items, self._group_sizes, strict=True):
+                if count > 0:
+                    items[0] = count * size[0]
+                    self._calls.append((self._queue, handle, 1, 0, items, size, 0, 0, 0))
+            self._groups = groups
+        needed = list(map(max, slots))
+        if any(map(int.__gt__, needed, self._slot_bytes)):
+            self._version = -1
+        self._needed_bytes = needed
+
+    def _place_buffers(self) -> None:
+        for number, (buffers, nbytes) in enumerate(zip(self.plan.slots, self._needed_bytes, strict=True)):
+            memory = self._arena.slot((self.depth, number), nbytes)
+            self._slot_bytes[number] = memory.nbytes
+            for buffer in buffers:
+                self._house(buffer, memory)
+        for buffer in self.plan.zeroed:
+            assert isinstance(buffer.size, int)
+            self._house(buffer, self._arena.slot(buffer, buffer.size * buffer.dtype.itemsize, zeroed=True))
+        self._borrowed.clear()
+        self._version = self._arena.version
+
+    def _house(self, buffer: Buffer, memory: DeviceBuffer) -> None:
+        if self._homes.get(buffer) is not memory:
+            self._point(buffer, memory.handle.int_ptr)
+            self._homes[buffer] = memory
+
+    def _point(self, buffer: Buffer, address: int) -> None:
+        value = driver.ffi.new("uintptr_t *", address)
+        for handle, place in self._users.get(buffer, ()):
+            driver.check(driver.set_argument(handle, place, _POINTER_BYTES, value), "setting a buffer")
+        self.addresses[buffer] = address
+
+    def memory(self, buffer: Buffer) -> DeviceBuffer:
+        return self._homes[buffer]
+
+    def borrow(self, buffer: Buffer, memory: DeviceBuffer) -> None:
+        """Let this run use the caller's memory in place of a slot."""
+        self._borrowed.append(buffer)
+        self._house(buffer, memory)
+
+    def give_back(self) -> None:
+        for buffer in (*self._borrowed, *self.plan.inherited):
+            self._homes.pop(buffer, None)
+
+    @property
+    def error_flag(self) -> int:
+        return self.addresses[ERROR_FLAG]
+
+    def launches(self) -> list[tuple[int, int]]:
+        """Each launch of this run: its number in the plan, and its work-groups."""
+        return [(number, count) for number, count in enumerate(self._groups) if count > 0]
+
+    def enqueue(self) -> int:
+        """Returns the number of launches."""
+        launch, calls, flush_every = driver.launch, self._calls, self._device.profile.flush_every
+        if not flush_every:
+            for call in calls:
+                if status := launch(*call):
+                    raise driver.DriverError("a launch", status)
+            return len(calls)
+        for number, call in enumerate(calls, 1):
+            driver.check(launch(*call), "a launch")
+            if number % flush_every == 0:
+                driver.flush(self._queue)
+        return len(calls)

@@ -1,0 +1,234 @@
+"""Lowers a graph node by node, as far as it can get without a value from the device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr, const
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.partition import host_values, ops
+from onnxruntime_ep_opencl.partition.assumptions import Assumptions
+from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.extract import is_constant, values_read
+from onnxruntime_ep_opencl.partition.host_values import NotOnHost
+from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Lowered, Node, Operator
+from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Tensor, dependencies
+
+ops.register_all()
+MOST_HOST_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """One use of a graph: a loop's body has a scope for each iteration."""
+
+    graph: ir.Graph
+    opsets: dict[str, int]
+    parent: Scope | None = None
+
+    def key(self, value: ir.Value) -> tuple[Scope, ir.Value]:
+        scope = self
+        while scope.parent and scope.graph is not value.graph:
+            scope = scope.parent
+        return scope, value
+
+
+@dataclass(frozen=True)
+class Step:
+    node: ir.Node
+    scope: Scope
+    finishes: tuple[Inline, Scope] | None = None
+    """Set once the node has been replaced by a graph, whose outputs this step waits for."""
+
+
+def operator_for(node: ir.Node) -> Operator:
+    operator = OPERATORS.get((node.domain, node.op_type))
+    if operator is None:
+        raise Unsupported(f"the operator {node.domain + '.' * bool(node.domain)}{node.op_type} is not implemented")
+    if operator.attributes is not None and (unknown := node.attributes.keys() - operator.attributes):
+        raise Unsupported(f"the attribute {min(unknown)} is not implemented")
+    return operator
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+
+
+def constant_for(value: ir.Value) -> Constant:
+    weight = value.const_value
+    assert weight is not None
+    return Constant(value, weight.shape.numpy(), weight.dtype.numpy(), weight.numpy)
+
+
+class Lowering:
+    """The state of one walk over a graph. After a read-back, a copy goes on from where this one stopped."""
+
+    def __init__(self, profile: Profile, precision: str) -> None:
+        self.profile, self.precision = profile, precision
+        self.assumptions = Assumptions({})
+        self.pattern: list[Index] = []
+        """What each number of a run (dimensions first) must be, or else the symbol that it binds."""
+        self.value_inputs: list[int | None] = []
+        """The inputs whose elements follow in `pattern`; None stands for the number of the run."""
+        self.errors: list[str] = []
+        self.pending: list[Step] = []
+        self.needed: list[Tensor] = []
+        """What must be read back before the pending steps can go on."""
+        self._tensors: dict[tuple[Scope, ir.Value], Tensor | None] = {}
+        self._host_copies: dict[Tensor, Tensor] = {}
+        self._run_number: Index | None = None
+        self._input_value: Callable[[int], np.ndarray] | None = None
+        self._outputs: list[tuple[Scope, ir.Value]] = []
+
+    def start(self, model: ir.Model, shapes: Sequence[Sequence[int]]) -> None:
+        scope = Scope(model.graph, dict(model.opset_imports))
+        named: dict[tuple[str, int], ix.Symbol] = {}
+        for number, (value, shape) in enumerate(zip(model.graph.inputs, shapes, strict=True)):
+            assert value.dtype is not None
+            dimensions = self.dimensions(value, shape, named)
+            self.pattern += dimensions
+            self._tensors[scope, value] = Input(number, dimensions, value.dtype.numpy())
+        self.pending = [Step(node, scope) for node in model.graph]
+        self._outputs = [(scope, value) for value in model.graph.outputs]
+
+    def dimensions(self, value: ir.Value, shape: Sequence[int], named: dict[tuple[str, int], ix.Symbol]) -> list[Index]:
+        """Declared sizes are compiled in where they prove true. A name is shared between tensors, never within one."""
+        declared = (
+            list(value.shape) if value.shape is not None and len(value.shape) == len(shape) else [None] * len(shape)
+        )
+        dimensions: list[Index] = []
+        for axis, (claim, extent) in enumerate(zip(declared, shape, strict=True)):
+            name = claim.value if isinstance(claim, ir.SymbolicDim) else None
+            symbol = named.get((name, extent)) if name else None
+            if isinstance(claim, int) and claim == extent:
+                dimensions.append(extent)
+                continue
+            if symbol is None or symbol in dimensions:
+                symbol = self.assumptions.symbol(extent, typical=1 if axis == 0 and len(shape) > 1 else 256)
+            if name:
+                named.setdefault((name, extent), symbol)
+            dimensions.append(symbol)
+        return dimensions
+
+    def resumed(self, numbers: Sequence[int], values: Sequence[np.ndarray]) -> Lowering:
+        """A copy for a run that had these `numbers`, and then read back `values` for what is needed."""
+        later = copy.copy(self)
+        bound = zip(self.pattern, numbers, strict=True)
+        later.assumptions = Assumptions({key: number for key, number in bound if isinstance(key, ix.Symbol)})
+        later.pattern, later.errors = list(self.pattern), list(self.errors)
+        later._tensors, later._host_copies = dict(self._tensors), dict(self._host_copies)
+        later.value_inputs, later.needed = [], []
+        for tensor, array in zip(self.needed, values, strict=True):
+            later._bind(tensor, array)
+        return later
+
+    def advance(self, input_value: Callable[[int], np.ndarray]) -> None:
+        """Lower every pending step that does not wait for a read-back."""
+        self._input_value = input_value
+        steps, self.pending = self.pending[::-1], []
+        while steps:
+            step = steps.pop()
+            try:
+                if all(key in self._tensors or is_constant(key[1]) for key in self._keys_read(step)):
+                    steps += reversed(self._lower(step))
+                    continue
+            except NotOnHost as missing:
+                if missing.tensor not in self.needed:
+                    self.needed.append(missing.tensor)
+            self.pending.append(step)
+        self._input_value = None
+
+    def outputs(self) -> list[Tensor]:
+        return [tensor for key in self._outputs if (tensor := self._tensor(key))]
+
+    def alive(self) -> list[Tensor]:
+        """What the pending steps and the graph's outputs will read."""
+        keys = [*self._outputs, *(key for step in self.pending for key in self._keys_read(step))]
+        kept = [tensor for step in self.pending if step.finishes for tensor in step.finishes[0].keep]
+        return list(dict.fromkeys([*kept, *filter(None, map(self._tensors.get, keys))]))
+
+    def _keys_read(self, step: Step) -> list[tuple[Scope, ir.Value]]:
+        keys = [step.scope.key(value) for value in values_read(step.node)]
+        if step.finishes:
+            inline, scope = step.finishes
+            keys += [scope.key(value) for value in inline.graph.outputs]
+        return keys
+
+    def _tensor(self, key: tuple[Scope, ir.Value]) -> Tensor | None:
+        if key not in self._tensors:
+            self._tensors[key] = constant_for(key[1])
+        return self._tensors[key]
+
+    def _lower(self, step: Step) -> list[Step]:
+        source, scope = step.node, step.scope
+        node = Node(source, scope.opsets.get(source.domain, 1), self)
+        result: Lowered
+        if step.finishes:
+            inline, inner = step.finishes
+            outputs: list[Any] = [self._tensor(inner.key(value)) for value in inline.graph.outputs]
+            result = inline.then(node, outputs) if inline.then else outputs
+        else:
+            inputs = [None if value is None else self._tensor(scope.key(value)) for value in source.inputs]
+            result = operator_for(source).lower(node, *inputs, **attributes_of(source))
+        if isinstance(result, Inline):
+            inner = Scope(result.graph, scope.opsets | result.graph.opset_imports, scope)
+            given = [*result.inputs, *[None] * len(result.graph.inputs)]
+            self._tensors |= {(inner, value): tensor for value, tensor in zip(result.graph.inputs, given, strict=False)}
+            return [*(Step(part, inner) for part in result.graph), replace(step, finishes=(result, inner))]
+        results = [result] if isinstance(result, Tensor) else result
+        for value, tensor in zip(source.outputs, results, strict=False):
+            if tensor is not None:
+                tensor = self._tensors[scope, value] = host_values.folded(tensor)
+                for made in dependencies([tensor], lambda part: part.node is not None):
+                    made.node = "" if isinstance(made, Input | Constant) else node.name
+        missing = [value.name for value in source.outputs if value.name and (scope, value) not in self._tensors]
+        if missing:
+            raise Unsupported(f"the output {missing[0]!r} of {source.op_type} is not implemented")
+        return []
+
+    def host_elements(self, tensor: Tensor) -> list[Expr]:
+        if isinstance(tensor, Constant):
+            return [const(value, tensor.dtype) for value in tensor.fetch().ravel()]
+        shape = [self.assumptions.fixed(extent) for extent in tensor.shape]
+        if np.prod(shape) > MOST_HOST_ELEMENTS:
+            raise Unsupported(f"the shape of a result depends on more than {MOST_HOST_ELEMENTS:,} values")
+        if 0 in shape:
+            return []
+        on_host = self._host_copy(tensor, any_size=True)
+        if on_host is not None or tensor.is_small:
+            elements = host_values.elements_of(on_host or tensor, self._host_copy)
+            if elements is not None:
+                return elements
+        raise NotOnHost(tensor)
+
+    def _host_copy(self, tensor: Tensor, any_size: bool = False) -> Tensor | None:
+        is_at_hand = self._input_value and (any_size or tensor.is_small)
+        if tensor not in self._host_copies and isinstance(tensor, Input) and is_at_hand:
+            assert self._input_value
+            self.value_inputs.append(tensor.number)
+            self._bind(tensor, self._input_value(tensor.number))
+        return self._host_copies.get(tensor)
+
+    def _bind(self, tensor: Tensor, array: np.ndarray) -> None:
+        symbols = [self.assumptions.symbol(number, signed=True) for number in host_values.as_integers(array)]
+        self.pattern += symbols
+        elements = [host_values.from_integer(symbol, tensor.dtype) for symbol in symbols]
+        self._host_copies[tensor] = Known(array.shape, tensor.dtype, elements)
+
+    def run_number(self) -> Index:
+        if self._run_number is None:
+            self._run_number = self.assumptions.symbol(0)
+            self.pattern.append(self._run_number)
+            self.value_inputs.append(None)
+        return self._run_number

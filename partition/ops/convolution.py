@@ -1,0 +1,86 @@
+"""Convolution: a product whose left operand is gathered on the fly, or a window if each channel stands alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
+from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, call, cast, const
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
+
+
+@lowers("Conv")
+def conv(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Tensor:
+    geometry: dict[str, Any] = {"auto_pad": auto_pad, "pads": pads, "strides": strides, "dilations": dilations}
+    return with_bias(node, convolve(node, x, weights, group, **geometry), bias)
+
+
+def with_bias(node: Node, result: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return result
+    fits = bias.rank == 1 and node.assume.equal(bias.shape[0], result.shape[1])
+    node.require(fits, "a bias of {} does not fit a result of {}", bias.shape, result.shape)
+    return Map(result.shape, lambda *at: result[at] + bias[at[1]])
+
+
+def convolve(
+    node: Node, x: Tensor, weights: Tensor, group: int, arithmetic: Arithmetic | None = None, **geometry: Any
+) -> Tensor:
+    """`geometry` is as for `sliding_window`."""
+    misfit = "weights of {} do not fit an input of {}" + f" in {group} group(s)"
+    node.require(weights.rank == x.rank > 2 and group > 0, misfit, weights.shape, x.shape)
+    outputs, inputs, *size = (node.assume.fixed(extent) for extent in weights.shape)
+    fits = outputs % group == 0 and node.assume.equal(x.shape[1], inputs * group)
+    node.require(fits, misfit, weights.shape, x.shape)
+    window = sliding_window(node, x, size, **geometry)
+    shape = (x.shape[0], outputs, *window.output)
+    if inputs == 1 and group > 1:
+        return _depthwise(x, weights, window, shape, outputs // group, arithmetic == "exact")
+    image, part, column, channel = variables((x.shape[0], group, outputs // group, inputs))
+    place, tap = variables(window.output), variables(window.size)
+    output_channel = part * (outputs // group) + column
+    return algebra.product(
+        shape,
+        (image, output_channel, *place),
+        batch=[part],
+        rows=[image, *place],
+        columns=[column],
+        depth=[*tap, channel],
+        left=window.patch(x, (image, part * inputs + channel), place, tap, 0),
+        right=weights[(output_channel, channel, *tap)],
+        arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
+    )
+
+
+def _depthwise(
+    x: Tensor, weights: Tensor, window: Window, shape: Sequence[Index], multiplier: int, exact: bool
+) -> Tensor:
+    if isinstance(weights, Constant):
+        weights = weights.in_order([*range(1, weights.rank), 0])
+    dtype = INT32 if exact and ix.typical(ix.product(window.size)) > 256 else x.dtype
+
+    def element(image: Index, channel: Index, *place: Index) -> Expr:
+        def step(tap: Position, total: Expr) -> list[Expr]:
+            value = window.patch(x, (image, channel // multiplier), place, tap, 0)
+            return [call("multiply_add", cast(value, dtype), cast(weights[(channel, 0, *tap)], dtype), total)]
+
+        (total,) = window.over_taps([const(0, dtype)], step)
+        return cast(total, INT32) if exact else total
+
+    return Map(shape, element, order=channel_last(x.rank))

@@ -1,0 +1,110 @@
+"""Operators that cut tensors apart, join them, or pick from them."""
+
+from collections.abc import Sequence
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
+from onnxruntime_ep_opencl.partition.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Map, Tensor
+
+_BEYOND_ANY_AXIS = 2**31 - 1
+
+
+@lowers("Concat", moves_data=True)
+def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
+    # The CPU provider ignores the other dimensions of an empty part.
+    filled = [part for part in parts if node.assume.peek(part.size) > 0]
+    first = (filled or parts)[0]
+    axis = node.axis(axis, first.rank)
+    joined = []
+    for part in parts:
+        fits = part.rank == first.rank and all(
+            number == axis or node.assume.equal(*pair)
+            for number, pair in enumerate(zip(part.shape, first.shape, strict=True))
+        )
+        if fits:
+            joined.append(part)
+        else:
+            node.require(node.assume.equal(part.size, 0), "cannot join {} and {}", first.shape, part.shape)
+    return algebra.concatenate(joined, axis)
+
+
+def _bound(node: Node, position: Index, extent: Index, low: Index, high: Index) -> Index:
+    """A start or end of Slice. Which side is hit is assumed rather than computed, so that the sizes stay simple."""
+    if isinstance(position, int) and abs(position) >= _BEYOND_ANY_AXIS:
+        return high if position > 0 else low
+    if not node.assume.at_least(position, 0):
+        position = position + extent
+    return ix.minimum(ix.maximum(position, low), high)
+
+
+@lowers("Slice", moves_data=True)
+def slice_(
+    node: Node,
+    x: Tensor,
+    *given: Tensor | None,
+    starts: Sequence[Index] = (),
+    ends: Sequence[Index] = (),
+    axes: Sequence[int] | None = None,
+) -> Tensor:
+    given_starts, given_ends, given_axes, given_steps = (*given, None, None, None, None)[:4]
+    if given_starts is not None and given_ends is not None:
+        starts, ends = node.sizes(given_starts), node.sizes(given_ends)
+    chosen = axes_of(node, given_axes, axes or range(len(starts)), x.rank)
+    steps = [1] * len(starts) if given_steps is None else node.numbers(given_steps)
+    node.require(
+        len(starts) == len(ends) == len(set(chosen)) == len(steps), "starts, ends, axes and steps do not match"
+    )
+    node.require(0 not in steps, "a step is 0")
+    for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
+        extent, step = x.shape[axis], max(min(step, _BEYOND_ANY_AXIS), -_BEYOND_ANY_AXIS)
+        if step > 0:
+            first, last = _bound(node, start, extent, 0, extent), _bound(node, end, extent, 0, extent)
+            span = last - first
+        else:
+            first, last = _bound(node, start, extent, 0, extent - 1), _bound(node, end, extent, -1, extent - 1)
+            first = ix.minimum(first, extent - 1)
+            span = first - last
+        x = algebra.narrow(x, axis, first, ix.ceil_div(ix.maximum(span, 0), abs(step)), step)
+    return x
+
+
+@lowers("Split", moves_data=True)
+def split(
+    node: Node,
+    x: Tensor,
+    given: Tensor | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[Index] = (),
+    num_outputs: int = 0,
+) -> list[Tensor]:
+    axis, count = node.axis(axis, x.rank), len(node.source.outputs)
+    lengths = list(split if given is None else node.sizes(given))
+    if not lengths:
+        share = ix.ceil_div(x.shape[axis], count)
+        lengths = [share] * (count - 1) + [x.shape[axis] - share * (count - 1) if num_outputs else share]
+    fits = len(lengths) == count and node.assume.equal(ix.total(lengths), x.shape[axis])
+    node.require(fits, "cannot split {} into {}", x.shape, lengths)
+    return [algebra.narrow(x, axis, ix.total(lengths[:n]), node.size(length)) for n, length in enumerate(lengths)]
+
+
+@lowers("Gather", moves_data=True)
+def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = node.axis(axis, x.rank)
+    extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if isinstance(indices, Constant | Known) and indices.size == 1:
+        (place,) = node.sizes(indices)
+        place = place if node.assume.at_least(place, 0) else place + extent
+        inside = node.assume.at_least(place, 0) and node.assume.at_least(extent - 1, place)
+        node.require(inside, "the index {} is out of range for {}", node.sizes(indices), x.shape)
+        return Map(shape, lambda *at: x[(*at[:axis], place, *at[axis + indices.rank :])])
+
+    def element(*at: Index) -> Expr:
+        place = node.index_into(indices[at[axis : axis + indices.rank]], extent, indices.size)
+        return x[(*at[:axis], place, *at[axis + indices.rank :])]
+
+    return Map(shape, element)

@@ -1,0 +1,108 @@
+"""A plan: a flat list of launches that ends in the graph's outputs, or in a read-back after which another begins."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
+from onnxruntime_ep_opencl.kernels_cl.kernel import ERROR_FLAG
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.partition.layouts import Storage
+from onnxruntime_ep_opencl.partition.lowering import Lowering
+from onnxruntime_ep_opencl.partition.schedule import Schedule
+from onnxruntime_ep_opencl.partition.size_function import size_function
+from onnxruntime_ep_opencl.partition.slots import assign_slots
+from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Map, Result, Shape, Tensor
+
+_RECURSION_LIMIT = 10_000  # fused expressions are walked recursively, and are bounded well below this
+InputValue = Callable[[int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Export:
+    buffer: Buffer
+    shape: Shape
+
+
+def first_plan(
+    model: ir.Model, shapes: Sequence[Sequence[int]], input_value: InputValue, profile: Profile, precision: str
+) -> Plan:
+    lowering = Lowering(profile, precision)
+    lowering.start(model, shapes)
+    output_types = [value.dtype.numpy() for value in model.graph.outputs if value.dtype is not None]
+    return Plan(lowering, input_value, output_types, {})
+
+
+class Plan:
+    """`sizes(numbers)` is None if a run does not fit. Otherwise it gives, in this order: each launch's groups, each
+    launch's scalars, the bytes of each buffer in each slot, the largest number of elements, and each export's shape.
+    """
+
+    def __init__(
+        self, lowering: Lowering, input_value: InputValue, output_types: list[np.dtype], ready: Mapping[Tensor, Storage]
+    ) -> None:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+        lowering.advance(input_value)
+        self._lowering, self._output_types = lowering, output_types
+        self.value_inputs, self.errors = lowering.value_inputs, lowering.errors
+        self.is_last = not lowering.pending
+        wanted = lowering.outputs() if self.is_last else lowering.needed
+        types = output_types if self.is_last else [tensor.dtype for tensor in wanted]
+        exported = [_exportable(tensor, dtype) for tensor, dtype in zip(wanted, types, strict=True)]
+        alive = [] if self.is_last else lowering.alive()
+        kept = [tensor for tensor in alive if not isinstance(tensor, Constant | Known | Input) and _has_data(tensor)]
+        schedule = Schedule(dict(zip(exported, types, strict=True)), kept, ready, lowering.profile)
+
+        self.launches = [launch for launch in schedule.launches if launch[0].groups != 0]
+        self.kernels = [kernel for kernel, _ in self.launches]
+        self.exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
+        used = dict.fromkeys(buffer for kernel in self.kernels for buffer in kernel.buffers)
+        self.weights = {buffer: weight for buffer, weight in schedule.weights.by_buffer.items() if buffer in used}
+        inputs = {
+            t: s for t, s in schedule.storages.items() if isinstance(t, Input) and t not in ready and s.buffer in used
+        }
+        self.inputs = [(tensor.number, storage.buffer) for tensor, storage in inputs.items()]
+        self._kept = {**ready, **{tensor: schedule.storages[tensor] for tensor in kept}}
+        if not self.is_last:
+            self._kept.update(inputs.items())
+        self.inherited = {storage.buffer for storage in ready.values()}
+        self.checks_indices = ERROR_FLAG in used
+        self.zeroed = [buffer for buffer in used if buffer.zeroed]
+
+        late = dict.fromkeys([*(export.buffer for export in self.exports), *(s.buffer for s in self._kept.values())])
+        own = {b: None for b in used | late if not (b.zeroed or b in self.weights or b in self.inherited)}
+        peek = lowering.assumptions.peek
+        early = [buffer for _, buffer in self.inputs]
+        self.slots = assign_slots(self.kernels, own, early, late, lambda b: peek(b.size) * b.dtype.itemsize)
+        self.sizes = size_function(
+            lowering.pattern,
+            lowering.assumptions.guards,
+            [
+                [kernel.groups for kernel in self.kernels],
+                [kernel.scalars for kernel in self.kernels],
+                [list(dict.fromkeys(b.size * b.dtype.itemsize for b in slot)) for slot in self.slots],
+                list(dict.fromkeys(buffer.size for buffer in used | late)),
+                [export.shape for export in self.exports],
+            ],
+        )
+
+    def continued(self, numbers: Sequence[int], values: Sequence[np.ndarray], input_value: InputValue) -> Plan:
+        """The plan that goes on after a run with these `numbers` has read back `values`."""
+        return Plan(self._lowering.resumed(numbers, values), input_value, self._output_types, self._kept)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    """A map of sizes and constants alone is computed again where it is used."""
+    return not isinstance(tensor, Map) or not all(isinstance(source, Constant | Known) for source in tensor.sources)
+
+
+def _exportable(tensor: Tensor, dtype: np.dtype) -> Tensor:
+    """A copy that can be stored row-major. It joins the kernel that computes `tensor`, if there is one."""
+    if isinstance(tensor, Result) and tensor.dtype == dtype:
+        return tensor
+    return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=range(tensor.rank))

@@ -1,0 +1,141 @@
+"""The table of lowerings, and what a lowering can ask about its node."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, cast, checked, to_index, where
+from onnxruntime_ep_opencl.kernels_cl.expr import from_index as index_expr
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
+from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.tensor import Tensor
+
+if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.partition.lowering import Lowering
+
+
+@dataclass(frozen=True)
+class Inline:
+    """Returned by a lowering to have `graph` lowered on `inputs` in the node's place.
+
+    `then(node, outputs)` turns the graph's outputs into the node's, or into another Inline. `keep` lists the tensors
+    that it holds on to, so that a read-back in between does not make the device compute them again.
+    """
+
+    graph: ir.Graph
+    inputs: Sequence[Tensor | None] = ()
+    then: Callable[[Node, list[Tensor]], Lowered] | None = None
+    keep: Sequence[Tensor] = ()
+
+
+Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline"
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Callable[..., Lowered]
+    attributes: frozenset[str] | None
+    """None if it takes any."""
+    moves_data: bool
+    raw_types: bool
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Lowered])
+
+
+def lowers(*op_types: str, moves_data: bool = False, raw_types: bool = False) -> Callable[[_Function], _Function]:
+    """Register `function(node, *inputs, **attributes)` for operators named `Add` or `com.microsoft.Gelu`.
+
+    Omitted inputs are None. A node with an attribute that the function does not name stays on the CPU.
+    With `raw_types`, the function is also given types that kernels cannot read, and must refuse those it can't handle.
+    """
+
+    def register(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        names = frozenset(parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY)
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+        for op_type in op_types:
+            domain, _, name = op_type.rpartition(".")
+            OPERATORS[domain, name] = Operator(function, None if takes_any else names, moves_data, raw_types)
+        return function
+
+    return register
+
+
+class Node:
+    """A node that is being lowered. Raise `Unsupported` for types and attributes before looking at shapes or values."""
+
+    def __init__(self, source: ir.Node, opset: int, lowering: Lowering) -> None:
+        self.source, self.opset, self.op_type = source, opset, source.op_type
+        self.name = source.name or f"{source.op_type}({source.outputs[0].name})"
+        self.profile, self.precision = lowering.profile, lowering.precision
+        self.assume = lowering.assumptions
+        self._lowering = lowering
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.source.outputs) and bool(self.source.outputs[output].name)
+
+    def declared_type(self, number: int) -> np.dtype | None:
+        """The ONNX type of an input, where float16 must be told from float32."""
+        value = self.source.inputs[number]
+        return None if value is None or value.dtype is None else value.dtype.numpy()
+
+    def fail(self, message: str) -> NoReturn:
+        raise InputError(f"{self.op_type} node {self.name!r}: {message}")
+
+    def require(self, condition: bool, message: str, *shapes: Sequence[Index]) -> None:
+        """Fail unless `condition`. Each {} in `message` stands for one of `shapes`."""
+        if not condition:
+            self.fail(message.format(*([self.assume.peek(extent) for extent in shape] for shape in shapes)))
+
+    def require_kind(self, tensor: Tensor, kinds: str) -> None:
+        """Leave the node to the CPU unless the type is one of NumPy's `kinds`, such as "fi"."""
+        if tensor.dtype.kind not in kinds:
+            raise Unsupported(f"{self.op_type} on {tensor.dtype} is not implemented")
+
+    def axis(self, axis: int, rank: int) -> int:
+        self.require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def values(self, tensor: Tensor) -> list[Expr]:
+        """The elements, as expressions that the host can evaluate. This may split the plan with a read-back."""
+        return self._lowering.host_elements(tensor)
+
+    def sizes(self, tensor: Tensor) -> list[Index]:
+        """Integer elements that may change from run to run."""
+        return [host_index(value) for value in self.values(tensor)]
+
+    def numbers(self, tensor: Tensor) -> list[Any]:
+        """Elements that the plan is specialised on."""
+        return [self.assume.fixed_expr(value).attr.item() for value in self.values(tensor)]
+
+    def size(self, extent: Index, what: str = "an output dimension") -> Index:
+        """`extent` as a dimension."""
+        self.require(self.assume.at_least(extent, 0), what + " would be negative: {}", [extent])
+        return ix.as_size(extent)
+
+    def index_into(self, value: Expr, extent: Index, count: Index) -> Index:
+        """An index from the data, counted from the end if negative. `count` is how many of them are used."""
+        if not self.assume.at_least(extent, 1):
+            self.require(self.assume.equal(count, 0), "an index points into an empty axis")
+            return 0
+        value = cast(value, INT64)
+        return to_index(self.checked(where(value < 0, value + index_expr(extent), value), extent), extent)
+
+    def checked(self, value: Expr, extent: Index, message: str = "an index is out of range") -> Expr:
+        """`value` if it is in [0, extent). Otherwise 0, and the run raises an error."""
+        self._lowering.errors.append(f"{self.op_type} node {self.name!r}: {message}")
+        return checked(value, extent, len(self._lowering.errors))
+
+    def run_number(self) -> Index:
+        """Counts the runs of the session, for random operators."""
+        return self._lowering.run_number()

@@ -1,0 +1,232 @@
+"""Generates the kernels of fused groups, last first, so that a tensor is stored only if a later kernel reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, Rewriter, Store, load
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.rows import Rows, row_kernel
+from onnxruntime_ep_opencl.kernels_cl.steps import contraction_kernels
+from onnxruntime_ep_opencl.partition import costs
+from onnxruntime_ep_opencl.partition.fusion import Fusion, Group, substituted
+from onnxruntime_ep_opencl.partition.layouts import Layouts, Storage
+from onnxruntime_ep_opencl.partition.tensor import (
+    Anchor,
+    Constant,
+    Input,
+    Known,
+    Launch,
+    Map,
+    Position,
+    Product,
+    Reduction,
+    Tensor,
+    dependencies,
+    extents,
+)
+from onnxruntime_ep_opencl.partition.weights import Strided, Weights, strided
+
+_CHEAP = 3
+
+
+class Schedule:
+    """`exported` tensors are stored row-major in the type given, `kept` ones in any order; `ready` ones already are."""
+
+    def __init__(
+        self,
+        exported: Mapping[Tensor, np.dtype],
+        kept: Sequence[Tensor],
+        ready: Mapping[Tensor, Storage],
+        profile: Profile,
+    ) -> None:
+        self.profile = profile
+        self.storages = dict(ready)
+        self.weights = Weights()
+        self._layouts = Layouts(self.storages)
+        roots = dict.fromkeys([*exported, *kept])
+        self._fusion = Fusion(dependencies(list(roots), ready.__contains__), roots, self._layouts)
+        for tensor, dtype in exported.items():
+            self.storages.setdefault(
+                tensor, Storage(Buffer(dtype, tensor.size), tensor.shape, tuple(range(tensor.rank)))
+            )
+        for tensor in kept:
+            self.storage(tensor)
+        self.launches: list[tuple[Kernel, list[str]]] = []
+        """Each kernel with the nodes behind it."""
+        self._nodes: dict[Tensor, None] = {}
+        for group in reversed(self._fusion.groups):
+            self._nodes = {}
+            kernels = self._generate(group)
+            nodes = dict.fromkeys(tensor.node for tensor in sorted(self._nodes, key=lambda tensor: tensor.serial))
+            self.launches += [(kernel, [node for node in nodes if node]) for kernel in reversed(kernels)]
+        self.launches.reverse()
+
+    def storage(self, tensor: Tensor) -> Storage:
+        if isinstance(tensor, Constant):
+            return self.weights.storage(tensor)
+        if tensor not in self.storages:
+            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input) else tensor.dtype, tensor.size)
+            self.storages[tensor] = Storage(buffer, tensor.shape, self._layouts.of(tensor))
+        return self.storages[tensor]
+
+    def _is_inlined(self, tensor: Tensor) -> bool:
+        """A kernel's member is computed again by a later one if it is a view, or a trifle on a value that is shared."""
+        if not isinstance(tensor, Map) or tensor in self.storages:
+            return False
+        group = self._fusion.homes.get(tensor)
+        if group is None or tensor is group.first or tensor.stored:
+            return group is None
+        is_trifle = len(tensor.reads) == 1 and costs.own_cost(tensor) <= _CHEAP
+        return costs.is_view(tensor) or (is_trifle and self._fusion.readers[tensor.sources[0]] > 1)
+
+    def reader(self, special: Callable[[Tensor, Position], Expr | None] | None = None) -> Callable[..., Expr]:
+        """Gives elements as expressions of loads. `special` is asked first."""
+        done: dict[tuple[Tensor, Position], Expr] = {}
+
+        def read(tensor: Tensor, coordinates: Sequence[Index]) -> Expr:
+            position = tuple(0 if n == 1 else at for at, n in zip(coordinates, tensor.shape, strict=True))
+            if (tensor, position) not in done:
+                value = special(tensor, position) if special else None
+                done[tensor, position] = self._element(tensor, position, read) if value is None else value
+            return done[tensor, position]
+
+        return read
+
+    def _element(self, tensor: Tensor, position: Position, read: Callable[..., Expr]) -> Expr:
+        if isinstance(tensor, Known):
+            return tensor.pick(position)
+        if isinstance(tensor, Constant) and (value := tensor[position]).op == "const":
+            return value
+        if isinstance(tensor, Map) and self._is_inlined(tensor):
+            return self._body(tensor, position, read)
+        storage = self.storage(tensor)
+        return load(storage.buffer, storage.offset(position))
+
+    def _body(self, tensor: Map | Reduction, position: Position, read: Callable[..., Expr]) -> Expr:
+        self._nodes[tensor] = None
+        return Rewriter(dict(zip(tensor.vars, position, strict=True)), read).expr(tensor.body)
+
+    def _member_reader(
+        self, group: Group, at: Mapping[Index, Index], given: Mapping[Tensor, Expr]
+    ) -> Callable[..., Expr]:
+        """A reader for one step of a kernel, where members are at hand."""
+        values, place = dict(given), Rewriter(at).index
+
+        def member(tensor: Tensor, _: Position) -> Expr | None:
+            if tensor in group.members and tensor not in values:
+                assert isinstance(tensor, Map)
+                values[tensor] = self._body(tensor, tuple(map(place, group.members[tensor])), read)
+            return values.get(tensor)
+
+        read = self.reader(member)
+        return read
+
+    def _stores(
+        self, group: Group, tensors: Sequence[Tensor], at: Mapping[Index, Index], given: Mapping[Tensor, Expr]
+    ) -> list[Store]:
+        read, place = self._member_reader(group, at, given), Rewriter(at).index
+        stores = []
+        for tensor in tensors:
+            storage, position = self.storages[tensor], group.members[tensor]
+            stores.append(Store(storage.buffer, place(storage.offset(position)), read(tensor, position)))
+        return stores
+
+    def _generate(self, group: Group) -> list[Kernel]:
+        first = group.first
+        self._nodes[first] = None
+        if isinstance(first, Launch):
+            return self._launch(first) if any(result in self.storages for result in first.results) else []
+        wanted = [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
+        if not wanted:
+            return []
+        stores = partial(self._stores, group, wanted)
+        if isinstance(first, Product):
+            return self._product(first, stores)
+        if isinstance(first, Anchor):
+            names = group.members[first]
+            return first.generate(
+                self.reader(), lambda at, value: stores(dict(zip(names, at, strict=True)), {first: value})
+            )
+        if group.frames:
+            return [self._rows(group, wanted)]
+        shape = extents(group.vars)
+        return [pointwise_kernel(shape, lambda at: stores(dict(zip(group.vars, at, strict=True)), {}), self.profile)]
+
+    def _launch(self, launch: Launch) -> list[Kernel]:
+        storages = [self.storage(result) for result in launch.results]
+
+        def copy(storage: Storage, source: Tensor) -> Kernel:
+            def stores(position: Sequence[Index]) -> list[Store]:
+                return [Store(storage.buffer, storage.offset(position), self.reader()(source, position))]
+
+            return pointwise_kernel(source.shape, stores, self.profile)
+
+        copies = [copy(storages[number], source) for number, source in launch.initial.items()]
+        return copies + launch.generate(self.reader(), [storage.buffer for storage in storages])
+
+    def _rows(self, group: Group, wanted: Sequence[Tensor]) -> Kernel:
+        outer = [var for var in group.vars if var not in group.inner]
+        inner = [var for var in group.vars if var in group.inner]
+        loops = [*outer, *inner]
+
+        def stores(tensors: Sequence[Tensor], position: Sequence[Index], results: Sequence[Expr]) -> list[Store]:
+            at = dict(zip(loops, position, strict=True))
+            return self._stores(group, tensors, at, dict(zip(group.frames, results, strict=True)))  # type: ignore[arg-type]
+
+        def term(reduction: Reduction, position: Sequence[Index], results: Sequence[Expr]) -> Expr:
+            at, given = dict(zip(loops, position, strict=True)), dict(zip(group.frames, results, strict=False))
+            read = self._member_reader(group, at, given)  # type: ignore[arg-type]
+            return self._body(reduction, substituted(group.frames[reduction], loops, position), read)
+
+        rows = Rows(
+            extents(outer),
+            extents(inner),
+            [(reduction.combine, partial(term, reduction)) for reduction in group.frames],
+            partial(stores, [tensor for tensor in wanted if tensor not in group.per_row]),
+            partial(stores, [tensor for tensor in wanted if tensor in group.per_row]),
+            interleaved=bool(outer) and group.vars[-1] not in group.inner,
+        )
+        return row_kernel(rows, self.profile)
+
+    def _product(self, product: Product, stores: Callable[..., list[Store]]) -> list[Kernel]:
+        def bind(*pairs: tuple[Position, Index]) -> dict[Index, Index]:
+            split = (zip(loops, ix.unflatten(flat, extents(loops)), strict=True) for loops, flat in pairs)
+            return {var: value for part in split for var, value in part}
+
+        views: list[Strided] = []
+
+        def mark_weights(tensor: Tensor, position: Position) -> Expr | None:
+            view = strided(tensor, position, product) if isinstance(tensor, Constant) and not tensor.is_small else None
+            if view is None:
+                return None
+            views.append(view)
+            return Expr("read", tensor.dtype, (), view)
+
+        left = Rewriter({}, self.reader()).expr(product.left)
+        right = Rewriter({}, self.reader(mark_weights)).expr(product.right)
+
+        def left_at(batch: Index, row: Index, k: Index) -> Expr:
+            return Rewriter(bind((product.batch, batch), (product.rows, row), (product.depth, k))).expr(left)
+
+        def right_at(batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+            at = bind((product.batch, batch), (product.columns, column), (product.depth, k))
+            return Rewriter(at, lambda view, _: self.weights.packed(view, packing, batch, column, k)).expr(right)
+
+        def stores_at(batch: Index, row: Index, column: Index, value: Expr) -> list[Store]:
+            return stores(
+                bind((product.batch, batch), (product.rows, row), (product.columns, column)), {product: value}
+            )
+
+        sizes = [ix.product(extents(loops)) for loops in (product.batch, product.rows, product.columns, product.depth)]
+        run = next((extent for extent in reversed(extents(product.depth)) if extent != 1), 1)
+        described = Contraction(*sizes, left_at, right_at, stores_at, product.arithmetic, run, bool(views))  # type: ignore[call-arg, arg-type]
+        return contraction_kernels(described, self.profile)

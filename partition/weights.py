@@ -1,0 +1,77 @@
+"""Weights as they lie on the device. They are rearranged once, on the host, for the kernel that reads them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.contraction import Packing
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, load
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.partition.layouts import Storage
+from onnxruntime_ep_opencl.partition.tensor import Constant, Position, Product
+
+
+@dataclass(frozen=True)
+class Weight:
+    key: Hashable
+    make: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """A constant seen as [batch, column, k] of a product, with a fixed stride for each of the product's variables."""
+
+    constant: Constant
+    start: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    shape: tuple[int, int, int]
+
+    def array(self) -> np.ndarray:
+        flat = np.ascontiguousarray(self.constant.fetch()).reshape(-1)
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.start :], self.extents, strides).reshape(self.shape)
+
+
+def strided(constant: Constant, position: Position, product: Product) -> Strided | None:
+    """None unless the read is linear, never out of range, and changes with both the column and k."""
+    offset = ix.flatten(position, constant.shape)
+    terms = dict(ix.terms_of(offset))
+    start = terms.pop((), 0)
+    used = ix.free_in(offset)
+    batch: Sequence[Index] = () if used.isdisjoint(product.batch) else product.batch
+    groups = [[var for var in group if isinstance(var, ix.Var)] for group in (batch, product.columns, product.depth)]
+    loops = [var for group in groups for var in group]
+    extents = [var.extent for var in loops if isinstance(var.extent, int)]
+    strides = [terms.pop((var,), 0) for var in loops]
+    if terms or len(extents) < len(loops) or 0 in extents or 0 in strides:
+        return None
+    if not (ix.never_negative(offset) and ix.always_below(offset, constant.size)):
+        return None
+    sizes = [ix.typical(ix.product(var.extent for var in group)) for group in groups]
+    return Strided(constant, start, tuple(extents), tuple(strides), (sizes[0], sizes[1], sizes[2]))
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.by_buffer: dict[Buffer, Weight] = {}
+        self._by_key: dict[Hashable, Buffer] = {}
+
+    def _buffer(self, key: Hashable, constant: Constant, make: Callable[[], np.ndarray]) -> Buffer:
+        if key not in self._by_key:
+            self._by_key[key] = buffer = Buffer(constant.stored_type, constant.size)
+            self.by_buffer[buffer] = Weight(key, make)
+        return self._by_key[key]
+
+    def storage(self, constant: Constant) -> Storage:
+        order = constant.order
+        buffer = self._buffer((constant.key, order), constant, lambda: constant.fetch().transpose(order))
+        return Storage(buffer, constant.shape, order)
+
+    def packed(self, view: Strided, packing: Packing, batch: Index, column: Index, k: Index) -> Expr:
+        key = (view.constant.key, view.start, view.extents, view.strides, view.shape, packing)
+        buffer = self._buffer(key, view.constant, lambda: packing.pack(view.array()))
+        batches, columns, depth = view.shape
+        return load(buffer, packing.offset(batch if batches > 1 else 0, column, k, columns, depth))
