@@ -1,18 +1,27 @@
 """`ort-opencl explain`."""
 
+import contextlib
 from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cli import page
 from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text, write_file
-from onnxruntime_ep_opencl.cli.placement import Step, arrange, total_bytes
+from onnxruntime_ep_opencl.cli.placement import Crossing, Step, arrange, total_bytes
 from onnxruntime_ep_opencl.cli.profile import profile_subgraphs
-from onnxruntime_ep_opencl.cli.subject import Subject, run_unoptimised
+from onnxruntime_ep_opencl.cli.subject import Subject, Values, run_unoptimised
+from onnxruntime_ep_opencl.partition.context_node import Part, is_context_node, unpack
+from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
+from onnxruntime_ep_opencl.partition.extract import extract
+from onnxruntime_ep_opencl.partition.host_values import as_integers
+from onnxruntime_ep_opencl.partition.plan import first_plan
 from onnxruntime_ep_opencl.sample_inputs import resolve_shapes
 from onnxruntime_ep_opencl.watching import watching
+from onnxruntime_ep_opencl.weights import detach_weights
 
 
 def _input_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:
@@ -25,44 +34,80 @@ def _input_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:
     return {}
 
 
-def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> list[Step]:
+def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> tuple[list[Step], list[Part]]:
+    """The steps, and the subgraph of each one that is on the device."""
     sizes = {
         str(dim): size
         for value in subject.model.graph.inputs
         for dim, size in zip(value.shape or (), shapes.get(value.name or "", ()), strict=False)
         if not isinstance(dim, int) and dim.value not in (None, "?")
     }
-    carvings: list[list[Step]] = []
-    with watching(observers.on_carved, lambda _, groups, reasons: carvings.append(arrange(groups, reasons, sizes))):
+    steps: list[Step] = []
+    parts: list[Part] = []
+
+    def keep(model: ir.Model, groups: list[list[ir.Node]], reasons: dict[ir.Node, str]) -> None:
+        if not steps:  # ONNX Runtime may offer what is left a second time
+            steps.extend(arrange(groups, reasons, sizes))
+            parts.extend(unpack(g[0]) if is_context_node(g[0]) else Part.of(extract(model, g)) for g in groups)
+            detach_weights(part.model for part in parts)
+
+    with watching(observers.on_carved, keep):
         subject.device_session()
-    steps = carvings[0] if carvings else []
-    for crossing in (crossing for step in steps for crossing in step.uploads if crossing.name in shapes):
-        crossing.shape = list(shapes[crossing.name])
-    return steps
+    return steps, parts
 
 
-def _find_remaining_sizes(subject: Subject, steps: list[Step]) -> None:
+def _sample_values(subject: Subject, crossings: list[Crossing]) -> Values:
     """Shape inference resolves little of a dynamic model, and one run on the CPU provider is quicker than a build."""
-    unknown = [crossing for step in steps for crossing in (*step.uploads, *step.downloads) if crossing.nbytes is None]
-    if not unknown:
-        return
-    model = subject.plain_model()
-    computed = {value.name: value for node in model.graph for value in node.outputs}
-    model.graph.outputs[:] = [computed[name] for name in {crossing.name for crossing in unknown} & computed.keys()]
     try:
-        results = run_unoptimised(model, subject.feeds)
-    except Exception:  # the model needs real inputs; the sizes are then shown as unknown
+        values = dict(subject.feeds)
+    except InputError:
+        if subject.archive or subject.shape_options:
+            raise
+        return {}
+    wanted = {crossing.name for crossing in crossings if crossing.nbytes is None} - values.keys()
+    if wanted:
+        model = subject.plain_model()
+        model.graph.outputs[:] = [value for node in model.graph for value in node.outputs if value.name in wanted]
+        with contextlib.suppress(Exception):  # the model needs real inputs; the sizes are then shown as unknown
+            values |= run_unoptimised(model, values)
+    return values
+
+
+def _plan_launches(subject: Subject, step: Step, part: Part, values: Values) -> None:
+    """Planning builds nothing, but it ends where a size depends on data."""
+    uploads = {crossing.name: crossing for crossing in step.uploads}
+    if any(uploads[name].nbytes is None for name in part.input_names):
         return
-    for crossing in unknown:
-        if crossing.name in results:
-            crossing.shape = list(results[crossing.name].shape)
+    shapes: list[Any] = [uploads[name].shape for name in part.input_names]
+    try:
+        plan = first_plan(
+            part.model, shapes, lambda n: values[part.input_names[n]], subject.device.profile, subject.precision
+        )
+    except (KeyError, InputError, Unsupported):
+        return
+    numbers = [extent for shape in shapes for extent in shape]
+    for number in plan.value_inputs:
+        numbers += [0] if number is None else as_integers(values[part.input_names[number]])
+    if plan.is_last and (sizes := plan.sizes(numbers)):
+        step.launches = [kernel.name for kernel, groups in zip(plan.kernels, sizes[0], strict=True) if groups > 0]
 
 
-def _find_launches(subject: Subject, steps: list[Step]) -> None:
+def _explain(subject: Subject, shapes: dict[str, tuple[int, ...]], run: bool) -> list[Step]:
+    steps, parts = _find_steps(subject, shapes)
+    crossings = [crossing for step in steps for crossing in (*step.uploads, *step.downloads)]
+    values = _sample_values(subject, crossings)
+    for crossing in crossings:
+        if crossing.name in values:
+            crossing.shape = list(values[crossing.name].shape)
     by_output = {crossing.name: step for step in steps for crossing in step.downloads}
-    for executor, launches in profile_subgraphs(subject):
-        if step := by_output.get(executor.model.graph.outputs[0].name):
-            step.launches = [launch.name for launch in launches]
+    if run:
+        for executor, launches in profile_subgraphs(subject):
+            if step := by_output.get(executor.model.graph.outputs[0].name):
+                step.launches = [launch.name for launch in launches]
+    else:
+        for part in parts:
+            _plan_launches(subject, next(by_output[n] for n in part.output_names if n in by_output), part, values)
+    return steps
 
 
 def _summary(subject: Subject, steps: list[Step], shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
@@ -70,7 +115,7 @@ def _summary(subject: Subject, steps: list[Step], shapes: dict[str, tuple[int, .
     refusals = defaultdict(list)
     for node in (node for step in steps if not step.on_device for node in step.nodes):
         refusals[node.op_type, node.reason].append(node.name)
-    is_measured = any(step.launches is not None for step in steps)
+    is_counted = all(step.launches is not None for step in on_device)
     return {
         "model": subject.path.name,
         "device": subject.device.info.name,
@@ -78,7 +123,7 @@ def _summary(subject: Subject, steps: list[Step], shapes: dict[str, tuple[int, .
         "subgraphs": len(on_device),
         "device_nodes": sum(len(step.nodes) for step in on_device),
         "cpu_nodes": sum(map(len, refusals.values())),
-        "launches": sum(len(step.launches or ()) for step in on_device) if is_measured else None,
+        "launches": sum(len(step.launches or ()) for step in on_device) if is_counted else None,
         "upload_bytes": total_bytes([crossing for step in on_device for crossing in step.uploads]),
         "download_bytes": total_bytes([crossing for step in on_device for crossing in step.downloads]),
         "refusals": [
@@ -113,20 +158,17 @@ def _show(summary: dict[str, Any], steps: list[Step]) -> None:
     if summary["refusals"]:
         rows = [[len(row["nodes"]), row["op_type"], row["reason"], row["nodes"][0]] for row in summary["refusals"]]
         show_table([">On the CPU", "Operator", "Why", "For example"], rows)
-    if summary["launches"] is not None:
+    if summary["launches"]:
         kernels = Counter(name for step in steps for name in step.launches or ())
         say(f"A run takes {counted(summary['launches'], 'launch')}: {commonest(kernels, 6)}")
-    elif summary["subgraphs"]:
-        say("Add --launches to build the kernels and count the launches of a real run.")
+    elif summary["launches"] is None:
+        say("The launches depend on the data. Add --launches to build the kernels and count them in a real run.")
 
 
 def show_explanation(subject: Subject, launches: bool, as_json: bool, html: Path | None, force: bool) -> None:
     subject.check_output(html, force)
     shapes = _input_shapes(subject)
-    steps = _find_steps(subject, shapes)
-    _find_remaining_sizes(subject, steps)
-    if launches:
-        _find_launches(subject, steps)
+    steps = _explain(subject, shapes, run=launches)
     summary = _summary(subject, steps, shapes)
     if html:
         write_file(html, page.render(summary, steps).encode(errors="backslashreplace"))

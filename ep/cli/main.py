@@ -64,7 +64,7 @@ def explain(
     model: Model,
     shape: Shapes = None,
     inputs: Inputs = None,
-    launches: Annotated[bool, Option("--launches", help="Also build and run once, to count launches.")] = False,
+    launches: Annotated[bool, Option("--launches", help="Count launches in a real run, with builds.")] = False,
     as_json: Json = False,
     html: Annotated[Path | None, Option(help="Write a self-contained page with a picture.")] = None,
     force: Force = False,
@@ -125,6 +125,7 @@ def profile(
     shape: Shapes = None,
     inputs: Inputs = None,
     top: Annotated[int, Option(min=1, help="How many kernels the table shows.")] = 25,
+    each: Annotated[bool, Option("--each", help="One row for each launch, in place of each kind.")] = False,
     trace: Annotated[Path | None, Option(help="Write a trace for ui.perfetto.dev.")] = None,
     as_json: Json = False,
     force: Force = False,
@@ -136,7 +137,7 @@ def profile(
     from onnxruntime_ep_opencl.cli.profile import show_profile
 
     subject = open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
-    show_profile(subject, top, trace, as_json, force)
+    show_profile(subject, top, each, trace, as_json, force)
 
 
 @app.command()

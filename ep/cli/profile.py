@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
 from onnxruntime_ep_opencl.watching import watching
 
 _REPEATS = 3
-_NODES_SHOWN = 3
+_NODES_SHOWN = 1
 
 
 def profile_subgraphs(subject: Subject) -> list[tuple[Any, list[Any]]]:
@@ -36,18 +36,23 @@ def _busy_ns(launches: Sequence[Any]) -> int:
     return sum(launch.end_ns - launch.start_ns for launch in launches)
 
 
-def _by_kernel(launches: list[Any]) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
-    for launch in launches:
-        groups[launch.name].append(launch)
+def _by_kernel(runs: list[tuple[Any, list[Any]]], each: bool) -> list[dict[str, Any]]:
+    """Launches are of one kind if they come from the same template and fuse the same operators."""
+    groups: dict[tuple[str, str, int], list[Any]] = defaultdict(list)
+    for executor, launches in runs:
+        op_types = {node.name: node.op_type for node in executor.model.graph.all_nodes()}
+        for launch in launches:
+            operators = " ".join(dict.fromkeys(op_types[name] for name in launch.nodes if name in op_types))
+            groups[launch.name, operators, len(groups) if each else 0].append(launch)
     return [
         {
             "kernel": name,
+            "operators": operators,
             "launches": len(group),
             "microseconds": _busy_ns(group) / 1000,
             "nodes": list(dict.fromkeys(node for launch in group for node in launch.nodes)),
         }
-        for name, group in sorted(groups.items(), key=lambda item: -_busy_ns(item[1]))
+        for (name, operators, _), group in sorted(groups.items(), key=lambda item: -_busy_ns(item[1]))
     ]
 
 
@@ -70,12 +75,13 @@ def _some(nodes: list[str]) -> str:
     return ", ".join(nodes[:_NODES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def show_profile(subject: Subject, top: int, trace: Path | None, as_json: bool, force: bool) -> None:
+def show_profile(subject: Subject, top: int, each: bool, trace: Path | None, as_json: bool, force: bool) -> None:
     subject.check_output(trace, force)
-    subgraphs = [launches for _, launches in profile_subgraphs(subject)]
+    runs = profile_subgraphs(subject)
+    subgraphs = [launches for _, launches in runs]
     launches = [launch for subgraph in subgraphs for launch in subgraph]
     require_launches(len(launches))
-    name, kernels, total = subject.device.info.name, _by_kernel(launches), _busy_ns(launches) / 1000
+    name, kernels, total = subject.device.info.name, _by_kernel(runs, each), _busy_ns(launches) / 1000
     if trace:
         write_file(trace, json.dumps(_perfetto_trace(subgraphs, name)).encode())
     if as_json:
@@ -88,12 +94,12 @@ def show_profile(subject: Subject, top: int, trace: Path | None, as_json: bool, 
             f"{row['microseconds'] / (total or 1):.0%}",
             row["launches"],
             row["kernel"],
+            row["operators"],
             _some(row["nodes"]),
         ]
         for row in kernels[:top]
     ]
-    show_table([">Microseconds", ">Share", ">Launches", "Kernel", "Nodes"], rows)
-    launched = f"{counted(len(launches), 'launch')} of {counted(len(kernels), 'kernel')}"
-    say(f"{total / 1000:.3f} ms on the device, in {launched}.")
+    show_table([">Microseconds", ">Share", ">Launches", "Kernel", "Operators", "Nodes"], rows)
+    say(f"{total / 1000:.3f} ms on the device, in {counted(len(launches), 'launch')}.")
     if trace:
         say(f"Wrote {trace}; open it at https://ui.perfetto.dev.")

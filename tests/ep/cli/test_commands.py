@@ -31,14 +31,13 @@ def test_devices_marks_the_default(command, device):
     assert (default["name"], default["fault"]) == (device.info.name, None)
 
 
-def test_explain_gives_steps_reasons_bytes_and_launches(command, mixed_model):
-    report = json.loads(
-        succeeded(command("explain", mixed_model, *MIXED, "--shape", "batch=5", "--launches", "--json"))
-    )
+@pytest.mark.parametrize("counting", [[], ["--launches"]])
+def test_explain_gives_steps_reasons_bytes_and_launches(command, mixed_model, counting):
+    report = json.loads(succeeded(command("explain", mixed_model, *MIXED, "--shape", "batch=5", *counting, "--json")))
     assert [step["on_device"] for step in report["steps"]] == [True, False, True]
     assert (report["upload_bytes"], report["download_bytes"]) == (4 * 5 * (8 + 8), 4 * 5 * (8 + 4))
     assert [(row["op_type"], "cpu_nodes" in row["reason"]) for row in report["refusals"]] == [("Softsign", True)]
-    assert all(step["launches"] for step in report["steps"][::2])
+    assert [len(step["launches"]) for step in report["steps"][::2]] == [1, 1]
 
 
 def test_names_stay_text_in_the_terminal_and_on_the_page(command, mixed_model, tmp_path):
