@@ -1,7 +1,6 @@
 """The device memory of one subgraph: its weights, and slots that all its plans share and that grow on demand."""
 
 from collections.abc import Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
@@ -10,6 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
 from onnxruntime_ep_opencl.partition.weights import Weight
 from onnxruntime_ep_opencl.runtime.devices import Device
 from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
+from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
 _PACKING_THREADS = 4
@@ -25,9 +25,8 @@ class Arena:
 
     def weights(self, wanted: Mapping[Buffer, Weight]) -> dict[Buffer, DeviceBuffer]:
         missing = [weight for weight in wanted.values() if weight.key not in self._weights]
-        with ThreadPoolExecutor(_PACKING_THREADS, "opencl-pack") as threads:
-            for weight, buffer in zip(missing, threads.map(self._upload, missing), strict=True):
-                self._weights[weight.key] = buffer
+        for weight, buffer in zip(missing, map_on_threads(self._upload, missing, _PACKING_THREADS), strict=True):
+            self._weights[weight.key] = buffer
         return {buffer: self._weights[weight.key] for buffer, weight in wanted.items()}
 
     def _upload(self, weight: Weight) -> DeviceBuffer:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -18,6 +19,7 @@ from onnxruntime_ep_opencl.runtime.arena import Arena
 from onnxruntime_ep_opencl.runtime.compiler import build_programs
 from onnxruntime_ep_opencl.runtime.devices import Device
 from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
+from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
 _POINTER_BYTES = driver.ffi.sizeof("uintptr_t")
@@ -29,10 +31,9 @@ class Replay:
         self.depth: int = parent.depth + 1 if parent else 0
         self.successors: list[Replay] = []
         self._device, self._arena, self._queue = device, arena, device.queue.int_ptr
-        with ThreadPoolExecutor(1, "opencl-weights") as background:
-            uploading = background.submit(arena.weights, plan.weights)
-            programs = build_programs(device, [kernel.source for kernel in plan.kernels], options)
-            weights = uploading.result()
+        build = partial(build_programs, device, [kernel.source for kernel in plan.kernels], options)
+        jobs: list[Any] = [build, partial(arena.weights, plan.weights)]
+        programs, weights = map_on_threads(operator.call, jobs, len(jobs))
         self.kernels = [cl._cl.Kernel(program._get_prg(), "run") for program in programs]
         self._handles = [kernel.int_ptr for kernel in self.kernels]
         self._items = [driver.ffi.new("size_t *") for _ in self.kernels]
