@@ -1,7 +1,8 @@
 """One carved subgraph: it runs on the device, and on the CPU provider when the device fails."""
 
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -13,12 +14,16 @@ from onnxruntime_ep_opencl import observers, tracing
 from onnxruntime_ep_opencl.cpu_provider import cpu_session, run_on_cpu
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
-from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.compiler import BuildError
+from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from onnxruntime_ep_opencl.runtime.memory import DeviceTensor, download, upload
 
 Tensor = np.ndarray | DeviceTensor
 _LONGEST_CAUSE = 600  # a build log can run to pages
+_FAILURES_BEFORE_A_REST = 3
+_REST_SECONDS = 60.0
+_MOST_FAILURE_RECORDS = 256
 
 
 class FallbackWarning(RuntimeWarning):
@@ -34,6 +39,34 @@ class Outputs(Protocol):
     def place(self, index: int, shape: tuple[int, ...]) -> Tensor: ...
 
 
+class _Failures:
+    """Spares a subgraph that keeps failing the cost of planning and uploading before each fallback."""
+
+    def __init__(self) -> None:
+        self.records: dict[Hashable, tuple[int, float]] = {}
+        """Failures in a row and the time of the last, by input shapes; a failed build counts for all shapes."""
+
+    def add(self, failure: Exception, inputs: Sequence[Tensor]) -> None:
+        key = None if isinstance(failure, BuildError) else _shapes(inputs)
+        count, _ = self.records.pop(key, (0, 0.0))
+        self.records[key] = (count + 1, time.monotonic())
+        if len(self.records) > _MOST_FAILURE_RECORDS:
+            self.records = dict(list(self.records.items())[1:])
+
+    def forget(self, inputs: Sequence[Tensor]) -> None:
+        self.records.pop(None, None)
+        self.records.pop(_shapes(inputs), None)
+
+    def call_for_a_rest(self, inputs: Sequence[Tensor]) -> bool:
+        records = (self.records.get(key, (0, 0.0)) for key in (None, _shapes(inputs)))
+        now = time.monotonic()
+        return any(count >= _FAILURES_BEFORE_A_REST and now - last < _REST_SECONDS for count, last in records)
+
+
+def _shapes(inputs: Sequence[Tensor]) -> Hashable:
+    return tuple(tensor.shape for tensor in inputs)
+
+
 class Subgraph:
     def __init__(self, model: ir.Model, device: Device | None, options: Options) -> None:
         """With no device, every run is a fallback."""
@@ -41,25 +74,44 @@ class Subgraph:
         self.device = device
         self.options = options
         self._executor: Executor | None = None
+        self._has_run = False
+        self._failures = _Failures()
         self._warned = False
 
     def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
-        if self.device is not None:
+        device, failures = self.device, self._failures
+        if device is not None and not (failures.records and failures.call_for_a_rest(inputs)):
             try:
-                executor = self._executor or self._start(self.device)
+                device.check_usable()  # before any lock, which a forked child may have inherited in a held state
+                executor = self._executor or self._start(device)
                 for observer in observers.on_run.copy():
                     observer(executor, inputs)
                 executor.run(inputs, outputs.place)
-                return
             except InputError:
                 raise
             except Exception as failure:
-                if self.options.on_error == "raise" or self.device.closed:
-                    raise
-                if any(overlap(output, tensor) for output in outputs.placed for tensor in inputs):
-                    raise RuntimeError(f"state that is updated in place may be half written: {failure}") from failure
-                self._warn_once(failure)
+                self._recover(failure, device, inputs, outputs)
+            else:
+                self._has_run = True
+                if failures.records:
+                    failures.forget(inputs)
+                return
         self._fall_back(inputs, outputs)
+
+    def _recover(self, failure: Exception, device: Device, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        """Raise the failure, or prepare for a fallback."""
+        if self._executor is not None and not self._has_run and not isinstance(failure, DeviceError):
+            with device.lock:
+                self.close()  # weights that have never been of use should not crowd out other subgraphs
+        if self.options.on_error == "raise" or device.closed:
+            raise failure
+        if any(overlap(output, tensor) for output in outputs.placed for tensor in inputs):
+            raise RuntimeError(f"state that is updated in place may be half written: {failure}") from failure
+        self._failures.add(failure, inputs)
+        if not self._warned:
+            self._warned = True
+            cause = f"{type(failure).__name__}: {failure}"[:_LONGEST_CAUSE]
+            warn_of_fallback(f"a subgraph of {len(self.model.graph)} nodes failed on the OpenCL device", cause)
 
     def close(self) -> None:
         executor, self._executor = self._executor, None
@@ -67,16 +119,9 @@ class Subgraph:
             executor.close()
 
     def _start(self, device: Device) -> Executor:
-        device.check_usable()  # before the lock, which a forked child may have inherited in a held state
         with device.lock:
             self._executor = self._executor or Executor(self.model.clone(), device, self.options)
             return self._executor
-
-    def _warn_once(self, failure: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            cause = f"{type(failure).__name__}: {failure}"[:_LONGEST_CAUSE]
-            warn_of_fallback(f"a subgraph of {len(self.model.graph)} nodes failed on the OpenCL device", cause)
 
     @cached_property
     def _cpu_session(self) -> ort.InferenceSession:

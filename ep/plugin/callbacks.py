@@ -53,9 +53,11 @@ def status_for(kind: type, error: BaseException, traceback: TracebackType | None
 
 def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., Any]], Any]:
     """Make a C function. An exception becomes its status, or the result `on_error` if it returns no status."""
+    is_finalizing = sys.is_finalizing  # held here, because at that stage the modules' globals are gone
 
     def result_for(kind: type, error: BaseException, traceback: TracebackType | None) -> Any:
-        _note(error)
+        if not is_finalizing():
+            _note(error)
         return on_error
 
     def wrap(function: Callable[..., Any]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.plugin.abi import OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
+from onnxruntime_ep_opencl.plugin.abi import EP_NAME, OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.values import host_bytes, type_and_shape
 from onnxruntime_ep_opencl.weights import tensor_over
 
@@ -15,6 +15,7 @@ _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
 # Earlier releases do not pass a custom op the values that the bodies of its nodes read from outside.
 _PASSES_OUTER_VALUES = tuple(int(part) for part in ort.__version__.split(".")[:2]) >= (1, 27)
+_CARVED_INSIDE = "some nodes inside it stay on the CPU; the others run on the device as subgraphs of their own"
 Scope = ChainMap[str, ir.Value]
 
 
@@ -76,7 +77,7 @@ class GraphReader:
         if attributes and not _PASSES_OUTER_VALUES:
             refusal = "running it whole needs onnxruntime 1.27 or later"
         if provider := fetch_text(api.Node_GetEpName, handle):
-            refusal = f"it is already assigned to {provider}"
+            refusal = _CARVED_INSIDE if provider == EP_NAME else f"it is already assigned to {provider}"
         try:
             attributes += _read_attributes(handle)
         except OrtError as error:

@@ -74,7 +74,7 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_session_still_work
 
 def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
     finished = run_python("""
-        import json
+        import json, threading
         from helpers import *
 
         json.session = device_session(layer_model(), device_tensors=True)
@@ -82,8 +82,15 @@ def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
         json.value = opencl.to_device(random_array(3, 8))
         stages = opencl.compile_stages(layer_model(), [["y"], ["y"]])
         stages[0].submit({"x": random_array(3, 8)})
+
+        def outlive_the_main_thread():
+            threading.main_thread().join()
+            print(assert_matches_cpu(layer_model(), {"x": random_array(3, 8)}).dispatches)
+
+        threading.Thread(target=outlive_the_main_thread).start()
     """)
     assert finished.stderr == ""
+    assert int(finished.stdout) > 0
 
 
 @needs_fork
@@ -117,7 +124,7 @@ def test_a_child_forked_after_the_device_was_used_gets_the_cpu_or_a_clear_error(
                 opencl.to_host(value)
             with pytest.warns(opencl.FallbackWarning, match="fork"):
                 assert_same(lenient.run(None, feeds), expected)
-            del strict, value
+            del value
             os._exit(0)
         assert os.wait()[1] == 0
         assert_same(strict.run(None, feeds), expected)

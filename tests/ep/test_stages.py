@@ -135,7 +135,7 @@ def test_an_error_comes_from_its_future_or_else_from_the_next_pass(looked):
     wait([future])
     with pytest.raises(Exception, match="OpenCL provider"):
         future.result() if looked else stages[0].run({"x": X})
-    assert opencl.device_bytes() == before
+    assert opencl.device_bytes() <= before
     run_pass(stages)
 
 
