@@ -14,6 +14,7 @@ from onnxruntime_ep_opencl import observers, tracing
 from onnxruntime_ep_opencl.cpu_provider import cpu_session, run_on_cpu
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.partition.extract import weights
 from onnxruntime_ep_opencl.runtime.compiler import BuildError
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError
 from onnxruntime_ep_opencl.runtime.executor import Executor
@@ -102,7 +103,7 @@ class Subgraph:
         """Raise the failure, or prepare for a fallback."""
         if self._executor is not None and not self._has_run and not isinstance(failure, DeviceError):
             with device.lock:
-                self.close()  # weights that have never been of use should not crowd out other subgraphs
+                self._stop()  # weights that have never been of use should not crowd out other subgraphs
         if self.options.on_error == "raise" or device.closed:
             raise failure
         if any(overlap(output, tensor) for output in outputs.placed for tensor in inputs):
@@ -113,10 +114,17 @@ class Subgraph:
             cause = f"{type(failure).__name__}: {failure}"[:_LONGEST_CAUSE]
             warn_of_fallback(f"a subgraph of {len(self.model.graph)} nodes failed on the OpenCL device", cause)
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         executor, self._executor = self._executor, None
         if executor is not None:
             executor.close()
+
+    def release(self) -> None:
+        """Let go of the weights now: graphs are full of cycles, so they would wait for the garbage collector."""
+        for model in (self.model, self._executor.model) if self._executor else (self.model,):
+            for value in weights(model):
+                value.const_value = None
+        self._stop()
 
     def _start(self, device: Device) -> Executor:
         with device.lock:

@@ -65,6 +65,9 @@ def plan_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> list[StageP
         if nodes:
             outputs = [value for node in nodes for value in node.outputs if value.name in wanted]
             plan.model = extract(model, nodes, outputs)
+            for value in plan.model.graph.inputs:
+                if not isinstance(value.type, ir.TensorType):
+                    raise ValueError(f"{value.name!r} cannot pass between stages: it is not a tensor of a known type")
         read_later.update(names(value for value in reads if value in known))
         shapes_read_later.update(plan.shape_inputs.values())
     return plans

@@ -32,7 +32,7 @@ class CustomOp:
 
     def release(self) -> None:
         del _custom_ops[self.table.address]
-        self.subgraph.close()
+        self.subgraph.release()
 
 
 def _numpy_types(values: Sequence[ir.Value]) -> list[np.dtype]:

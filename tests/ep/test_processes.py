@@ -3,7 +3,6 @@
 import gc
 import os
 import queue
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,20 +162,23 @@ def test_sessions_can_be_dropped_in_any_order():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="needs the resource module")
 def test_many_shapes_and_sessions_leak_nothing():
-    session = device_session(layer_model())
+    script = """
+        import gc, resource
+        from helpers import *
 
-    def churn(runs, sessions):
-        for run in range(runs):
-            check_run(session, 1 + run * 37 % 500)
-        for _ in range(sessions):
-            check_run(device_session(layer_model()), 3)
-        gc.collect()
-        return np.array([tracemalloc.get_traced_memory()[0], opencl.device_bytes()])
+        session = device_session(layer_model())
 
-    tracemalloc.start()
-    try:
+        def churn(runs, sessions):
+            for run in range(runs):
+                session.run(None, {"x": np.ones((1 + run * 37 % 500, 8), np.float32)})
+            for _ in range(sessions):
+                device_session(layer_model()).run(None, {"x": random_array(3, 8)})
+            gc.collect()
+            return np.array([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, opencl.device_bytes()])
+
         warm, later = churn(1000, 20), churn(10_000, 200)
-    finally:
-        tracemalloc.stop()
-    assert (later <= 1.05 * warm + [200_000, 0]).all(), (warm, later)
+        assert (later <= 1.05 * warm).all(), (warm, later)
+    """
+    run_python(script)
