@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
-from onnxruntime_ep_opencl.partition import support
 from onnxruntime_ep_opencl.partition.extract import is_constant, nested_nodes, values_read
+from onnxruntime_ep_opencl.partition.support import only_moves_data, why_unsupported
 
 Edges = Mapping[ir.Node, list[ir.Node]]
 
@@ -43,7 +43,7 @@ def carve(
     if reasons or is_body:  # a body is carved only when the node around it is on the CPU
         _move_constant_nodes_to_their_readers(levels, consumers, reasons)
         for island in _islands(levels, producers, consumers, reasons):
-            if all(support.only_moves_data(node) for node in island):
+            if all(only_moves_data(node) for node in island):
                 reasons.update(dict.fromkeys(island, "it only moves data between nodes on the CPU"))
     groups = defaultdict(list)
     for node in graph:
@@ -63,7 +63,7 @@ def why_on_cpu(
     for value in (*values_read(node), *node.outputs):
         if value.name and not is_constant(value) and (reason := _why_not_passable(value)):
             return reason
-    return support.why_unsupported(node, profile)
+    return why_unsupported(node, profile)
 
 
 def _why_not_passable(value: ir.Value) -> str | None:

@@ -58,6 +58,7 @@ class SubgraphWriter:
         self.rounded_weights: set[ir.Value] = set()
         self._model, self._graph, self._precision = model, model.graph, precision
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        self._view = view
         self._view_values = ir.convenience.create_value_mapping(view, include_subgraphs=False)
         self._names = {*ir.convenience.create_value_mapping(model.graph), *self._view_values}
         self._node_names = {node.name or "" for node in model.graph}
@@ -69,6 +70,7 @@ class SubgraphWriter:
             self._add(subgraph)
         if subgraphs:
             self._model.opset_imports.setdefault(context_node.DOMAIN, 1)
+            self._follow_renamed_inputs()
             self._remove_unused()
             self._graph.sort()
 
@@ -117,6 +119,18 @@ class SubgraphWriter:
         if rounded:
             self.rounded_weights.add(value)
         return value
+
+    def _follow_renamed_inputs(self) -> None:
+        """A CPU node may read a repeated node's result, and would otherwise keep all that came before it on the CPU."""
+        for seen in self._view:
+            value = self._values.get(seen.outputs[0].name or "")
+            node = value.producer() if value is not None else None
+            if node is None or node.op_type != seen.op_type:
+                continue
+            for place, name in enumerate(context_node.names(seen.inputs)):
+                source = self._values.get(name)
+                if source is not None and source.producer() is not None:
+                    node.replace_input_with(place, source)
 
     def _remove_unused(self) -> None:
         needed = nodes_behind(self._graph.outputs)

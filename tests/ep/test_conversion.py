@@ -79,6 +79,17 @@ def test_a_branch_and_constant_nodes_are_converted(tmp_path):
     assert_restores_to(tmp_path / "out.onnx", model, {**X, "c": np.array(False)})
 
 
+def test_a_dequantize_with_readers_on_both_sides_pulls_nothing_onto_the_cpu(tmp_path):
+    text = """g (float[N,8] x) => (float[N,8] y, float[N,8] z) {
+        a = Abs(x)  q = QuantizeLinear(a, s)  d = DequantizeLinear(q, s)  y = Tanh(d)  z = Neg(d)
+    }"""
+    model = parse_model(text, {"s": np.float32(0.125)})
+    for on_cpu in ("Tanh", "Neg"):
+        opencl.convert(save(model, tmp_path / "m.onnx"), tmp_path / "out.onnx", force=True, cpu_nodes=on_cpu)
+        assert [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node] == ["EPContext", on_cpu]
+    assert_restores_to(tmp_path / "out.onnx", model)
+
+
 def test_external_data_stays_external(tmp_path):
     def model():
         return parse_model("g (float[N,8] x) => (float[N,64] y) { y = MatMul(x, w) }", {"w": random_array(8, 64)})
