@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,6 +16,7 @@ from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime.cache import DiskCache, cache_for
 from onnxruntime_ep_opencl.runtime.compile_pool import BuildError, CompilePool, WorkerDied
 from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 __all__ = ["BuildError", "build_programs", "prestart"]
 
@@ -32,8 +32,7 @@ def build_programs(device: Device, sources: Sequence[str], options: Options) -> 
     compiler = _compiler_of(device)
     get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
     longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
-    with ThreadPoolExecutor(options.compile_workers, thread_name_prefix="opencl-build") as threads:
-        programs = dict(zip(longest_first, threads.map(get, longest_first), strict=True))
+    programs = dict(zip(longest_first, map_on_threads(get, longest_first, options.compile_workers), strict=True))
     return [programs[source] for source in sources]
 
 
