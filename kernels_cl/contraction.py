@@ -3,17 +3,20 @@
 Every tile step takes the same description and the same hooks, so a step knows nothing of MatMul or Conv.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, below, guarded, named
 from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import KernelBuilder, lane_of
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 """`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
@@ -54,8 +57,6 @@ class Contraction:
     arithmetic: Arithmetic = "fp32"
     depth_run: Index = 1
     """How many neighbouring k lie side by side in `left`."""
-    has_weights: bool = False
-    """Whether `right` reads packed weights."""
 
     @property
     def result_type(self) -> np.dtype:
@@ -78,3 +79,55 @@ class Contraction:
         stores = self.stores(batch, row, vector * width + lane, total)
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
         return width
+
+
+class Problem(NamedTuple):
+    """The sizes that a tile is chosen for."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    arithmetic: Arithmetic
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """One way to compute a contraction on a GPU. A work-group takes `rows` by `columns` results, `depth` k at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    splits: int
+    """Work-groups that share the depth of one tile."""
+
+    def count(self, sizes: Contraction | Problem) -> Index:
+        return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
+
+    def geometry(self, product: Contraction) -> dict[str, object]:
+        """What every template needs in order to find its tile and its share of the depth."""
+        steps = ix.ceil_div(product.depth, self.depth)
+        return {
+            "product": product,
+            "tile": self,
+            "row_tiles": ix.ceil_div(product.rows, self.rows),
+            "column_tiles": ix.ceil_div(product.columns, self.columns),
+            "steps": steps,
+            "steps_per_split": ix.ceil_div(steps, self.splits),
+            "sum_type": c_type(product.result_type),
+        }
+
+    def define_left(self, product: Contraction, builder: KernelBuilder) -> None:
+        """Define the hook `left(batch, row, step, quad)`, which gives four neighbouring k."""
+        batch, row = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.rows, self.rows) * self.rows, "row")
+        step, quad = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // 4, "quad")
+        lane = lane_of(4)
+        value = product.left_at(batch, row, step * self.depth + quad * 4 + lane)
+        builder.load_hook("left", [batch, row, step, quad], value, lane)
+
+    @abstractmethod
+    def estimate(self, problem: Problem, profile: Profile) -> float:
+        """Time, in clock cycles."""
+
+    @abstractmethod
+    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]: ...

@@ -265,6 +265,10 @@ class Emitter:
         self.line(f"{variable.attr} = {self._compute(step, [variable.attr, self.value(operand)], self.width)};")
 
     def store(self, store: Store) -> None:
+        if store.condition is not None:
+            with self.block(f"if ({self.scalar(store.condition)})"):
+                self.store(Store(store.buffer, store.offset, store.value))
+            return
         buffer, value = store.buffer, store.value
         is_half = buffer.dtype == FLOAT16
         if self._is_dense(store.offset) and value.dtype != BOOL:

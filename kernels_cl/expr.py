@@ -75,6 +75,8 @@ class Store:
     buffer: Buffer
     offset: Index
     value: Expr
+    condition: Expr | None = None
+    """It must be the same for all lanes of a vector."""
 
 
 def const(value: Any, dtype: np.dtype) -> Expr:

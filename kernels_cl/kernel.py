@@ -37,6 +37,8 @@ class Kernel:
     groups: Index
     """Work-groups to launch. A variant that does not suit the shape at hand has none."""
     group_size: int
+    tuning: tuple[str, str] | None = None
+    """The problem that it solves and the tile that was chosen, if there was a choice."""
 
 
 def lane_of(width: int) -> Index:

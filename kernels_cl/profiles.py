@@ -1,6 +1,7 @@
 """Which tile step and which limits a device gets. This is data: no generator asks who made the device."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxruntime_ep_opencl.kernels_cl.device_info import DeviceInfo
@@ -25,6 +26,10 @@ class Profile:
     """Whether the tensor cores take `wgmma` instructions."""
     flush_every: int = 0
     """Launches between flushes, for drivers that start nothing before one; 0 for never."""
+    tuned: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The tile that measured fastest, by problem."""
+    trial: int = 0
+    """While tuning: how many of the tiles that look best to pass over."""
 
     @property
     def is_cpu(self) -> bool:

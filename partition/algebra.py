@@ -6,9 +6,11 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Rewriter, below, call, const, fold, guarded
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Rewriter, below, call, cast, const, fold, guarded
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.rows import identity
+from onnxruntime_ep_opencl.partition.integer_operands import integer_operands
+from onnxruntime_ep_opencl.partition.attention_pattern import as_attention
 from onnxruntime_ep_opencl.partition.registry import Node
 from onnxruntime_ep_opencl.partition.tensor import (
     Constant,
@@ -16,9 +18,11 @@ from onnxruntime_ep_opencl.partition.tensor import (
     Position,
     Product,
     Reduction,
+    Result,
     Shape,
     Softmax,
     Tensor,
+    as_data,
     extents,
     variables,
 )
@@ -81,6 +85,13 @@ def with_rank(tensor: Tensor, rank: int, axis: int | None = None) -> Tensor:
     """Add axes of extent 1: in front, or around the tensor so that its first axis becomes `axis`."""
     before = rank - tensor.rank if axis is None else axis
     return reshape(tensor, [*[1] * before, *tensor.shape, *[1] * (rank - tensor.rank - before)])
+
+
+def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The same tensor, stored with its axes in `order`, slowest first."""
+    if isinstance(tensor, Constant):
+        return tensor.in_order(order)
+    return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=order, stored=True)
 
 
 def replaced(position: Sequence[Index], axis: int, value: Index) -> Position:
@@ -162,6 +173,8 @@ def broadcast_read(tensor: Tensor, position: Sequence[Index]) -> Expr:
 def pointwise(node: Node, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
     """`function` of the elements of `tensors`, which are broadcast against each other."""
     shape = broadcast_shape(node, *(tensor.shape for tensor in tensors))
+    if any(isinstance(tensor, Result) and tensor.rank == 0 for tensor in tensors):
+        tensors = tuple(map(as_data, tensors))  # a measured scale times a layer's own
     operands = [aligned(node, tensor, shape) for tensor in tensors]
     return Map(shape, lambda *at: function(*(broadcast_read(operand, at) for operand in operands)))
 
@@ -233,8 +246,20 @@ def product(
     """A `Product` (see there), for any type. Only float32 is tiled; for the rest, `position` must be unflattenable."""
     if any(extent == 0 for extent in (*shape, *extents(depth))):
         return full(shape, 0, np.dtype(np.int32) if arithmetic == "exact" else left.dtype)
+
+    def loops_at(at: Position) -> dict[Index, Index]:
+        values: dict[Index, Index] = {}
+        for coordinate, actual in zip(position, at, strict=True):
+            terms = sorted(ix.terms_of(coordinate).items(), key=lambda term: -term[1])
+            loops = [key[0] for key, _ in terms if key]
+            values.update(zip(loops, ix.unflatten(actual, extents(loops)), strict=True))
+        return values
+
     if left.dtype == FLOAT32:
-        return Product(
+        scale = None
+        if found := integer_operands(left, right, depth, ix.product(extents(depth))):
+            (left, right, scale), arithmetic = found, "exact"
+        sums = Product(
             shape,
             position,
             batch=batch,
@@ -245,13 +270,12 @@ def product(
             right=right,
             arithmetic=arithmetic,
         )
+        if scale is None:
+            return sums
+        return Map(shape, lambda *at: cast(sums[at], FLOAT32) * Rewriter(loops_at(at)).expr(scale))
 
     def element(*at: Index) -> Expr:
-        values: dict[Index, Index] = {}
-        for coordinate, actual in zip(position, at, strict=True):
-            terms = sorted(ix.terms_of(coordinate).items(), key=lambda term: -term[1])
-            loops = [key[0] for key, _ in terms if key]
-            values.update(zip(loops, ix.unflatten(actual, extents(loops)), strict=True))
+        values = loops_at(at)
 
         def step(k: Index, total: Expr) -> list[Expr]:
             rewriter = Rewriter(values | dict(zip(depth, ix.unflatten(k, extents(depth)), strict=True)))
@@ -280,7 +304,7 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
     *batch, row, column, k = variables((*outer, left.shape[-2], right.shape[-1], depth))
     left_element, right_element = broadcast_read(left, (*batch, row, k)), broadcast_read(right, (*batch, k, column))
     shared = [var for var in batch if var in right_element.free]
-    return product(
+    result = product(
         (*outer, left.shape[-2], right.shape[-1]),
         (*batch, row, column),
         batch=shared,
@@ -291,3 +315,4 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
         right=right_element,
         arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
     )
+    return as_attention(result, node.profile) if isinstance(result, Product) else result

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
 from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, Rewriter, Store, load
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
@@ -19,6 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.steps import contraction_kernels
 from onnxruntime_ep_opencl.partition import costs
 from onnxruntime_ep_opencl.partition.fusion import Fusion, Group, substituted
 from onnxruntime_ep_opencl.partition.layouts import Layouts, Storage
+from onnxruntime_ep_opencl.partition.products import contraction_of, merged_groups
 from onnxruntime_ep_opencl.partition.tensor import (
     Anchor,
     Constant,
@@ -33,7 +33,7 @@ from onnxruntime_ep_opencl.partition.tensor import (
     dependencies,
     extents,
 )
-from onnxruntime_ep_opencl.partition.weights import Strided, Weights, strided
+from onnxruntime_ep_opencl.partition.weights import Weights
 
 _CHEAP = 3
 
@@ -63,9 +63,9 @@ class Schedule:
         self.launches: list[tuple[Kernel, list[str]]] = []
         """Each kernel with the nodes behind it."""
         self._nodes: dict[Tensor, None] = {}
-        for group in reversed(self._fusion.groups):
+        for groups in reversed(merged_groups(self._fusion)):
             self._nodes = {}
-            kernels = self._generate(group)
+            kernels = self._products(groups) if isinstance(groups[0].first, Product) else self._generate(groups[0])
             nodes = dict.fromkeys(tensor.node for tensor in sorted(self._nodes, key=lambda tensor: tensor.serial))
             self.launches += [(kernel, [node for node in nodes if node]) for kernel in reversed(kernels)]
         self.launches.reverse()
@@ -140,17 +140,27 @@ class Schedule:
             stores.append(Store(storage.buffer, place(storage.offset(position)), read(tensor, position)))
         return stores
 
+    def _wanted(self, group: Group) -> list[Tensor]:
+        return [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
+
+    def _products(self, groups: Sequence[Group]) -> list[Kernel]:
+        products: list[Any] = [
+            (group.first, partial(self._stores, group, wanted)) for group in groups if (wanted := self._wanted(group))
+        ]
+        self._nodes |= dict.fromkeys(product for product, _ in products)
+        return (
+            contraction_kernels(contraction_of(products, self.reader, self.weights), self.profile) if products else []
+        )
+
     def _generate(self, group: Group) -> list[Kernel]:
         first = group.first
         self._nodes[first] = None
         if isinstance(first, Launch):
             return self._launch(first) if any(result in self.storages for result in first.results) else []
-        wanted = [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
+        wanted = self._wanted(group)
         if not wanted:
             return []
         stores = partial(self._stores, group, wanted)
-        if isinstance(first, Product):
-            return self._product(first, stores)
         if isinstance(first, Anchor):
             names = group.members[first]
             return first.generate(
@@ -196,37 +206,3 @@ class Schedule:
             interleaved=bool(outer) and group.vars[-1] not in group.inner,
         )
         return row_kernel(rows, self.profile)
-
-    def _product(self, product: Product, stores: Callable[..., list[Store]]) -> list[Kernel]:
-        def bind(*pairs: tuple[Position, Index]) -> dict[Index, Index]:
-            split = (zip(loops, ix.unflatten(flat, extents(loops)), strict=True) for loops, flat in pairs)
-            return {var: value for part in split for var, value in part}
-
-        views: list[Strided] = []
-
-        def mark_weights(tensor: Tensor, position: Position) -> Expr | None:
-            view = strided(tensor, position, product) if isinstance(tensor, Constant) and not tensor.is_small else None
-            if view is None:
-                return None
-            views.append(view)
-            return Expr("read", tensor.dtype, (), view)
-
-        left = Rewriter({}, self.reader()).expr(product.left)
-        right = Rewriter({}, self.reader(mark_weights)).expr(product.right)
-
-        def left_at(batch: Index, row: Index, k: Index) -> Expr:
-            return Rewriter(bind((product.batch, batch), (product.rows, row), (product.depth, k))).expr(left)
-
-        def right_at(batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
-            at = bind((product.batch, batch), (product.columns, column), (product.depth, k))
-            return Rewriter(at, lambda view, _: self.weights.packed(view, packing, batch, column, k)).expr(right)
-
-        def stores_at(batch: Index, row: Index, column: Index, value: Expr) -> list[Store]:
-            return stores(
-                bind((product.batch, batch), (product.rows, row), (product.columns, column)), {product: value}
-            )
-
-        sizes = [ix.product(extents(loops)) for loops in (product.batch, product.rows, product.columns, product.depth)]
-        run = next((extent for extent in reversed(extents(product.depth)) if extent != 1), 1)
-        described = Contraction(*sizes, left_at, right_at, stores_at, product.arithmetic, run, bool(views))  # type: ignore[call-arg, arg-type]
-        return contraction_kernels(described, self.profile)

@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     INT32,
     Buffer,
     Expr,
+    Rewriter,
     Store,
     below,
     computed_as,
@@ -40,6 +41,11 @@ def variables(shape: Sequence[Index]) -> Position:
 
 def extents(position: Sequence[Index]) -> Shape:
     return tuple(var.extent if isinstance(var, ix.Var) else 1 for var in position)
+
+
+def bound(*pairs: tuple[Sequence[Index], Index]) -> dict[Index, Index]:
+    """The value of each variable, given for each run of variables their flattened position."""
+    return {var: at for loops, flat in pairs for var, at in zip(loops, ix.unflatten(flat, extents(loops)), strict=True)}
 
 
 class Tensor:
@@ -140,6 +146,19 @@ class Constant(Tensor):
         return super()._element(position)
 
 
+class _Data(Constant):
+    @property
+    def is_small(self) -> bool:
+        return False
+
+
+def as_data(tensor: Tensor) -> Tensor:
+    """A small constant is compiled in. This one is read from memory, so that layers that differ in it share a kernel."""
+    if isinstance(tensor, Constant) and tensor.is_small:
+        return _Data(tensor.key, [*map(int, tensor.shape)], tensor.stored_type, tensor.fetch, tensor.order)  # type: ignore[arg-type]
+    return tensor
+
+
 class Known(Tensor):
     """A small tensor that the host can compute from the sizes and values it knows."""
 
@@ -181,6 +200,13 @@ class Map(Tensor):
 
     def expressions(self) -> Sequence[Expr]:
         return (self.body,)
+
+
+class Formula(Map):
+    """A map that every reader computes for itself, because what it reads is smaller than what it gives."""
+
+    def _element(self, position: Position) -> Expr:
+        return Rewriter(dict(zip(self.vars, position, strict=True))).expr(self.body)
 
 
 class Softmax(Map):

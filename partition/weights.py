@@ -70,8 +70,14 @@ class Weights:
         buffer = self._buffer((constant.key, order), constant, lambda: constant.fetch().transpose(order))
         return Storage(buffer, constant.shape, order)
 
-    def packed(self, view: Strided, packing: Packing, batch: Index, column: Index, k: Index) -> Expr:
-        key = (view.constant.key, view.start, view.extents, view.strides, view.shape, packing)
-        buffer = self._buffer(key, view.constant, lambda: packing.pack(view.array()))
-        batches, columns, depth = view.shape
-        return load(buffer, packing.offset(batch if batches > 1 else 0, column, k, columns, depth))
+    def packed(self, views: Sequence[Strided], packing: Packing, batch: Index, column: Index, k: Index) -> Expr:
+        """An element of `views`, whose columns follow one another."""
+
+        def pack() -> np.ndarray:
+            arrays = [view.array() for view in views]
+            return packing.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
+
+        key = (packing, *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views))
+        batches, _, depth = views[0].shape
+        offset = packing.offset(batch if batches > 1 else 0, column, k, sum(view.shape[1] for view in views), depth)
+        return load(self._buffer(key, views[0].constant, pack), offset)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import pyopencl as cl
 
 from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.host_values import as_integers
@@ -23,6 +24,7 @@ from onnxruntime_ep_opencl.runtime.devices import Device
 from onnxruntime_ep_opencl.runtime.memory import DeviceTensor
 from onnxruntime_ep_opencl.runtime.replay import Replay
 from onnxruntime_ep_opencl.runtime.transfers import transfers_for
+from onnxruntime_ep_opencl.runtime.tuned import tuned_profile
 
 Tensor: TypeAlias = "np.ndarray | DeviceTensor"
 PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
@@ -36,12 +38,14 @@ class LaunchTime:
     nodes: Sequence[str]
     start_ns: int
     end_ns: int
+    tuning: tuple[str, str] | None = None
 
 
 class Executor:
     def __init__(self, model: ir.Model, device: Device, options: Options) -> None:
         self.model, self.device, self.options = model, device, options
         self._arena = Arena(device)
+        self._profile = tuned_profile(device, options)
         self._first: dict[tuple[int, ...], list[Replay]] = {}
         """By the ranks of the inputs."""
         self._run_numbers = itertools.count()
@@ -109,7 +113,7 @@ class Executor:
             plan = parent.plan.continued(earlier, read_back, input_value)
         else:
             shapes = [tensor.shape for tensor in inputs]
-            plan = first_plan(self.model, shapes, input_value, self.device.profile, self.options.precision)
+            plan = first_plan(self.model, shapes, input_value, self._profile, self.options.precision)
         replay = Replay(plan, parent, self.device, self._arena, self.options)
         choices[:] = [replay, *choices[: MOST_PLANS - 1]]
         numbers = self._with_values(known, plan, inputs)
@@ -169,10 +173,21 @@ class Executor:
             self.device.queue, target.handle, source.handle, byte_count=nbytes, src_offset=start, dst_offset=to
         )
 
+    def outputs_for(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
+        types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]
+        outputs: dict[int, np.ndarray] = {}
+        self.run(inputs, lambda number, shape: outputs.setdefault(number, np.empty(shape, types[number])))
+        return list(outputs.values())
+
+    def replan(self, profile: Profile) -> None:
+        """Plan for another profile from now on. The weights stay on the device."""
+        with self.device.lock:
+            self._profile = profile
+            self._first.clear()
+
     def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
         """Run once, and time each launch on the device's own clock."""
         queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]
         times: list[LaunchTime] = []
 
         def enqueue_timed(replay: Replay) -> int:
@@ -182,17 +197,18 @@ class Executor:
                 kernel, nodes = replay.plan.launches[number]
                 size = kernel.group_size
                 event = cl.enqueue_nd_range_kernel(queue, replay.kernels[number], (groups * size,), (size,))
-                events.append((kernel.name, nodes, event))
+                events.append((kernel, nodes, event))
             queue.finish()
             times.extend(
-                LaunchTime(name, nodes, event.profile.start, event.profile.end) for name, nodes, event in events
+                LaunchTime(kernel.name, nodes, event.profile.start, event.profile.end, kernel.tuning)
+                for kernel, nodes, event in events
             )
             return len(events)
 
         with self.device.lock:
             self._enqueue = enqueue_timed
             try:
-                self.run(inputs, lambda number, shape: np.empty(shape, types[number]))
+                self.outputs_for(inputs)
             finally:
                 self._enqueue = Replay.enqueue
         return times

@@ -14,14 +14,14 @@ KERNEL {
     const int item = get_local_id(0), group = get_group_id(0);
     const int first_quad = group % {{ size(column_tiles) }} * {{ tile.columns // 4 }};
     const int first_row = group / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.rows }};
-    const int part = group / {{ size(column_tiles) }} / {{ size(row_tiles) }}, batch = part / {{ splits }};
+    const int part = group / {{ size(column_tiles) }} / {{ size(row_tiles) }}, batch = part / {{ tile.splits }};
     const int team = item / {{ across * down }}, seat = item % {{ across * down }};
 {% if across == 16 %}
     const int x = seat % 8 + seat / 32 % 2 * 8, y = seat / 8 % 4 + seat / 64 * 4;  // 32 neighbours read 8 by 4 vectors
 {% else %}
     const int x = seat % {{ across }}, y = seat / {{ across }};
 {% endif %}
-    const int first_step = part % {{ splits }} * {{ size(steps_per_split) }};
+    const int first_step = part % {{ tile.splits }} * {{ size(steps_per_split) }};
     const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }});
 
     float4 sums[{{ tile.item_rows }}][{{ column_quads }}], next_left[{{ left_turns }}], next_right[{{ right_turns }}];

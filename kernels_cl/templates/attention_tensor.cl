@@ -1,0 +1,132 @@
+{% extends "tensor_core.cl" %}
+{% block kernel %}
+{% include "store_quad.cl" %}
+
+{{ warp_product("multiply_keys", 1, 2 * key_chunks) }}
+{{ warp_product("multiply_values", 1, 4) }}
+#define KEYS {{ size(product.keys) }}
+#define NORMALISED(sum, total) ({{ "!(total > 0)" if product.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
+
+INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
+    if (4 * quad >= KEYS) return -INFINITY;
+    return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? score(ARGS, batch, row, quad, products) : -INFINITY;
+}
+
+// The value of the work-item that is `distance` away among the four that hold a row.
+INLINE float neighbour(local Words *exchange, float own, int distance) {
+    float other;
+{% if profile.inline_ptx %}
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(own), "r"(distance));
+{% else %}
+    exchange[get_local_id(0)].at[0] = as_uint(own);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    other = as_float(exchange[get_local_id(0) ^ distance].at[0]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
+    return other;
+}
+
+// Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
+INLINE float4 plain_result(PARAMS, int batch, int row, int quad) {
+    float largest = -INFINITY, total = 0;
+    float4 sum = 0;
+    NO_UNROLL for (int at = 0; at < KEYS; at++) {
+        float product = 0;
+        NO_UNROLL for (int d = 0; d < {{ 4 * chunks }}; d++) product += dot(query(ARGS, batch, row, d), key(ARGS, batch, at, d));
+        const float4 scores = score(ARGS, batch, row, at / 4, product);
+        const float own = at % 4 == 0 ? scores.x : at % 4 == 1 ? scores.y : at % 4 == 2 ? scores.z : scores.w;
+        const float grown = fmax(largest, own), shift = grown == -INFINITY ? 0 : grown;
+        const float scale = exp(largest - shift), weight = exp(own - shift);
+        largest = grown;
+        total = total * scale + weight;
+        sum = sum * scale + weight * value(ARGS, batch, at, quad);
+    }
+    return NORMALISED(sum, total);
+}
+
+// A warp holds 16 rows and walks over the keys {{ 16 * key_chunks }} at a time, scaling its sums whenever a row's largest score grows.
+// Keys and columns are dealt out so that each work-item ends up with four neighbours of either, and needs no exchange.
+KERNEL {
+    EXCHANGE(6);
+    const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
+    const int batch = get_group_id(0) / {{ size(blocks) }};
+    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 }} + get_local_id(0) / 32 * 16 + g;
+    const int rows[2] = {min(first_row, {{ size(product.rows) }} - 1), min(first_row + 8, {{ size(product.rows) }} - 1)};
+    Words queries[{{ chunks }}][2];
+    float4 sums[{{ slabs }}][4];
+    float largest[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
+    UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) queries[i / 2][i % 2] = to_words(query(ARGS, batch, rows[i % 2], i / 2 * 4 + t), true);
+    UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = 0;
+
+    NO_UNROLL for (int first = 0; first < KEYS; first += {{ 16 * key_chunks }}) {
+        float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}], products[{{ 2 * key_chunks }}];
+        UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) {
+            const int at = min(first + c / 2 * 16 + g / 2 * 4 + c % 2 * 2 + g % 2, KEYS - 1);
+            UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) keys[chunk][c] = key(ARGS, batch, at, 4 * chunk + t);
+            products[c] = 0;
+        }
+        UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {
+            Words words[{{ 2 * key_chunks }}];
+            UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) words[c] = to_words(keys[chunk][c], false);
+            multiply_keys(exchange, products, queries[chunk], words);
+        }
+        UNROLL for (int j = 0; j < {{ 4 * key_chunks }}; j++)
+            UNROLL for (int slab = 0; slab < {{ slabs }}; slab++)
+                values[slab][j] = value(ARGS, batch, min(first + j / 4 * 16 + 4 * t + j % 4, KEYS - 1), 8 * slab + g);
+
+        Words weights[{{ key_chunks }}][2];
+        float scale[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+            float4 scores[{{ key_chunks }}];
+            float grown = largest[h];
+            UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
+                const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
+                scores[c] = scores_of(ARGS, batch, rows[h], first / 4 + 4 * c + t, own);
+                grown = fmax(fmax(grown, fmax(scores[c].x, scores[c].y)), fmax(scores[c].z, scores[c].w));
+            }
+            grown = fmax(grown, neighbour(exchange, grown, 1));
+            grown = fmax(grown, neighbour(exchange, grown, 2));
+            const float shift = grown == -INFINITY ? 0 : grown;
+            scale[h] = exp(largest[h] - shift);
+            largest[h] = grown;
+            total[h] *= scale[h];
+            UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
+                const float4 weight = exp(scores[c] - shift);
+                total[h] += (weight.x + weight.y) + (weight.z + weight.w);
+                weights[c][h] = to_words(weight, true);
+            }
+        }
+        UNROLL for (int slab = 0; slab < {{ slabs }}; slab++) {
+            float4 added[4] = {0, 0, 0, 0};
+            UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
+                const float4 *four = values[slab] + 4 * c;
+                Words words[4];
+{% for i in range(4) %}
+                words[{{ i }}] = to_words((float4)(four[0].s{{ i }}, four[1].s{{ i }}, four[2].s{{ i }}, four[3].s{{ i }}), false);
+{% endfor %}
+                multiply_values(exchange, added, weights[c], words);
+            }
+            UNROLL for (int i = 0; i < 4; i++) sums[slab][i] = sums[slab][i] * (float4)(scale[0], scale[0], scale[1], scale[1]) + added[i];
+        }
+    }
+
+    UNROLL for (int h = 0; h < 2; h++) {
+        total[h] += neighbour(exchange, total[h], 1);
+        total[h] += neighbour(exchange, total[h], 2);
+    }
+    uint doubtful = 0;
+{% for slab in range(slabs) %}
+{% for i in range(4) %}
+    {
+        const float4 sum = (float4)(sums[{{ slab }}][0].s{{ i }}, sums[{{ slab }}][1].s{{ i }}, sums[{{ slab }}][2].s{{ i }}, sums[{{ slab }}][3].s{{ i }});
+        if (IS_FINITE(sum)) store_quad(ARGS, batch, first_row + {{ i // 2 * 8 }}, {{ 8 * slab + i % 2 }} + 2 * t, NORMALISED(sum, total[{{ i // 2 }}]));
+        else doubtful |= {{ 2 ** (4 * slab + i) }};
+    }
+{% endfor %}
+{% endfor %}
+    NO_UNROLL for (int i = 0; doubtful >> i; i++) {
+        const int row = first_row + i % 4 / 2 * 8, quad = i / 4 * 8 + i % 2 + 2 * t;
+        if (doubtful >> i & 1 && row < {{ size(product.rows) }}) store_quad(ARGS, batch, row, quad, plain_result(ARGS, batch, row, quad));
+    }
+}
+{% endblock %}

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from helpers import assert_matches_cpu, parse_model, random_array
+
+LOWEST = np.finfo(np.float32).min
+
+
+def attention_model(depth, columns, ending="o = MatMul(p, v)"):
+    return parse_model(
+        f"""g (float[B,2,Q,{depth}] q, float[B,2,K,{depth}] k, float[B,2,K,{columns}] v, float[B,1,Q,K] mask)
+            => (float[B,2,Q,{columns}] o) {{
+            kt = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, kt)  scaled = Div(s, root)  masked = Add(scaled, mask)
+            p = Softmax(masked)  {ending} }}""",
+        {"root": np.float32(depth**0.5), "zero": np.float32(0)},
+    )
+
+
+def feeds_for(batch, rows, keys, depth, columns):
+    shapes = {"q": (2, rows, depth), "k": (2, keys, depth), "v": (2, keys, columns), "mask": (1, rows, keys)}
+    return {name: random_array(batch, *shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "tensor"])
+def test_attention_is_one_launch_at_every_length(use_profile, profile):
+    use_profile(profile)
+    feeds = [feeds_for(*sizes, 24, 40) for sizes in [(2, 37, 45), (1, 1, 150), (1, 70, 3), (1, 6, 1)]]
+    mask = feeds[0]["mask"][0, 0]
+    mask[0], mask[1], mask[2, :-1], mask[3, 1:] = LOWEST, -np.inf, -np.inf, LOWEST
+    feeds[0]["v"][1, 0, 5, 7] = np.inf
+    assert assert_matches_cpu(attention_model(24, 40), feeds).dispatches == 1
+
+
+@pytest.mark.parametrize("profile", ["cpu", "mali", "tensor"])
+def test_masked_rows_can_be_zeroed_and_heads_can_be_odd(use_profile, profile):
+    use_profile(profile)
+    model = attention_model(5, 7, "nan = IsNaN(p)  safe = Where(nan, zero, p)  o = MatMul(safe, v)")
+    feeds = [feeds_for(1, rows, 11, 5, 7) for rows in (2, 9)]
+    for one_run in feeds:
+        one_run["mask"][0, 0, 1] = -np.inf
+    assert assert_matches_cpu(model, feeds).dispatches == 1
