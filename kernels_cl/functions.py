@@ -48,6 +48,7 @@ _BUILTINS = {"exp": np.exp, "log": np.log, "log1p": np.log1p, "expm1": np.expm1,
 _BUILTINS |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh}
 _BUILTINS |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 _BUILTINS |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
+_BUILTINS |= {"sinpi": lambda x: np.sin(np.pi * np.float64(x)), "cospi": lambda x: np.cos(np.pi * np.float64(x))}
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "rint": np.rint, "trunc": np.trunc}
 
 FUNCTIONS: dict[str, Function] = {
@@ -64,6 +65,10 @@ FUNCTIONS: dict[str, Function] = {
         {"f": "{0} / {1}", "i": "{1} == 0 ? 0 : {1} == -1 ? ({T})-({U}){0} : {0} / {1}", "u": "{1} ? {0} / {1} : 0"},
         cost=6,
     ),
+    "divide_refined": Function(np.divide, {"f": "divide_refined_{T}({0}, {1})"}, cost=14, helper="divide_refined"),
+    # An integer of at most 9 bits times its scale. A product of two such operands runs on the integers.
+    "scaled_byte": Function(np.multiply, {"f": "{0} * {1}"}),
+    "divide_exactly": Function(np.divide, {"f": "divide_exactly_{T}({0}, {1})"}, cost=6, helper="divide_exactly"),
     "fmod": Function(
         np.fmod,
         {"f": "fmod({0}, {1})", "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}", "u": "{1} ? {0} % {1} : 0"},

@@ -291,6 +291,11 @@ def maximum(left: Index, right: Index) -> Index:
     return right if never_negative(right - left) else operation("max", left, right)
 
 
+def opaque(number: int) -> Index:
+    """A number, not negative, that kernels take as an argument: those that differ only in it are built once."""
+    return operation("max", number, 0)
+
+
 def at_least(left: Index, right: Index) -> Index:
     """1 where left >= right, else 0."""
     return minimum(maximum(left - right + 1, 0), 1)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, HostRewriter, walk
+from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, HostRewriter, cast, to_index, walk
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 
 
@@ -46,6 +46,18 @@ class Assumptions:
         holds = self.peek(left - right) >= 0
         self.guards[left - right, ">=" if holds else "<"] = None
         return holds
+
+    def holds(self, condition: Expr) -> bool:
+        """Whether a host expression is true. Only the answer is recorded, not the sizes that led to it."""
+        if condition.op == "const":
+            return bool(condition.attr)
+        if condition.op == "call" and all(arg.op in ("index", "const") for arg in condition.args):
+            left, *right = (to_index(arg) for arg in condition.args)
+            if condition.attr == "equal":
+                return self.equal(left, right[0])
+            if condition.attr in ("less", "less_equal"):
+                return self.at_least(right[0] - (condition.attr == "less"), left)
+        return self.equal(ix.Value(cast(condition, INT64), 2), 1)
 
     def fixed(self, index: Index) -> int:
         """The value in this run. Another value needs another plan."""

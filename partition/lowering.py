@@ -82,6 +82,7 @@ class Lowering:
         self.value_inputs: list[int | None] = []
         """The inputs whose elements follow in `pattern`; None stands for the number of the run."""
         self.errors: list[str] = []
+        self.draws = 0
         self.pending: list[Step] = []
         self.needed: list[Tensor] = []
         """What must be read back before the pending steps can go on."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
@@ -34,6 +36,14 @@ class Inline:
     inputs: Sequence[Tensor | None] = ()
     then: Callable[[Node, list[Tensor]], Lowered] | None = None
     keep: Sequence[Tensor] = ()
+
+
+_NO_NODES = ir.Graph([], [], nodes=[])
+
+
+def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
+    """For a lowering that needs the value of a tensor of its own: only `then` is repeated after the read-back."""
+    return Inline(_NO_NODES, then=lambda node, _: then(node), keep=keep)
 
 
 Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline"
@@ -81,6 +91,14 @@ class Node:
         self.assume = lowering.assumptions
         self._lowering = lowering
 
+    def lower_as(self, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Any:
+        """Lower a part of this node as the newest form of a standard operator."""
+        if ("", op_type) not in OPERATORS:
+            raise Unsupported(f"the operator {op_type} is not implemented")
+        part = copy.copy(self)
+        part.op_type, part.opset = op_type, onnx.defs.onnx_opset_version()
+        return OPERATORS["", op_type].lower(part, *inputs, **attributes)
+
     def wants(self, output: int) -> bool:
         return output < len(self.source.outputs) and bool(self.source.outputs[output].name)
 
@@ -96,6 +114,12 @@ class Node:
         """Fail unless `condition`. Each {} in `message` stands for one of `shapes`."""
         if not condition:
             self.fail(message.format(*([self.assume.peek(extent) for extent in shape] for shape in shapes)))
+
+    def require_shape(self, tensor: Tensor | None, shape: Sequence[Index], what: str) -> None:
+        """An omitted input passes."""
+        if tensor is not None:
+            fits = tensor.rank == len(shape) and all(map(self.assume.equal, tensor.shape, shape))
+            self.require(fits, what + " has the shape {} instead of {}", tensor.shape, shape)
 
     def require_kind(self, tensor: Tensor, kinds: str) -> None:
         """Leave the node to the CPU unless the type is one of NumPy's `kinds`, such as "fi"."""
@@ -118,6 +142,11 @@ class Node:
         """Elements that the plan is specialised on."""
         return [self.assume.fixed_expr(value).attr.item() for value in self.values(tensor)]
 
+    def value(self, tensor: Tensor) -> Expr:
+        """Like `values`, for an input that must have one element."""
+        self.require(self.assume.equal(tensor.size, 1), "an input of shape {} should be a scalar", tensor.shape)
+        return self.values(tensor)[0]
+
     def size(self, extent: Index, what: str = "an output dimension") -> Index:
         """`extent` as a dimension."""
         self.require(self.assume.at_least(extent, 0), what + " would be negative: {}", [extent])
@@ -136,6 +165,7 @@ class Node:
         self._lowering.errors.append(f"{self.op_type} node {self.name!r}: {message}")
         return checked(value, extent, len(self._lowering.errors))
 
-    def run_number(self) -> Index:
-        """Counts the runs of the session, for random operators."""
-        return self._lowering.run_number()
+    def next_draw(self) -> Index:
+        """For random operators: a number that is new for each call and in each run of the session."""
+        self._lowering.draws += 1
+        return self._lowering.run_number() + ix.opaque(self._lowering.draws << 40)

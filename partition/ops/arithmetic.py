@@ -1,13 +1,30 @@
 """Operators that combine tensors element by element."""
 
 import functools
+import operator
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT16, Expr, call, cast, computed_as, equal, where
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    BOOL,
+    FLOAT16,
+    FLOAT64,
+    INT64,
+    Expr,
+    bitcast,
+    call,
+    cast,
+    computed_as,
+    const,
+    equal,
+    fold,
+    where,
+)
+from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition.algebra import pointwise
 from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.host_values import simplified
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Tensor
 
@@ -15,12 +32,12 @@ _FUNCTIONS = {
     "Add": "add",
     "Sub": "subtract",
     "Mul": "multiply",
-    "Div": "divide",
     "Sum": "add",
     "Max": "max",
     "Min": "min",
 }
 _FUNCTIONS |= {"Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "And": "and", "Or": "or", "Xor": "xor"}
+_FUNCTIONS |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
 
 
@@ -40,18 +57,81 @@ def select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> 
     return pointwise(node, where, condition, if_true, if_false)
 
 
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """ONNX's Div: floats are rounded correctly, and integers towards zero."""
+    return call("divide_exactly" if dividend.dtype.kind == "f" else "divide", dividend, divisor)
+
+
+@lowers("Div")
+def divide(node: Node, left: Tensor, right: Tensor) -> Tensor:
+    return pointwise(node, quotient, left, right)
+
+
+@lowers("Mean")
+def average(node: Node, *tensors: Tensor) -> Tensor:
+    total = functools.reduce(lambda left, right: pointwise(node, operator.add, left, right), tensors)
+    return pointwise(node, lambda value: value / len(tensors), total)
+
+
+@lowers("Mod")
+def modulo(node: Node, left: Tensor, right: Tensor, *, fmod: int = 0) -> Tensor:
+    def element(dividend: Expr, divisor: Expr) -> Expr:
+        rest = simplified(call("fmod", dividend, divisor))
+        if fmod or rest.dtype.kind == "u":
+            return rest
+        rest = where(((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0)), rest + divisor, rest)
+        return call("copysign", rest, divisor) if rest.dtype.kind == "f" else rest
+
+    return pointwise(node, element, left, right)
+
+
+@lowers("BitShift")
+def shift(node: Node, x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    return pointwise(node, functools.partial(call, "shift_left" if direction == "LEFT" else "shift_right"), x, amount)
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    exponent = cast(exponent, INT64)
+
+    def step(_: Index, result: Expr, square: Expr, rest: Expr) -> list[Expr]:
+        return [where(equal(rest & 1, 1), result * square, result), square * square, call("shift_right", rest, 1)]
+
+    result = fold(63, [const(1, base.dtype), base, exponent], step)[0]
+    return where((exponent < 0) & ~equal(call("abs", base), 1), 0, result)
+
+
 @lowers("Pow")
 def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
-    node.require_kind(base, "f")
     fixed = node.numbers(exponent)[0] if isinstance(exponent, Constant) and exponent.size == 1 else None
     if fixed in (2, 3):
         return pointwise(node, lambda x, _: x * x if fixed == 2 else x * x * x, base, exponent)
-    return pointwise(node, lambda x, y: call("pow", x, cast(y, x.dtype)), base, exponent)
+    if base.dtype.kind == "f":
+        return pointwise(node, lambda x, y: call("pow", x, cast(y, x.dtype)), base, exponent)
+    if exponent.dtype.kind != "f":
+        return pointwise(node, _integer_power, base, exponent)
+    real = widest_float(node)
+
+    def element(x: Expr, y: Expr) -> Expr:
+        """pow() may fall just short of a whole result, so whole exponents do without it."""
+        rough = cast(call("pow", cast(x, real), cast(y, real)), x.dtype)
+        return where(equal(y, call("trunc", y)), _integer_power(x, y), rough)
+
+    return pointwise(node, element, base, exponent)
 
 
-@lowers("IsNaN")
-def is_nan(node: Node, x: Tensor) -> Tensor:
-    return pointwise(node, lambda value: ~equal(value, value), x)
+def widest_float(node: Node) -> np.dtype:
+    """For a function of integers that the CPU provider computes in float64."""
+    if not node.profile.has_double:
+        raise Unsupported(f"{node.op_type} on integers needs float64, which the device lacks")
+    return FLOAT64
+
+
+def plain_type(code: int) -> np.dtype:
+    """The NumPy type that an attribute names."""
+    dtype = np.dtype(ir.DataType(code).numpy())
+    if dtype.kind not in "fiub" or dtype.isbuiltin != 1:
+        raise Unsupported(f"the type {ir.DataType(code).name.lower()} is not implemented")
+    return dtype
 
 
 def converted(value: Expr, dtype: np.dtype) -> Expr:
@@ -62,7 +142,19 @@ def converted(value: Expr, dtype: np.dtype) -> Expr:
 
 @lowers("Cast")
 def cast_to(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    dtype = np.dtype(ir.DataType(to).numpy())
-    if dtype.kind not in "fiub" or not dtype.isbuiltin == 1:
-        raise Unsupported(f"the type {ir.DataType(to).name.lower()} is not implemented")
+    dtype = plain_type(to)
     return x if dtype == x.dtype else pointwise(node, lambda value: converted(value, dtype), x)
+
+
+@lowers("CastLike")
+def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    dtype = node.declared_type(1) or like.dtype
+    return x if dtype == x.dtype else pointwise(node, lambda value: converted(value, dtype), x)
+
+
+@lowers("BitCast")
+def reinterpret(node: Node, x: Tensor, *, to: int) -> Tensor:
+    dtype = plain_type(to)
+    if FLOAT16 in (dtype, node.declared_type(0)) or dtype == BOOL or dtype.itemsize != x.dtype.itemsize:
+        raise Unsupported("BitCast of float16, or to bool, is not implemented")
+    return pointwise(node, lambda value: bitcast(value, dtype), x)

@@ -2,17 +2,25 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.expr import call
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr, call, cast, equal, guarded, where, within
+from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.ops.reductions import mean
+from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ops.reductions import REDUCTIONS, mean, without
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 
-@lowers("Softmax")
+@lowers("Softmax", "LogSoftmax")
 def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     first = node.axis((1 if node.opset < 13 else -1) if axis is None else axis, x.rank)
-    return algebra.softmax(x, range(first, x.rank) if node.opset < 13 else [first])
+    axes = range(first, x.rank) if node.opset < 13 else [first]
+    if node.op_type == "Softmax":
+        return algebra.softmax(x, axes)
+    largest = algebra.reduce(x, axes, "max")
+    total = algebra.reduce_terms(x.shape, axes, "add", lambda *at: call("exp", x[at] - largest[at]))
+    logarithm = Map(total.shape, lambda *at: call("log", total[at]))
+    return Map(x.shape, lambda *at: x[at] - largest[at] - logarithm[at])
 
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,3 +50,81 @@ def layer_norm(
 ) -> list[Tensor]:
     result, centre, inverse = standardised(x, range(node.axis(axis, x.rank), x.rank), epsilon)
     return [scaled(node, result, scale, bias), centre, inverse]
+
+
+def _per_channel(node: Node, x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """Each of `vectors`, ready to be read at a position in `x`."""
+    node.require(x.rank > 1, "the input {} has no channels", x.shape)
+    for vector in vectors:
+        node.require_shape(vector, x.shape[1:2], "a scale, bias or statistic")
+    return [algebra.with_rank(_as_type(vector, x), x.rank, axis=1) for vector in vectors]
+
+
+def _as_type(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.dtype == like.dtype else Map(tensor.shape, lambda *at: cast(tensor[at], like.dtype))
+
+
+@lowers("BatchNormalization")
+def batch_norm(
+    node: Node,
+    x: Tensor,
+    *given: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> list[Tensor]:
+    if not spatial or (node.opset < 14 and node.wants(1)):
+        raise Unsupported("BatchNormalization per activation, or for training before opset 14, is not implemented")
+    shape, x = x.shape, algebra.with_rank(x, max(x.rank, 2), axis=0)
+    scale, bias, centre, variance = _per_channel(node, x, *given)
+    running = []
+    if training_mode:
+        axes, before = [0, *range(2, x.rank)], (centre, variance)
+        centre = mean(x, axes)
+        variance = mean(Map(x.shape, lambda *at: x[at] - centre[at]), axes, lambda value: value * value)
+        for old, new, like in zip(before, (centre, variance), given[2:], strict=True):
+            blend = algebra.pointwise(node, lambda a, b: a * momentum + b * (1 - momentum), old, new)
+            running.append(_as_type(without(blend, axes), like))
+    factor = Map(scale.shape, lambda *at: scale[at] / call("sqrt", variance[at] + epsilon))
+    return [algebra.reshape(Map(x.shape, lambda *at: (x[at] - centre[at]) * factor[at] + bias[at]), shape), *running]
+
+
+@lowers("InstanceNormalization")
+def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return scaled(node, standardised(x, range(2, x.rank), epsilon)[0], *_per_channel(node, x, scale, bias))
+
+
+@lowers("GroupNormalization")
+def group_norm(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    fits = x.rank > 1 and num_groups > 0 and node.assume.equal(x.shape[1] % num_groups, 0)
+    node.require(fits, f"the channels of {{}} do not make {num_groups} groups", x.shape)
+    groups = algebra.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    result = standardised(groups, range(2, groups.rank), epsilon)[0]
+    result = result if node.opset < 21 else algebra.reshape(result, x.shape)
+    return algebra.reshape(scaled(node, result, *_per_channel(node, result, scale, bias)), x.shape)
+
+
+@lowers("LpNormalization")
+def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise Unsupported("p must be 1 or 2")
+    norm = REDUCTIONS[f"ReduceL{p}"](x, [node.axis(axis, x.rank)])
+    return Map(x.shape, lambda *at: where(equal(norm[at], 0), 0, x[at] / norm[at]))
+
+
+@lowers("LRN")
+def local_response_norm(
+    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    node.require(x.rank > 1 and size > 0, "the input {} has no channels, or the size is not positive", x.shape)
+
+    def square(*at: Index) -> Expr:
+        channel = at[1] + at[-1] - (size - 1) // 2
+        value = guarded(within(channel, x.shape[1]), x[algebra.replaced(at[:-1], 1, channel)], 0)
+        return value * value
+
+    total = algebra.reduce_terms((*x.shape, size), [x.rank], "add", square)
+    return Map(x.shape, lambda *at: x[at] * call("pow", bias + alpha / size * total[(*at, 0)], -beta))

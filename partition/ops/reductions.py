@@ -1,9 +1,11 @@
 """Reductions along axes."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, equal, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr, call, cast, equal, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.rows import identity
 from onnxruntime_ep_opencl.partition import algebra
@@ -18,11 +20,41 @@ def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] | None = N
     return Map(total.shape, lambda *at: total[at] / count)
 
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
+def _then(function: str, x: Tensor) -> Tensor:
+    return Map(x.shape, lambda *at: call(function, x[at]))
+
+
+def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return algebra.reduce(x, axes, "add", lambda value: value * value)
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """As two parts to be added: the largest finite element, and the rest."""
+    largest = algebra.reduce(x, axes, "max")
+    shift = Map(largest.shape, lambda *at: where(call("abs", largest[at]) < math.inf, largest[at], 0))
+    total = algebra.reduce_terms(x.shape, axes, "add", lambda *at: call("exp", x[at] - shift[at]))
+    return shift, _then("log", total)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    shift, rest = log_sum_exp(x, axes)
+    return Map(shift.shape, lambda *at: shift[at] + rest[at])
+
+
+_Reduce: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
+_REAL: dict[str, _Reduce] = {
+    "ReduceL2": lambda x, axes: _then("sqrt", _sum_of_squares(x, axes)),
+    "ReduceLogSum": lambda x, axes: _then("log", algebra.reduce(x, axes, "add")),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+REDUCTIONS: dict[str, _Reduce] = _REAL | {
     "ReduceMean": mean,
     "ReduceSum": lambda x, axes: algebra.reduce(x, axes, "add"),
+    "ReduceProd": lambda x, axes: algebra.reduce(x, axes, "multiply"),
     "ReduceMax": lambda x, axes: algebra.reduce(x, axes, "max"),
     "ReduceMin": lambda x, axes: algebra.reduce(x, axes, "min"),
+    "ReduceL1": lambda x, axes: algebra.reduce(x, axes, "add", lambda value: call("abs", value)),
+    "ReduceSumSquare": _sum_of_squares,
 }
 
 
@@ -30,7 +62,7 @@ def without(reduced: Tensor, axes: Sequence[int]) -> Tensor:
     return algebra.reshape(reduced, [extent for axis, extent in enumerate(reduced.shape) if axis not in axes])
 
 
-@lowers(*_REDUCTIONS)
+@lowers(*REDUCTIONS)
 def reduce(
     node: Node,
     x: Tensor,
@@ -40,20 +72,35 @@ def reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
+    if node.op_type in _REAL:
+        node.require_kind(x, "f")
     chosen = sorted(set(axes_of(node, given, axes, x.rank) or (() if noop_with_empty_axes else range(x.rank))))
-    result = _REDUCTIONS[node.op_type](x, chosen)
+    result = REDUCTIONS[node.op_type](x, chosen)
     return result if keepdims else without(result, chosen)
 
 
-@lowers("ArgMax", "ArgMin")
-def arg_extreme(node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    axis = node.axis(axis, x.rank)
-    best = algebra.reduce(x, [axis], "max" if node.op_type == "ArgMax" else "min")
-    choose = "max" if select_last_index else "min"
+def place_of_extreme(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
+    best = algebra.reduce(x, [axis], combine)
+    choose = "max" if last else "min"
 
     def candidate(*at: Index) -> Expr:
         place = from_index(at[axis])
         return where(equal(x[at], best[at]) | ~equal(x[at], x[at]), place, identity(choose, place.dtype))
 
-    result = algebra.reduce_terms(x.shape, [axis], choose, candidate)
+    return algebra.reduce_terms(x.shape, [axis], choose, candidate)
+
+
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    axis = node.axis(axis, x.rank)
+    node.require(node.assume.at_least(x.shape[axis], 1), f"axis {axis} of {{}} is empty", x.shape)
+    result = place_of_extreme(x, axis, "max" if node.op_type == "ArgMax" else "min", bool(select_last_index))
     return result if keepdims else without(result, [axis])
+
+
+@lowers("Hardmax")
+def hardmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    along = node.axis((1 if node.opset < 13 else -1) if axis is None else axis, x.rank)
+    rows = algebra.reshape(x, (*x.shape[:along], ix.product(x.shape[along:]))) if node.opset < 13 else x
+    best = place_of_extreme(rows, along, "max")
+    return algebra.reshape(Map(rows.shape, lambda *at: cast(equal(best[at], from_index(at[along])), x.dtype)), x.shape)

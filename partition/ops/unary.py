@@ -2,42 +2,48 @@
 
 import math
 
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, call
+from onnxruntime_ep_opencl.kernels_cl.expr import FALSE, Expr, call, cast, const, equal, where
 from onnxruntime_ep_opencl.partition.algebra import pointwise, scalar
+from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Tensor
 
-_FUNCTIONS = {name: name.lower() for name in ("Sqrt", "Erf", "Tanh", "Exp", "Log", "Floor", "Ceil", "Abs", "Not")}
-_FUNCTIONS |= {"Neg": "negate"}
+_REAL = {name: name.lower() for name in ("Sqrt", "Erf", "Exp", "Log", "Log1p", "Expm1", "Floor", "Ceil")}
+_REAL |= {name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")}
+_REAL |= {name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")} | {"Round": "rint"}
+_FUNCTIONS = _REAL | {"Abs": "abs", "Neg": "negate", "Not": "not", "BitwiseNot": "not"}
 
 
 @lowers(*_FUNCTIONS)
 def apply(node: Node, x: Tensor) -> Tensor:
-    if node.op_type not in ("Abs", "Neg", "Not"):
+    if node.op_type in _REAL:
         node.require_kind(x, "f")
     return pointwise(node, lambda value: call(_FUNCTIONS[node.op_type], value), x)
 
 
-@lowers("Relu")
-def relu(node: Node, x: Tensor) -> Tensor:
-    return pointwise(node, lambda value: call("max", value, 0), x)
+@lowers("Reciprocal")
+def reciprocal(node: Node, x: Tensor) -> Tensor:
+    return pointwise(node, lambda value: quotient(const(1, x.dtype), value), x)
 
 
-def logistic(x: Expr) -> Expr:
-    return 1 / (1 + call("exp", -x))
-
-
-@lowers("Sigmoid")
-def sigmoid(node: Node, x: Tensor) -> Tensor:
-    return pointwise(node, logistic, x)
-
-
-@lowers("Gelu", "com.microsoft.Gelu")
-def gelu(node: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
+@lowers("Sign")
+def sign(node: Node, x: Tensor) -> Tensor:
     def element(value: Expr) -> Expr:
-        if approximate == "tanh":
-            return 0.5 * value * (1 + call("tanh", math.sqrt(2 / math.pi) * (value + 0.044715 * value * value * value)))
-        return 0.5 * value * (1 + call("erf", value * math.sqrt(0.5)))
+        return where(equal(value, value), cast(value > 0, x.dtype) - cast(value < 0, x.dtype), value)
+
+    return pointwise(node, element, x)
+
+
+@lowers("IsNaN")
+def is_nan(node: Node, x: Tensor) -> Tensor:
+    return pointwise(node, lambda value: ~equal(value, value), x)
+
+
+@lowers("IsInf")
+def is_infinite(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def element(value: Expr) -> Expr:
+        negative = equal(value, -math.inf) if detect_negative else FALSE
+        return negative | (equal(value, math.inf) if detect_positive else FALSE)
 
     return pointwise(node, element, x)
 

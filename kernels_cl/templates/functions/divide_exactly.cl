@@ -1,0 +1,10 @@
+INLINE {{ type }} divide_exactly_{{ type }}({{ type }} dividend, {{ type }} divisor) {
+    const {{ type }} rough = dividend / divisor;
+{% if profile.info.rounds_division or "double" in type %}
+    return rough;
+{% else %}
+    // A GPU's quotient may be off in its last digits, which Floor or Cast would turn into a whole unit.
+    const {{ type }} correction = fma(-rough, divisor, dividend) / divisor;
+    return fabs(correction) > 0 && fabs(correction) < INFINITY ? rough + correction : rough;
+{% endif %}
+}

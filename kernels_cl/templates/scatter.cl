@@ -1,0 +1,6 @@
+// {{ owners }} work-items share a line. Each goes through all of its updates, and applies those whose index it owns.
+KERNEL {
+    const int line = get_global_id(0) % {{ size(lines) }}, owner = get_global_id(0) / {{ size(lines) }};
+    for (int turn = 0; turn < {{ size(turns) }}; turn++)
+        if ((uint)index_of(ARGS, turn, line) % {{ owners }} == owner) apply(ARGS, turn, line);
+}

@@ -1,0 +1,73 @@
+"""Operators that write into a copy of a tensor at places that the data names."""
+
+from collections.abc import Callable
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, Buffer, Expr, from_index, to_index
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.scatter import scatter_kernel
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ops.gathering import element_places, places_named
+from onnxruntime_ep_opencl.partition.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
+
+_COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+_Read = Callable[..., Expr]
+
+
+def _combining_function(x: Tensor, reduction: str) -> str | None:
+    if reduction not in _COMBINE:
+        raise Unsupported(f"the reduction {reduction!r} is not implemented")
+    if x.dtype == BOOL and reduction in ("add", "mul"):
+        return "or" if reduction == "add" else "and"
+    return _COMBINE[reduction]
+
+
+def scattered(node: Node, x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """`x`, seen as a matrix as wide as `updates`, with row `rows[n]` updated by `updates[n]`. `rows` are in range."""
+    combine, (turns, width) = _combining_function(x, reduction), updates.shape
+
+    def generate(read: _Read, buffers: list[Buffer]) -> list[Kernel]:
+        def update(turn: Index, line: Index) -> tuple[Index, Index, Expr]:
+            row = to_index(read(rows, [turn]), x.size)
+            return row, row * width + line, read(updates, (turn, line))
+
+        return [scatter_kernel(buffers[0], turns, width, update, combine, node.profile)]
+
+    return x if updates.size == 0 else Launch([rows, updates], [x], generate).results[0]
+
+
+@lowers("ScatterND")
+def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    _combining_function(x, reduction)
+    node.require(indices.rank > 0, "the indices are a scalar")
+    depth, outer = node.assume.fixed(indices.shape[-1]), indices.shape[:-1]
+    node.require(depth <= x.rank, "indices of {} do not fit an input of {}", indices.shape, x.shape)
+    node.require_shape(updates, (*outer, *x.shape[depth:]), "the tensor of updates")
+    indexed, count = x.shape[:depth], ix.product(outer)
+    rows = Map(outer, lambda *at: from_index(ix.flatten(places_named(node, indices, at, indexed), indexed)))
+    matrix = algebra.reshape(
+        algebra.expand(node, updates, (*outer, *x.shape[depth:])), (count, ix.product(x.shape[depth:]))
+    )
+    return scattered(node, x, algebra.reshape(rows, [count]), matrix, reduction)
+
+
+@lowers("ScatterElements", "Scatter")
+def scatter_elements(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    combine, axis = _combining_function(x, reduction), node.axis(axis, x.rank)
+    node.require_shape(updates, indices.shape, "the tensor of updates")
+    places, across = element_places(node, x, indices, axis), algebra.replaced(indices.shape, axis, 1)
+
+    def generate(read: _Read, buffers: list[Buffer]) -> list[Kernel]:
+        def update(turn: Index, line: Index) -> tuple[Index, Index, Expr]:
+            at = algebra.replaced(ix.unflatten(line, across), axis, turn)
+            place = to_index(read(places, at), x.shape[axis])
+            return place, ix.flatten(algebra.replaced(at, axis, place), x.shape), read(updates, at)
+
+        return [scatter_kernel(buffers[0], indices.shape[axis], ix.product(across), update, combine, node.profile)]
+
+    return x if indices.size == 0 else Launch([places, updates], [x], generate).results[0]

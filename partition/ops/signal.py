@@ -1,0 +1,123 @@
+"""Fourier transforms, as products with their basis."""
+
+import math
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr, below, call, from_index, to_index, where
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor, variables
+
+_LONGEST_STORED_BASIS = 2048
+
+
+def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) -> Tensor:
+    """[sample, its part, bin, its part]: what a real or imaginary part adds to those of a bin.
+
+    That is a cosine, whose angle is counted in steps of a quarter turn divided by `length`.
+    """
+
+    def on_host() -> np.ndarray:
+        steps = 4 * ix.typical(length)
+        cosines = np.cos(2 * math.pi / steps * np.arange(steps))
+        cosines[[steps // 4, 3 * steps // 4]] = 0
+        sample, given, frequency, wanted = np.indices([ix.typical(extent) for extent in shape], sparse=True)
+        return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * length) % steps]
+
+    def element(sample: Index, given: Index, frequency: Index, wanted: Index) -> Expr:
+        turn = to_index(call("fmod", from_index(sample) * from_index(frequency), from_index(length)), length)
+        return cosines[(4 * sign * turn + (given - wanted) * length) % (4 * length)]
+
+    extents = [extent for extent in shape if isinstance(extent, int) and extent > 0]
+    if isinstance(length, int) and length <= _LONGEST_STORED_BASIS and len(extents) == len(shape):
+        return Constant(("fourier", length, shape, dtype, sign), extents, dtype, on_host)
+    cosines = Map(
+        [4 * length], lambda at: call("cospi", from_index(at, dtype) / from_index(2 * length, dtype)), stored=True
+    )
+    return Map(shape, element)
+
+
+def _transform(node: Node, x: Tensor, length: Index, bins: Index, parts: int, sign: int) -> Tensor:
+    """Along the last axis but one of `x`, which is no longer than `length`. The last axis holds the complex parts."""
+    node.require(node.assume.at_least(length, 1), "the length of the transform is not positive")
+    basis = _basis(length, (*x.shape[-2:], ix.as_size(bins), parts), x.dtype, sign)
+    rows, depth, columns = variables(x.shape[:-2]), variables(x.shape[-2:]), variables(basis.shape[2:])
+    return algebra.product(
+        (*x.shape[:-2], *basis.shape[2:]),
+        (*rows, *columns),
+        batch=[],
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        left=x[(*rows, *depth)],
+        right=basis[(*depth, *columns)],
+        arithmetic="fp32",
+    )
+
+
+def _signal(node: Node, x: Tensor) -> Tensor:
+    node.require(x.rank > 1 and node.assume.fixed(x.shape[-1]) in (1, 2), "{} is neither real nor complex", x.shape)
+    return algebra.narrow(x, x.rank - 1, 0, node.assume.fixed(x.shape[-1]))
+
+
+@lowers("DFT")
+def dft(
+    node: Node,
+    x: Tensor,
+    given_length: Tensor | None = None,
+    given_axis: Tensor | None = None,
+    *,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    x = _signal(node, x)
+    if axis is None:
+        axis = node.assume.fixed(host_index(node.value(given_axis))) if given_axis else 1 if node.opset < 20 else -2
+    axis, to_real = node.axis(axis, x.rank), bool(inverse and onesided)
+    node.require(axis < x.rank - 1, "the last axis holds the complex parts, and cannot be transformed")
+    extent = x.shape[axis]
+    length = node.size(host_index(node.value(given_length)) if given_length else 2 * extent - 2 if to_real else extent)
+    order = [*range(axis), *range(axis + 1, x.rank - 1), axis, x.rank - 1]
+    used = ix.minimum(extent, length // 2 + 1 if to_real else length)
+    samples = algebra.narrow(algebra.transpose(x, order), x.rank - 2, 0, used)
+
+    def with_mirror_image(*at: Index) -> Expr:
+        return where(below(0, at[-2]) & below(2 * at[-2], length), 2 * samples[at], samples[at])
+
+    bins = length // 2 + 1 if onesided and not inverse else length
+    source = Map(samples.shape, with_mirror_image) if to_real else samples
+    result = _transform(node, source, length, bins, 1 if to_real else 2, 1 if inverse else -1)
+    if inverse:
+        result = algebra.pointwise(node, lambda value: value / from_index(length, x.dtype), result)
+    return algebra.transpose(result, [order.index(other) for other in range(x.rank)])
+
+
+@lowers("STFT")
+def stft(
+    node: Node,
+    x: Tensor,
+    given_step: Tensor,
+    window: Tensor | None = None,
+    given_length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    x = _signal(node, algebra.with_rank(x, 3, axis=0) if x.rank == 2 else x)
+    node.require(x.rank == 3, "the signal {} is not [batch, samples, parts]", x.shape)
+    step = host_index(node.value(given_step))
+    length = node.size(host_index(node.value(given_length)) if given_length else window.size if window else x.shape[1])
+    node.require_shape(window, [length], "the window")
+    fits = node.assume.at_least(step, 1) and node.assume.at_least(x.shape[1], length)
+    node.require(fits, "frames of {} with a step of {} do not fit a signal of {}", [length], [step], x.shape)
+
+    def element(member: Index, frame: Index, sample: Index, part: Index) -> Expr:
+        value = x[member, frame * step + sample, part]
+        return value * window[sample] if window else value
+
+    frames = Map((x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2]), element)
+    return _transform(node, frames, length, length // 2 + 1 if onesided else length, 2, -1)
