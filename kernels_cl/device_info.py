@@ -18,3 +18,5 @@ class DeviceInfo:
     extensions: frozenset[str] = frozenset()
     compute_capability: tuple[int, int] | None = None
     """Only NVIDIA's own driver reports it."""
+    rounds_division: bool = False
+    """Whether float32 division and square root are correctly rounded."""

@@ -181,6 +181,7 @@ def _describe(handle: cl.Device) -> DeviceInfo:
         float_lanes=handle.native_vector_width_float,
         extensions=extensions,
         compute_capability=capability,
+        rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )
 
 
