@@ -149,6 +149,11 @@ def from_index(index: Index, dtype: np.dtype = INT64) -> Expr:
     return cast(Expr("index", INT64, (index,)), dtype) if isinstance(index, ix.Poly) else const(index, dtype)
 
 
+def bit_field(word: Expr, number: Index, bits: int) -> Expr:
+    """Field `number` of an unsigned integer, counted from its low end."""
+    return call("shift_right", word, from_index(number * bits, word.dtype)) & (2**bits - 1)
+
+
 def to_index(value: Expr, extent: Index | None = None) -> Index:
     """An integer value as an index. The caller promises that it fits 32 bits, and is in [0, extent) if that is given."""
     if value.op == "const":

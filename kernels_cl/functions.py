@@ -58,6 +58,7 @@ FUNCTIONS: dict[str, Function] = {
     "subtract": _wrapping(np.subtract, "-"),
     "multiply": _wrapping(np.multiply, "*"),
     "multiply_add": Function(lambda a, b, c: a * b + c, {"f": "{0} * {1} + {2}", "iu": "({U}){0} * {1} + {2}"}),
+    "fma": Function(lambda a, b, c: np.float64(a) * b + c, {"f": "fma({0}, {1}, {2})"}),
     "negate": Function(np.negative, {"f": "-{0}", "iu": "-({U}){0}"}),
     # Integers divide towards zero; the two divisors that can trap never reach the instruction.
     "divide": Function(
@@ -65,7 +66,6 @@ FUNCTIONS: dict[str, Function] = {
         {"f": "{0} / {1}", "i": "{1} == 0 ? 0 : {1} == -1 ? ({T})-({U}){0} : {0} / {1}", "u": "{1} ? {0} / {1} : 0"},
         cost=6,
     ),
-    "divide_refined": Function(np.divide, {"f": "divide_refined_{T}({0}, {1})"}, cost=14, helper="divide_refined"),
     # An integer of at most 9 bits times its scale. A product of two such operands runs on the integers.
     "scaled_byte": Function(np.multiply, {"f": "{0} * {1}"}),
     "divide_exactly": Function(np.divide, {"f": "divide_exactly_{T}({0}, {1})"}, cost=6, helper="divide_exactly"),

@@ -14,6 +14,7 @@ from onnxruntime_ep_opencl.partition.attention_pattern import as_attention
 from onnxruntime_ep_opencl.partition.registry import Node
 from onnxruntime_ep_opencl.partition.tensor import (
     Constant,
+    Formula,
     Map,
     Position,
     Product,
@@ -91,6 +92,8 @@ def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same tensor, stored with its axes in `order`, slowest first."""
     if isinstance(tensor, Constant):
         return tensor.in_order(order)
+    if isinstance(tensor, Formula) and tensor.order == tuple(order):
+        return tensor
     return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=order, stored=True)
 
 

@@ -103,6 +103,6 @@ def _has_data(tensor: Tensor) -> bool:
 
 def _exportable(tensor: Tensor, dtype: np.dtype) -> Tensor:
     """A copy that can be stored row-major. It joins the kernel that computes `tensor`, if there is one."""
-    if isinstance(tensor, Result) and tensor.dtype == dtype:
+    if isinstance(tensor, Result) and tensor.stored_type == dtype:
         return tensor
     return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=range(tensor.rank))

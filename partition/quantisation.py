@@ -6,10 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, call, cast, const, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, bit_field, call, cast, const, where
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
 from onnxruntime_ep_opencl.partition.registry import Node
 from onnxruntime_ep_opencl.partition.tensor import Constant, Formula, Map, Tensor, as_data
 
@@ -19,11 +20,6 @@ Parameter = Callable[[Sequence[Index]], Expr]
 _NARROW_TYPES = {"int4": (4, -8), "uint4": (4, 0), "int2": (2, -2), "uint2": (2, 0)}
 """The bits and the lowest value of the integers that share a byte."""
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
-
-
-def bit_field(word: Expr, number: Index, bits: int) -> Expr:
-    """Field `number` of an unsigned integer, counted from its low end."""
-    return call("shift_right", word, from_index(number * bits, word.dtype)) & (2**bits - 1)
 
 
 def packed_fields(fields: np.ndarray, bits: int) -> np.ndarray:
@@ -120,14 +116,9 @@ def quantised(
     divisor, zero = (parameter(node, values, x, axis, block_size) for values in (scale, zero_point))
 
     def element(*at: Index) -> Expr:
-        return saturated(rounded_quotient(node, cast(x[at], FLOAT32), divisor(at)), zero(at), dtype)
+        return saturated(quotient(cast(x[at], FLOAT32), divisor(at)), zero(at), dtype)
 
     return Map(x.shape, element, stored=True)
-
-
-def rounded_quotient(node: Node, dividend: Expr, divisor: Expr) -> Expr:
-    """OpenCL lets a division be off by 2.5 units in the last place, which would move ties."""
-    return call("divide" if node.profile.info.rounds_division else "divide_refined", dividend, divisor)
 
 
 def rescaled(sums: Tensor, factor: Parameter, bias: Parameter | None = None) -> Tensor:
@@ -146,7 +137,7 @@ def requantised(node: Node, sums: Tensor, factor: Parameter, scale: Tensor, zero
     divisor, zero = parameter(node, scale, sums), parameter(node, zero_point, sums)
 
     def element(*at: Index) -> Expr:
-        value = cast(sums[at], FLOAT32) * rounded_quotient(node, factor(at), divisor(at))
+        value = cast(sums[at], FLOAT32) * quotient(factor(at), divisor(at))
         return saturated(value, zero(at), zero_point.dtype)
 
     return Map(sums.shape, element, stored=True)

@@ -29,6 +29,7 @@ from onnxruntime_ep_opencl.partition.tensor import (
     Position,
     Product,
     Reduction,
+    Result,
     Tensor,
     dependencies,
     extents,
@@ -74,7 +75,7 @@ class Schedule:
         if isinstance(tensor, Constant):
             return self.weights.storage(tensor)
         if tensor not in self.storages:
-            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input) else tensor.dtype, tensor.size)
+            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input | Result) else tensor.dtype, tensor.size)
             self.storages[tensor] = Storage(buffer, tensor.shape, self._layouts.of(tensor))
         return self.storages[tensor]
 

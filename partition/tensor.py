@@ -284,7 +284,7 @@ class Launch(Tensor):
 class Result(Tensor):
     def __init__(self, launch: Launch, shape: Sequence[Index], dtype: np.dtype) -> None:
         super().__init__(shape, dtype)
-        self.launch = launch
+        self.launch, self.stored_type = launch, dtype
 
     def expressions(self) -> Sequence[Expr]:
         return (self.launch[()],)

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, Store, cast, const, equal, where
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.value_range import range_kernel
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.quantisation import UINT8, dequantised, quantised, rounded_quotient, saturated
+from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
+from onnxruntime_ep_opencl.partition.quantisation import UINT8, dequantised, quantised, saturated
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Launch, Tensor
+from onnxruntime_ep_opencl.partition.tensor import Formula, Launch, Tensor
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -51,17 +53,17 @@ def dequantize(
     return dequantised(node, x, scale, zero_point, axis, block_size)
 
 
-def dynamic_parameters(node: Node, lowest: Expr, highest: Expr) -> tuple[Expr, Expr]:
+def _covering(lowest: Expr, highest: Expr) -> tuple[Expr, Expr]:
     """The scale and the uint8 zero point that cover a range around zero."""
-    scale = where(equal(lowest, highest), 1, rounded_quotient(node, highest - lowest, const(255, FLOAT32)))
-    return scale, saturated(-rounded_quotient(node, lowest, scale), const(0, FLOAT32), UINT8)
+    scale = where(equal(lowest, highest), 1, quotient(highest - lowest, const(255, FLOAT32)))
+    return scale, saturated(-quotient(lowest, scale), const(0, FLOAT32), UINT8)
 
 
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
         def stores(lowest: Expr, highest: Expr) -> list[Store]:
-            values = dynamic_parameters(node, lowest, highest)
+            values = _covering(lowest, highest)
             return [Store(buffer, 0, value) for buffer, value in zip(buffers, values, strict=True)]
 
         return [range_kernel(x.shape, lambda at: cast(read(x, at), FLOAT32), stores, node.profile)]
@@ -140,3 +142,19 @@ def select(node: Node, condition: Tensor, *rest: Tensor) -> Tensor:
     if_true, if_false = (dequantised(node, rest[start], rest[start + 1], rest[start + 2]) for start in (0, 3))
     scale, zero_point = rest[6:]
     return quantised(node, _real(node, "Where", condition, if_true, if_false), scale, zero_point, zero_point.dtype)
+
+
+@lowers("com.microsoft.DynamicQuantizeLSTM")
+def lstm(node: Node, x: Tensor, *rest: Any, **attributes: Any) -> list[Tensor]:
+    """The weights stay 8-bit. Unlike on the CPU, the input and the state are not rounded to 8 bits."""
+    node.require(len(rest) == 11, "both weights need a scale and a zero point")
+
+    def real(weights: Tensor, *given: Tensor) -> Tensor:
+        node.require(weights.rank == 3, "weights of {} are not of rank 3", weights.shape)
+        scale, zero_point = (algebra.reshape(t, [*t.shape[:1], 1, ix.product(t.shape[1:])]) for t in given)
+        values = dequantised(node, weights, scale, zero_point)
+        shape = [values.shape[axis] for axis in (0, 2, 1)]
+        return Formula(shape, lambda way, column, k: values[way, k, column], order=(0, 2, 1))
+
+    weights = real(rest[0], *rest[7:9]), real(rest[1], *rest[9:])
+    return node.lower_as("LSTM", x, *weights, *rest[2:7], **attributes)

@@ -1,0 +1,151 @@
+"""Attention with a key-value cache, as decoder models for ONNX Runtime have it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.cached_attention import (
+    Cache,
+    CachedAttention,
+    cached_attention_kernels,
+    fits_head,
+)
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, call, const, from_index
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.attention import (
+    capped,
+    heads_per_key,
+    require_alike,
+    scale_or_default,
+    split_heads,
+)
+from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ops.rotary import listed_positions, rotated_at
+from onnxruntime_ep_opencl.partition.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Formula, Launch, Tensor
+
+_DEFAULTS = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
+"""Of the attributes that are not implemented; the rest default to 0."""
+
+
+def _heads(
+    node: Node, query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, shared: int
+) -> list[Tensor]:
+    if key is not None and value is not None:
+        return [split_heads(node, x, count) for x, count in ((query, heads), (key, shared), (value, shared))]
+    node.require(heads > 0 and shared > 0, "the numbers of heads must be positive")
+    packed = split_heads(node, query, heads + 2 * shared)
+    return [algebra.narrow(packed, 1, *span) for span in ((0, heads), (heads, shared), (heads + shared, shared))]
+
+
+def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index) -> tuple[Tensor, Tensor]:
+    """For each text: how many positions it has, and how many of them come from the past."""
+    batch, _, tokens, _ = query.shape
+    node.require(node.assume.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
+    last = algebra.reshape(last_positions, [last_positions.size])
+    length = Formula([batch], lambda b: node.checked(last[b], total, "seqlens_k exceeds the total length") + 1)
+
+    def cached(b: Index) -> Expr:
+        return node.checked(call("max", length[b] - from_index(tokens), 0), past + 1, "seqlens_k exceeds the past")
+
+    return length, Formula([batch], cached)
+
+
+@lowers("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    node: Node,
+    query: Tensor,
+    given_key: Tensor | None,
+    given_value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cosines: Tensor | None = None,
+    sines: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *other_inputs: Tensor | None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    **others: Any,
+) -> list[Tensor]:
+    for name, setting in others.items():
+        if setting != _DEFAULTS.get(name, 0) and not name.endswith("epsilon"):
+            raise Unsupported(f"the attribute {name} is not implemented")
+    if any(other_inputs) or node.wants(3) or any(x and x.dtype != FLOAT32 for x in (query, past_key)):
+        raise Unsupported("a quantised cache, normalised heads and the scores as an output are not implemented")
+    query, key, value = _heads(node, query, given_key, given_value, num_heads, kv_num_heads)
+    heads_per_key(node, query, key, value)
+    require_alike(node, query, value, (2, 3), "queries and values")
+    batch, _, tokens, _ = query.shape
+    channels, factor = node.assume.fixed(query.shape[3]), scale_or_default(node, scale or None, query)
+    if not fits_head(channels, node.profile):
+        raise Unsupported(f"heads of {channels} channels are not implemented")
+    past_key, past_value = (
+        x or algebra.full((batch, kv_num_heads, 0, channels), 0, FLOAT32) for x in (past_key, past_value)
+    )
+    require_alike(node, past_key, key, (0, 1, 3), "the past and the present")
+    require_alike(node, past_key, past_value, range(4), "past keys and values")
+    node.require(node.assume.equal(total_length.size, 1), "the total length is not one number")
+    (total,) = node.sizes(total_length)
+    fits = node.assume.at_least(total, tokens) and node.assume.at_least(total, 1)
+    node.require(fits, "a total length of {} does not fit queries of {}", [total], query.shape)
+    capacity = ix.as_size(ix.maximum(total, past_key.shape[2]))
+    length, cached = _lengths(node, last_positions, query, total, past_key.shape[2])
+
+    if do_rotary:
+        if cosines is None or sines is None:
+            node.fail("do_rotary needs the cosines and the sines")
+        places = listed_positions(node, position_ids, query) if position_ids else lambda b, s: cached[b] + from_index(s)
+        query, key = (rotated_at(node, x, places, cosines, sines, 0, rotary_interleaved) for x in (query, key))
+    if bias is not None:
+        fits = bias.rank == 4 and node.assume.at_least(bias.shape[3], total)
+        node.require(fits, "a bias of {} does not fit a total length of {}", bias.shape, [total])
+        bias = algebra.aligned(node, bias, (batch, num_heads, tokens, bias.shape[3]))
+    if sinks or smooth_softmax == 1:
+        sinks = algebra.expand(node, sinks or algebra.scalar(0, FLOAT32), [num_heads])
+
+    def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
+        def elements(x: Tensor) -> Callable[..., Expr]:
+            return lambda *at: const(0, FLOAT32) if x.size == 0 else read(x, at)
+
+        def score(b: Index, head: Index, token: Index, position: Index, product: Expr) -> Expr:
+            result = capped(product * factor, softcap)
+            return result + read(bias, (b, head, token, position)) if bias else result
+
+        task = CachedAttention(
+            batch,
+            num_heads,
+            kv_num_heads,
+            tokens,
+            channels,
+            capacity,
+            longest=ix.as_size(total),
+            query=elements(query),
+            keys=Cache(elements(past_key), elements(key), buffers[1]),
+            values=Cache(elements(past_value), elements(value), buffers[2]),
+            cached=elements(cached),
+            length=elements(length),
+            window=local_window_size,
+            score=score,
+            sink=sinks and elements(sinks),
+            output=buffers[0],
+            arithmetic=node.precision,  # type: ignore[arg-type]
+        )
+        return cached_attention_kernels(task, node.profile)
+
+    present = ((batch, kv_num_heads, capacity, channels), node.declared_type(0) or FLOAT32)
+    operands = [query, key, value, past_key, past_value, length, cached, *filter(None, [bias, sinks])]
+    return list(
+        Launch(operands, [((batch, tokens, num_heads * channels), FLOAT32), present, present], generate).results
+    )
