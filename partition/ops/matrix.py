@@ -1,8 +1,11 @@
 """Matrix products."""
 
+from onnxruntime_ep_opencl.kernels_cl.determinant import determinant_kernel
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Tensor
+from onnxruntime_ep_opencl.partition.tensor import Launch, Tensor
 
 
 @lowers("MatMul")
@@ -31,3 +34,14 @@ def gemm(
         return result
     addend = algebra.aligned(node, addend, result.shape)
     return algebra.pointwise(node, lambda value, other: value + (other if beta == 1 else other * beta), result, addend)
+
+
+@lowers("Det")
+def determinant(node: Node, x: Tensor) -> Tensor:
+    is_square = x.rank > 1 and node.assume.equal(x.shape[-1], x.shape[-2])
+    node.require(is_square, "the matrices of {} are not square", x.shape)
+
+    def generate(_: object, buffers: list[Buffer]) -> list[Kernel]:
+        return [determinant_kernel(buffers[0], x.shape[-1], buffers[1], node.profile)]
+
+    return Launch([], [x, (x.shape[:-2], x.dtype)], generate).results[1]

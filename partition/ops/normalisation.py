@@ -128,3 +128,12 @@ def local_response_norm(
 
     total = algebra.reduce_terms((*x.shape, size), [x.rank], "add", square)
     return Map(x.shape, lambda *at: x[at] * call("pow", bias + alpha / size * total[(*at, 0)], -beta))
+
+
+@lowers("MeanVarianceNormalization")
+def mean_variance_norm(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    chosen = [node.axis(axis, x.rank) for axis in axes]
+    centre = mean(x, chosen)
+    centred = Map(x.shape, lambda *at: x[at] - centre[at])
+    variance = mean(centred, chosen, lambda value: value * value)
+    return Map(x.shape, lambda *at: centred[at] / (call("sqrt", variance[at]) + epsilon))

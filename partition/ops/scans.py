@@ -1,6 +1,6 @@
 """Running sums and products, and the operators that keep only some elements, which are counted that way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.expr import (
@@ -126,7 +126,9 @@ def _partition(node: Node, flags: Tensor) -> list[Tensor]:
     return [places, algebra.narrow(totals, 0, rows - 1, 1)]
 
 
-def with_places(node: Node, x: Tensor, then: Callable[[Node, Index, Callable[[Index], Index]], Lowered]) -> Lowered:
+def with_places(
+    node: Node, x: Tensor, then: Callable[[Node, Index, Callable[[Index], Index]], Lowered], keep: Sequence[Tensor] = ()
+) -> Lowered:
     """Calls `then(node, count, place_of)` once it is known how many elements of the flattened `x` are not zero."""
     if x.size == 0:
         return then(node, 0, lambda number: 0)
@@ -136,7 +138,7 @@ def with_places(node: Node, x: Tensor, then: Callable[[Node, Index, Callable[[In
     def finish(node: Node) -> Lowered:
         return then(node, node.size(node.sizes(total)[0]), lambda number: to_index(places[number], x.size))
 
-    return resuming(finish, keep=[places])
+    return resuming(finish, keep=[places, *keep])
 
 
 @lowers("NonZero")

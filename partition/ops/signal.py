@@ -5,14 +5,25 @@ import math
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, below, call, from_index, to_index, where
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    FLOAT32,
+    FLOAT64,
+    Expr,
+    below,
+    call,
+    const,
+    from_index,
+    to_index,
+    where,
+)
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor, variables
 
-_LONGEST_STORED_BASIS = 2048
+_LONGEST_STORED_BASIS, _SHORT_FRAME = 2048, 32
 
 
 def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) -> Tensor:
@@ -115,9 +126,47 @@ def stft(
     fits = node.assume.at_least(step, 1) and node.assume.at_least(x.shape[1], length)
     node.require(fits, "frames of {} with a step of {} do not fit a signal of {}", [length], [step], x.shape)
 
+    count, bins = (x.shape[1] - length) // step + 1, length // 2 + 1 if onesided else length
+    if window and isinstance(length, int) and length <= _SHORT_FRAME and x.shape[2] == 1:
+        return _short_frames(x, window, step, (x.shape[0], count, bins, 2))
+
     def element(member: Index, frame: Index, sample: Index, part: Index) -> Expr:
         value = x[member, frame * step + sample, part]
         return value * window[sample] if window else value
 
-    frames = Map((x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2]), element)
-    return _transform(node, frames, length, length // 2 + 1 if onesided else length, 2, -1)
+    return _transform(node, Map((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
+
+
+def _short_frames(x: Tensor, window: Tensor, step: Index, shape: tuple[Index, ...]) -> Tensor:
+    """Vocoders divide the parts of each bin by one another, even in silence, where 0 / 0 would spoil all the audio.
+
+    A chain of fused multiply-adds ends in rounding noise, as the CPU provider's transform does. Tiles may end in 0.
+    """
+    basis = _basis(window.size, (window.size, 1, *shape[2:]), x.dtype, -1)
+
+    def element(member: Index, frame: Index, *column: Index) -> Expr:
+        total = const(0, x.dtype)
+        for sample in range(ix.typical(window.size)):
+            total = call(
+                "fma", x[member, frame * step + sample, 0], window[sample] * basis[(sample, 0, *column)], total
+            )
+        return total
+
+    return Map(shape, element, stored=True)
+
+
+_WINDOWS = {"HannWindow": (0.5, -0.5), "HammingWindow": (25 / 46, -21 / 46), "BlackmanWindow": (0.42, -0.5, 0.08)}
+
+
+@lowers(*_WINDOWS)
+def cosine_window(node: Node, size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    dtype, length = plain_type(output_datatype), node.size(host_index(node.value(size)))
+    real = FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+    def element(at: Index) -> Expr:
+        turn = from_index(2 * at, real) / from_index(length - (not periodic), real)
+        first, *others = _WINDOWS[node.op_type]
+        terms = (weight * call("cospi", turn * number) for number, weight in enumerate(others, 1))
+        return converted(sum(terms, const(first, real)), dtype)
+
+    return Map([length], element)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import TRUE, Expr, below, call, const, guarded
+from onnxruntime_ep_opencl.kernels_cl.expr import TRUE, Expr, below, call, const, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.ops.convolution import with_bias
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
-from onnxruntime_ep_opencl.partition.windows import Window, channel_last
+from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
 
 
 def _spread(weights: Tensor, dilations: Sequence[int], size: Sequence[int]) -> Tensor:
@@ -134,3 +135,28 @@ def _depthwise(
         return window.over_taps([const(0, x.dtype)], step)[0]
 
     return Map((x.shape[0], channels * multiplier, *spatial), element, order=channel_last(x.rank))
+
+
+@lowers("Col2Im")
+def columns_to_image(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any) -> Tensor:
+    spatial, block = [node.size(extent) for extent in node.sizes(image_shape)], node.numbers(block_shape)
+    taps = math.prod(block)
+    node.require(x.rank == 3 and min(block, default=0) > 0, "{} does not hold blocks of {}", x.shape, block)
+    shape = (x.shape[0], ix.as_size(x.shape[1] // taps), *spatial)
+    window = sliding_window(node, algebra.full(shape, 0, x.dtype), block, **geometry)
+    node.require_shape(x, (shape[0], shape[1] * taps, ix.product(window.output)), "the input")
+
+    def element(image: Index, channel: Index, *at: Index) -> Expr:
+        def step(tap: Position, total: Expr) -> list[Expr]:
+            present, origin = TRUE, []
+            for place, first, stride, count in zip(
+                at, window.source([0] * len(at), tap), window.strides, window.output, strict=True
+            ):
+                origin.append((place - first) // stride)
+                present &= below((place - first) % stride, 1) & within(origin[-1], count)
+            value = x[image, channel * taps + ix.flatten(tap, block), ix.flatten(origin, window.output)]
+            return [total + guarded(present, value, 0)]
+
+        return window.over_taps([const(0, x.dtype)], step)[0]
+
+    return Map(shape, element)

@@ -1,0 +1,96 @@
+"""NonMaxSuppression."""
+
+import math
+from collections.abc import Callable
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    TRUE,
+    Buffer,
+    Expr,
+    below,
+    call,
+    cast,
+    const,
+    from_index,
+    to_index,
+    where,
+)
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.suppression import suppression_kernel
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
+from onnxruntime_ep_opencl.partition.ops.scans import with_places
+from onnxruntime_ep_opencl.partition.ops.sorting import first_in_order
+from onnxruntime_ep_opencl.partition.registry import Lowered, Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
+
+_Box = list[tuple[Expr, Expr]]
+"""The two ends along each axis."""
+
+
+def _box(numbers: list[Expr], is_centred: int) -> _Box:
+    pairs = zip(numbers[:2], numbers[2:], strict=True)
+    if is_centred:
+        return [(centre - side / 2, centre + side / 2) for centre, side in pairs]
+    return [(call("min", *ends), call("max", *ends)) for ends in pairs]
+
+
+def _overlap_exceeds(first: _Box, second: _Box, threshold: Expr) -> Expr:
+    shared = [
+        (call("max", one[0], other[0]), call("min", one[1], other[1])) for one, other in zip(first, second, strict=True)
+    ]
+    areas = [math.prod(call("max", high - low, 0) for low, high in box) for box in (shared, first, second)]
+    return (areas[0] > 0) & (quotient(areas[0], areas[1] + areas[2] - areas[0]) > threshold)
+
+
+@lowers("NonMaxSuppression")
+def suppress(
+    node: Node,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    overlap: Tensor | None = None,
+    least_score: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Lowered:
+    node.require(scores.rank == 3, "the scores {} are not [batch, classes, boxes]", scores.shape)
+    images, classes, length = scores.shape
+    node.require_shape(boxes, (images, length, 4), "the tensor of boxes")
+    limit = call("min", node.value(most), from_index(length)) if most else const(0, INT64)
+    threshold = node.value(overlap) if overlap else const(0, FLOAT32)
+    node.require(node.assume.holds((threshold >= 0) & (threshold <= 1)), "iou_threshold is not in [0, 1]")
+    cutoff = node.value(least_score) if least_score else None
+    ranked, order = first_in_order(node, scores, 2, length, descending=True)
+
+    def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
+        def box(row: Index, rank: Index) -> _Box:
+            place = to_index(read(order, (row // classes, row % classes, rank)), length)
+            return _box([read(boxes, (row // classes, place, number)) for number in range(4)], center_point_box)
+
+        def is_candidate(row: Index, rank: Index) -> Expr:
+            return TRUE if cutoff is None else read(ranked, (row // classes, row % classes, rank)) > cutoff
+
+        def clash(row: Index, first: Index, second: Index) -> Expr:
+            return _overlap_exceeds(box(row, first), box(row, second), threshold)
+
+        most_kept = cast(call("max", limit, 0), INT32)
+        return [suppression_kernel(buffers[0], images * classes, length, most_kept, is_candidate, clash, node.profile)]
+
+    def selected(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
+        def element(number: Index, part: Index) -> Expr:
+            at = ix.unflatten(place_of(number), scores.shape)
+            return where(below(part, 2), where(below(part, 1), from_index(at[0]), from_index(at[1])), order[at])
+
+        return Map((count, 3), element)
+
+    if scores.size == 0:
+        return algebra.full((0, 3), 0, INT64)
+    (kept,) = Launch([boxes, ranked, order], [(scores.shape, BOOL)], generate).results
+    return with_places(node, kept, selected, keep=[order])

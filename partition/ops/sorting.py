@@ -1,0 +1,115 @@
+"""Operators that put elements in order."""
+
+from collections.abc import Callable
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    BOOL,
+    INT32,
+    INT64,
+    Buffer,
+    Expr,
+    Store,
+    below,
+    cast,
+    const,
+    equal,
+    from_index,
+    guarded,
+    to_index,
+)
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.sort import sort_kernel
+from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.ops.scans import running, with_places
+from onnxruntime_ep_opencl.partition.ops.scattering import scattered
+from onnxruntime_ep_opencl.partition.registry import Lowered, Node, lowers
+from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
+
+_LONG_ROW, _PART, _FEW_KEPT = 8192, 2048, 512
+
+
+def first_in_order(node: Node, x: Tensor, axis: int, kept: Index, descending: bool) -> list[Tensor]:
+    """The first `kept` elements along `axis`, and their places. Equal elements stay in order."""
+    across, shape = algebra.replaced(x.shape, axis, 1), algebra.replaced(x.shape, axis, kept)
+
+    def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
+        def key(row: Index, place: Index) -> Expr:
+            return read(x, algebra.replaced(ix.unflatten(row, across), axis, place))
+
+        def stores(row: Index, rank: Index, value: Expr, place: Expr) -> list[Store]:
+            offset = ix.flatten(algebra.replaced(ix.unflatten(row, across), axis, rank), shape)
+            return [Store(buffers[0], offset, value), Store(buffers[1], offset, cast(place, INT64))]
+
+        return [sort_kernel(ix.product(across), x.shape[axis], kept, key, stores, descending, node.profile)]
+
+    if 0 in shape:
+        return [algebra.full(shape, 0, dtype) for dtype in (x.dtype, INT64)]
+    return [*Launch([x], [(shape, x.dtype), (shape, INT64)], generate).results]
+
+
+def _first_of_long_rows(node: Node, x: Tensor, axis: int, kept: int, descending: bool) -> list[Tensor]:
+    """Parts of a row are sorted side by side, and then their winners with what is left of the row."""
+    count = ix.as_size(x.shape[axis] // _PART)
+    whole, rest = count * _PART, ix.as_size(x.shape[axis] % _PART)
+    parts = algebra.reshape(algebra.narrow(x, axis, 0, whole), (*x.shape[:axis], count, _PART, *x.shape[axis + 1 :]))
+    joined = algebra.replaced(x.shape, axis, count * kept)
+    winners, offsets = (algebra.reshape(t, joined) for t in first_in_order(node, parts, axis + 1, kept, descending))
+    finalists = algebra.concatenate([winners, algebra.narrow(x, axis, whole, rest)], axis)
+    values, ranks = first_in_order(node, finalists, axis, kept, descending)
+
+    def place(*at: Index) -> Expr:
+        rank = to_index(ranks[at], finalists.shape[axis])
+        in_part = offsets[algebra.replaced(at, axis, rank)] + from_index(rank // kept * _PART)
+        return guarded(below(rank, count * kept), in_part, from_index(rank - count * kept + whole))
+
+    return [values, Map(ranks.shape, place)]
+
+
+@lowers("TopK")
+def top_k(
+    node: Node, x: Tensor, given: Tensor | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    axis, kept = node.axis(axis, x.rank), node.size(host_index(node.value(given)) if given else k, "k")
+    node.require(node.assume.at_least(x.shape[axis], kept), f"k = {{}} exceeds axis {axis} of {{}}", [kept], x.shape)
+    is_long = not node.profile.is_cpu and ix.typical(x.shape[axis]) > _LONG_ROW
+    if is_long and isinstance(kept, int) and 0 < kept <= _FEW_KEPT:
+        return _first_of_long_rows(node, x, axis, kept, bool(largest))
+    return first_in_order(node, x, axis, kept, bool(largest))
+
+
+def _picked(vector: Tensor, places: Tensor) -> Tensor:
+    return Map(places.shape, lambda at: vector[to_index(places[at], vector.size)])
+
+
+def _unpicked(node: Node, vector: Tensor, places: Tensor) -> Tensor:
+    """The inverse of `_picked`, for a permutation."""
+    blank = algebra.full(vector.shape, 0, vector.dtype)
+    return scattered(node, blank, places, algebra.with_rank(vector, 2, axis=0), "none")
+
+
+@lowers("Unique")
+def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Lowered:
+    declared = node.source.inputs[0]
+    if axis is not None and (declared is None or declared.shape is None or len(declared.shape) != 1):
+        raise Unsupported("Unique over the slices of a tensor is not implemented")
+    length = x.size
+    values, places = first_in_order(node, algebra.reshape(x, [length]), 0, length, descending=False)
+    is_first = Map([length], lambda at: guarded(below(0, at), ~equal(values[at], values[at - 1]), const(True, BOOL)))
+
+    def results(node: Node, count: Index, start_of: Callable[[Index], Index]) -> list[Tensor]:
+        starts = Map([count], lambda at: from_index(start_of(at)))
+        counts = Map([count], lambda at: guarded(below(at + 1, count), starts[at + 1], from_index(length)) - starts[at])
+        firsts, distinct = _picked(places, starts), _picked(values, starts)
+        seen = running(node, Map([length], lambda at: cast(is_first[at], INT32)), 0, "add")
+        groups: Tensor = Map([length], lambda at: cast(seen[at], INT64) - 1)
+        if not sorted:
+            firsts, order = first_in_order(node, firsts, 0, count, descending=False)
+            distinct, counts = _picked(distinct, order), _picked(counts, order)
+            groups = _picked(_unpicked(node, Map([count], from_index), order), groups)
+        return [distinct, firsts, _unpicked(node, groups, places), counts]
+
+    return with_places(node, is_first, results, keep=[values, places])
