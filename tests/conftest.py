@@ -3,6 +3,8 @@ import os
 import pytest
 
 from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.partition import plan
+from onnxruntime_ep_opencl.runtime import arena
 from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
@@ -20,3 +22,11 @@ def _require_a_device():
 @pytest.fixture
 def device():
     return open_device(Options.resolve().device)
+
+
+@pytest.fixture(autouse=True)
+def _expose_overruns(request, monkeypatch):
+    """Under Oclgrind, every tensor gets a buffer of its own with no room to spare, so that a stray access is seen."""
+    if request.node.get_closest_marker("oclgrind"):
+        monkeypatch.setattr(plan, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
+        monkeypatch.setattr(arena, "_HEADROOM", 1)

@@ -20,6 +20,7 @@ def feeds_for(batch, rows, keys, depth, columns):
     return {name: random_array(batch, *shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "tensor"])
 def test_attention_is_one_launch_at_every_length(use_profile, profile):
     use_profile(profile)
@@ -30,6 +31,7 @@ def test_attention_is_one_launch_at_every_length(use_profile, profile):
     assert assert_matches_cpu(attention_model(24, 40), feeds).dispatches == 1
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("profile", ["cpu", "mali", "tensor"])
 def test_masked_rows_can_be_zeroed_and_heads_can_be_odd(use_profile, profile):
     use_profile(profile)

@@ -44,6 +44,7 @@ def use_tile(use_profile, monkeypatch):
     return use
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(("profile", "tile"), TILES, ids=repr)
 def test_each_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, profile, tile):
     use_tile(profile, tile)
@@ -82,6 +83,7 @@ def test_a_long_product_is_as_accurate_as_float32_at_any_scale(use_tile, profile
         np.testing.assert_array_equal(session.run(None, feeds)[0], result)
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("profile", STEPS)
 def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile):
     use_profile(profile)
@@ -99,6 +101,7 @@ def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
     assert 1e-5 < error < 5e-4
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("profile", STEPS)
 def test_products_of_one_input_share_a_launch(use_profile, profile):
     use_profile(profile)
