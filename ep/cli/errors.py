@@ -1,6 +1,9 @@
 """Messages that are safe to print."""
 
+import re
+
 _LONGEST_LINE = 700
+_RUNTIME_PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (.*Status Message: (?=OpenCL provider))?")
 
 
 class CommandError(Exception):
@@ -14,4 +17,4 @@ def printable(text: object) -> str:
 
 def one_line(message: object) -> str:
     text = " ".join(line.strip() for line in str(message).splitlines() if line.strip())
-    return printable(text[:_LONGEST_LINE])
+    return printable(_RUNTIME_PREAMBLE.sub("", text)[:_LONGEST_LINE])
