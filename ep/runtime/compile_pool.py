@@ -50,10 +50,13 @@ class Worker:
             env=_worker_environment(),
         )
         self._send(greeting)
+        self.is_between_requests = True
+        """False after an interrupted request, whose late answer would be taken for the next one's."""
 
     def ask(self, request: str | bytes) -> bytes:
         """Build a source and return its binary, or load a binary."""
         assert self.process.stdout
+        self.is_between_requests = False
         self._send(request)
         try:
             reply = pickle.load(self.process.stdout)
@@ -63,6 +66,7 @@ class Worker:
             self._output.seek(0)
             last_words = self._output.read()[-2000:].decode(errors="replace").strip()
             raise WorkerDied(f"the OpenCL compiler's process ended with status {status}: {last_words}") from None
+        self.is_between_requests = True
         if isinstance(reply, str):
             raise BuildError(reply)
         return reply
@@ -108,7 +112,7 @@ class CompilePool:
         finally:
             with self._lock:
                 self._busy -= 1
-                if worker.process.poll() is None:
+                if worker.is_between_requests:
                     self.idle.append(worker)
                     self._restart_timer()
                 else:

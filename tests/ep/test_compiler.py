@@ -9,7 +9,7 @@ import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime import cache, compiler
+from onnxruntime_ep_opencl.runtime import cache, compile_pool, compiler
 from onnxruntime_ep_opencl.runtime.compiler import BuildError, build_programs
 from onnxruntime_ep_opencl.runtime.devices import open_device
 from onnxruntime_ep_opencl.tracing import trace
@@ -92,6 +92,17 @@ def test_killed_workers_are_replaced(options):
     for worker in workers:
         worker.process.kill()
     assert stored_by(build_programs(open_device(), [storing(3)], options)) == [3]
+
+
+def test_an_interrupted_build_does_not_answer_the_next_one(options, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(compile_pool.pickle, "load", interrupt)
+        build_programs(open_device(), [storing(1)], options)
+    assert stored_by(build_programs(open_device(), [storing(2)], options)) == [2]
+    assert stored_by(build_programs(open_device(), [storing(1)], options)) == [1]
 
 
 def test_an_unusable_cache_folder_warns_once(tmp_path, caplog):
