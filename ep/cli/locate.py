@@ -18,6 +18,7 @@ from onnxruntime_ep_opencl.cpu_provider import open_session
 from onnxruntime_ep_opencl.partition.extract import boundary, extract, nested_nodes
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+_STEPWISE = {"Floor", "Ceil", "Round", "Sign", "Mod"}
 MOST_FINDINGS = 8
 """The search goes on past an ill-conditioned node, which could hide a fault, this many times."""
 _ROUNDING_STEPS = 4
@@ -139,7 +140,9 @@ class Search:
         if not self._excess(own, from_device_inputs):
             return Finding(start, index, node, False, f"{detail}, and so does the CPU provider on the same inputs")
         spread = self._excess(run_unoptimised(alone, self._jittered(alone)), self.values)
-        if spread and (math.isinf(spread) or difference <= _MARGIN * spread):
+        # A node whose result jumps is sensitive by nature, but on the same inputs it must give the same result.
+        jumps = math.isinf(spread) or node.op_type in _STEPWISE
+        if difference <= _MARGIN * spread and not (jumps and self._differs(index, index + 1)):
             reason = f"rounding its inputs moves the CPU provider's result {distance_text(spread)}"
             return Finding(start, index, node, False, f"{detail}, and {reason}")
         return Finding(start, index, node, True, detail)

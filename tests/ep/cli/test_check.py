@@ -10,13 +10,13 @@ from onnxruntime_ep_opencl.runtime import compiler
 
 @pytest.fixture
 def planted_fault(monkeypatch):
-    """Every kernel computes cosines in place of sines."""
+    """Every kernel computes cosines in place of sines, and rounds up in place of down."""
     program = compiler._Compiler.program
 
-    def with_wrong_sine(self, cache, source):
-        return program(self, cache, "#undef sin\n#define sin cos\n" + source)
+    def with_wrong_functions(self, cache, source):
+        return program(self, cache, "#undef sin\n#define sin cos\n#undef floor\n#define floor ceil\n" + source)
 
-    monkeypatch.setattr(compiler._Compiler, "program", with_wrong_sine)
+    monkeypatch.setattr(compiler._Compiler, "program", with_wrong_functions)
 
 
 def check(command, body, *arguments, weights=None):
@@ -42,6 +42,12 @@ def test_a_planted_fault_is_found_and_reproduced(command, planted_fault):
     assert again.status == 1
     assert "The Sin node 'culprit' is wrong" in again.output
     assert check(command, body, "--cpu-nodes", "culprit")[0] == 0
+
+
+def test_a_wrong_stepwise_node_is_not_excused_as_sensitive(command, planted_fault):
+    np.savez("x.npz", x=np.arange(256, dtype=np.float32).reshape(4, 64) / 2)
+    status, report = check(command, "[culprit] y = Floor(x)", "--inputs", "x.npz")
+    assert (status, report["findings"][-1]["node"]) == (1, "culprit")
 
 
 def test_a_random_model_is_no_fault(command):
