@@ -58,6 +58,8 @@ class CachedAttention:
     """How many positions of the past are in use, by batch. The new tokens follow them."""
     length: Callable[[Index], Expr]
     """How many positions can be attended to, by batch."""
+    is_sound: Callable[[Index], Expr]
+    """False where those two stand in for values out of range. The cache is then left alone."""
     window: int
     """How many positions a token sees, itself included; all earlier ones if this is not positive."""
     score: Callable[[Index, Index, Index, Index, Expr], Expr]
@@ -143,6 +145,7 @@ def _extending(task: CachedAttention, profile: Profile, attends: Index) -> Kerne
         if past.op == "load" and past.attr.dtype == cache.present.dtype:
             pasts.append((past.attr, cache.present))
     builder.load_hook("cached_positions", [batch], task.cached(batch))
+    builder.load_hook("is_sound", [batch], task.is_sound(batch))
     builder.load_hook("visible_positions", [batch], task.length(batch))
     score = task.score(batch, head, token, position, product)
     builder.load_hook("score", [batch, head, token, position], score, values=[product])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
@@ -56,17 +56,21 @@ class Operator:
     """None if it takes any."""
     moves_data: bool
     raw_types: bool
+    in_place: Mapping[int, int]
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Lowered])
 
 
-def lowers(*op_types: str, moves_data: bool = False, raw_types: bool = False) -> Callable[[_Function], _Function]:
+def lowers(
+    *op_types: str, moves_data: bool = False, raw_types: bool = False, in_place: Mapping[int, int] | None = None
+) -> Callable[[_Function], _Function]:
     """Register `function(node, *inputs, **attributes)` for operators named `Add` or `com.microsoft.Gelu`.
 
     Omitted inputs are None. A node with an attribute that the function does not name stays on the CPU.
     With `raw_types`, the function is also given types that kernels cannot read, and must refuse those it can't handle.
+    `in_place` gives, for an output, the input whose memory it may share.
     """
 
     def register(function: _Function) -> _Function:
@@ -75,7 +79,9 @@ def lowers(*op_types: str, moves_data: bool = False, raw_types: bool = False) ->
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         for op_type in op_types:
             domain, _, name = op_type.rpartition(".")
-            OPERATORS[domain, name] = Operator(function, None if takes_any else names, moves_data, raw_types)
+            OPERATORS[domain, name] = Operator(
+                function, None if takes_any else names, moves_data, raw_types, in_place or {}
+            )
         return function
 
     return register

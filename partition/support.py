@@ -33,6 +33,20 @@ def only_moves_data(node: ir.Node) -> bool:
     return operator is not None and operator.moves_data
 
 
+def in_place_pairs(graph: ir.Graph) -> dict[int, int]:
+    """The outputs of `graph` that may be written straight over an input, each with that input."""
+    pairs, inputs = {}, {value: number for number, value in enumerate(graph.inputs)}
+    for number, value in enumerate(graph.outputs):
+        node = value.producer()
+        operator = node and OPERATORS.get((node.domain, node.op_type))
+        if node is None or operator is None or (place := operator.in_place.get(value.index() or 0)) is None:
+            continue
+        source = node.inputs[place] if place < len(node.inputs) else None
+        if source is not None and source in inputs and len(source.uses()) == 1 and not source.is_graph_output():
+            pairs[number] = inputs[source]
+    return pairs
+
+
 def why_unsupported(node: ir.Node, profile: Profile) -> str | None:
     assert node.graph is not None
     return _reason(node, dict(node.graph.opset_imports), profile)

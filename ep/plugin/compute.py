@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.partition.support import in_place_pairs
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
@@ -26,6 +27,7 @@ class CustomOp:
         self.subgraph = subgraph
         self.inputs = list(zip(input_slots, _numpy_types(graph.inputs), strict=True))
         self.output_types = _numpy_types(graph.outputs)
+        self.in_place = in_place_pairs(graph)
         self.idle_calls: list[_Call] = []
         self.table = Table({1: _create_state, 2: _compute, 3: _release_state})
         _custom_ops[self.table.address] = self
@@ -45,7 +47,9 @@ class _Call:
     def __init__(self, op: CustomOp) -> None:
         self.placed: list[Tensor] = []
         self._subgraph, self._inputs, self._output_types = op.subgraph, op.inputs, op.output_types
-        self._context = 0
+        self._context, self._in_place = 0, op.in_place
+        self._by_buffer: dict[DeviceBuffer, list[DeviceTensor]] = {}
+        """The inputs that are on the device."""
         self._tensors: list[Tensor] = []
         self._updates: dict[int, tuple[DeviceTensor, DeviceTensor]] = {}
         """For each output that is also an input: where it is computed, and where it goes once the run has succeeded."""
@@ -62,29 +66,39 @@ class _Call:
         self._context = context
         value, dimensions, rank = self._value, self._dimensions, self._rank
         inputs = self._tensors = []
+        by_buffer = self._by_buffer = {}
         for slot, dtype in self._inputs:
             status = self._get_input(context, slot, value) or self._get_shape(value[0], self._type, dimensions, rank)
             if status:
                 raise error_from(status)
             shape = tuple(ffi.unpack(dimensions[0], rank[0])) if rank[0] else ()
-            inputs.append(self._view(shape, dtype, to_array))
+            inputs.append(tensor := self._view(shape, dtype, to_array))
+            if type(tensor) is DeviceTensor:
+                by_buffer.setdefault(tensor.buffer, []).append(tensor)
         self._subgraph.run(inputs, self)
         while self._updates:
             device_memory.copy_on_device(*self._updates.popitem()[1])
         self.placed.clear()
         inputs.clear()
+        by_buffer.clear()
 
     def place(self, index: int, shape: Sequence[int]) -> Tensor:
         shape = tuple(shape)
         if status := self._get_output(self._context, index, ffi.new("int64_t[]", shape), len(shape), self._value):
             raise error_from(status)
         tensor = self._view(shape, self._output_types[index], _refuse_output)
-        if type(tensor) is DeviceTensor and any(overlap(tensor, other) for other in self._tensors):
+        if type(tensor) is DeviceTensor and self._would_clobber(index, tensor):
             temporary = DeviceTensor(DeviceBuffer(tensor.buffer.device, tensor.nbytes), 0, shape, tensor.dtype)
             self._updates[index] = (temporary, tensor)
             tensor = temporary
         self.placed.append(tensor)
         return tensor
+
+    def _would_clobber(self, index: int, output: DeviceTensor) -> bool:
+        sharers = self._by_buffer.get(output.buffer, ())
+        if len(sharers) == 1 and index in self._in_place and self._tensors[self._in_place[index]] is sharers[0]:
+            return output != sharers[0] and overlap(output, sharers[0])
+        return any(overlap(output, other) for other in sharers)
 
     def _view(self, shape: tuple[int, ...], dtype: np.dtype, if_elsewhere: Callable[[Tensor], Tensor]) -> Tensor:
         """The tensor that was fetched last, without a copy. Any session can be given host and device tensors."""

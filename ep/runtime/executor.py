@@ -137,27 +137,28 @@ class Executor:
     def _replay(self, replay: Replay, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         plan, transfers = replay.plan, self._transfers
         uploads = downloads = 0
+        lent = [(buffer, inputs[number]) for number, buffer in plan.inputs]
+        lent += [
+            (e.buffer, target)
+            for e, target in zip(plan.exports, targets, strict=True)
+            if e.buffer not in plan.inherited
+        ]
+        replay.place({buffer: t.buffer for buffer, t in lent if type(t) is DeviceTensor and t.offset_bytes == 0})
         for number, buffer in plan.inputs:
             source = inputs[number]
             if type(source) is not DeviceTensor:
                 if source.nbytes:
                     transfers.upload(source, replay.addresses[buffer])  # type: ignore[arg-type]
                     uploads += 1
-            elif source.offset_bytes == 0:
-                replay.borrow(buffer, source.buffer)
-            elif source.nbytes:
+            elif source.offset_bytes and source.nbytes:
                 self._copy(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
-        for export, target in zip(plan.exports, targets, strict=True):
-            if type(target) is DeviceTensor and target.offset_bytes == 0 and export.buffer not in plan.inherited:
-                replay.borrow(export.buffer, target.buffer)
         dispatches = self._enqueue(replay)
         for export, target in zip(plan.exports, targets, strict=True):
-            if not target.nbytes:
-                continue
             if isinstance(target, np.ndarray):
-                transfers.download(replay.addresses[export.buffer], target)
-                downloads += 1
-            elif replay.memory(export.buffer) is not target.buffer or target.offset_bytes:
+                if target.nbytes:
+                    transfers.download(replay.addresses[export.buffer], target)
+                    downloads += 1
+            elif (replay.memory(export.buffer) is not target.buffer or target.offset_bytes) and target.nbytes:
                 self._copy(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
         if plan.checks_indices:
             transfers.download(replay.error_flag, self._flag)

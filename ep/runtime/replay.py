@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import struct
+import sys
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -45,7 +47,8 @@ class Replay:
         self.addresses: dict[Buffer, int] = {}
         """The OpenCL handle behind each buffer in the current run."""
         self._homes: dict[Buffer, DeviceBuffer] = dict(weights)
-        self._borrowed: list[Buffer] = []
+        self._borrowed: set[Buffer] = set()
+        self._last_homes: dict[Buffer, weakref.ref[DeviceBuffer]] = {}
         for buffer, memory in weights.items():
             self._point(buffer, memory.handle.int_ptr)
         self._numbers: Sequence[int] | None = None
@@ -66,14 +69,20 @@ class Replay:
             self._numbers = None
             self._resize(*sizes)
             self._numbers = numbers
-        if self._version != self._arena.version or self._borrowed:
+        return True
+
+    def place(self, borrowed: dict[Buffer, DeviceBuffer]) -> None:
+        """Give each buffer its memory for this run. The `borrowed` ones get the caller's, and need no slot."""
+        if self._version != self._arena.version or borrowed.keys() != self._borrowed:
+            self._version, self._borrowed = -1, set(borrowed)
             self._place_buffers()
+        for buffer, memory in borrowed.items():
+            self._house(buffer, memory)
         if self.parent:
             for buffer in self.plan.inherited:
                 if buffer in self.parent.addresses:
                     self._homes[buffer] = self.parent.memory(buffer)
                     self._point(buffer, self.parent.addresses[buffer])
-        return True
 
     def _resize(self, groups: Sequence[int], scalars: Sequence[Any], slots: Any, elements: Any, shapes: Any) -> None:
         if max(elements, default=0) > _MOST_ELEMENTS:
@@ -103,20 +112,26 @@ class Replay:
 
     def _place_buffers(self) -> None:
         for number, (buffers, nbytes) in enumerate(zip(self.plan.slots, self._needed_bytes, strict=True)):
+            if self._borrowed.issuperset(buffers):
+                self._slot_bytes[number] = sys.maxsize
+                continue
             memory = self._arena.slot((self.depth, number), nbytes)
             self._slot_bytes[number] = memory.nbytes
             for buffer in buffers:
-                self._house(buffer, memory)
+                if buffer not in self._borrowed:
+                    self._house(buffer, memory)
         for buffer in self.plan.zeroed:
             assert isinstance(buffer.size, int)
             self._house(buffer, self._arena.slot(buffer, buffer.size * buffer.dtype.itemsize, zeroed=True))
-        self._borrowed.clear()
         self._version = self._arena.version
 
     def _house(self, buffer: Buffer, memory: DeviceBuffer) -> None:
-        if self._homes.get(buffer) is not memory:
+        last = self._last_homes.get(buffer)
+        if last is None or last() is not memory:
+            self._last_homes.pop(buffer, None)
             self._point(buffer, memory.handle.int_ptr)
-            self._homes[buffer] = memory
+            self._last_homes[buffer] = weakref.ref(memory)
+        self._homes[buffer] = memory
 
     def _point(self, buffer: Buffer, address: int) -> None:
         value = driver.ffi.new("uintptr_t *", address)
@@ -126,11 +141,6 @@ class Replay:
 
     def memory(self, buffer: Buffer) -> DeviceBuffer:
         return self._homes[buffer]
-
-    def borrow(self, buffer: Buffer, memory: DeviceBuffer) -> None:
-        """Let this run use the caller's memory in place of a slot."""
-        self._borrowed.append(buffer)
-        self._house(buffer, memory)
 
     def give_back(self) -> None:
         for buffer in (*self._borrowed, *self.plan.inherited):

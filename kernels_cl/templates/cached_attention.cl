@@ -13,7 +13,7 @@ INLINE void extend_cache(PARAMS, int first) {
         const int head = row % {{ task.cache_heads }}, batch = row / {{ task.cache_heads }};
         const int token = position - cached_positions(ARGS, batch);
         {{ floats }} key = 0, value = 0;
-        if (token >= 0 && token < {{ size(task.tokens) }}) {
+        if (token >= 0 && token < {{ size(task.tokens) }} && is_sound(ARGS, batch)) {
             key = new_key(ARGS, batch, head, token, part);
             value = new_value(ARGS, batch, head, token, part);
         } else if (in_place) {

@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.cached_attention import (
     cached_attention_kernels,
     fits_head,
 )
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, call, const, from_index
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.partition import algebra
@@ -24,7 +24,7 @@ from onnxruntime_ep_opencl.partition.attention import (
 from onnxruntime_ep_opencl.partition.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ops.rotary import listed_positions, rotated_at
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Launch, Tensor
+from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Tensor
 
 _DEFAULTS = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
 """Of the attributes that are not implemented; the rest default to 0."""
@@ -40,20 +40,28 @@ def _heads(
     return [algebra.narrow(packed, 1, *span) for span in ((0, heads), (heads, shared), (heads + shared, shared))]
 
 
-def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index) -> tuple[Tensor, Tensor]:
-    """For each text: how many positions it has, and how many of them come from the past."""
+def _with_channels(past: Tensor, channels: int) -> Tensor:
+    """Builders declare the head size of a cache by a name. Aligned loads need it as a number in the address."""
+    if not isinstance(past, Input) or past.shape[3] == channels:
+        return past
+    shape = (*past.shape[:3], channels)
+    return Formula(shape, lambda *at: past[0, 0, 0, ix.flatten(at, shape)])
+
+
+def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index) -> list[Tensor]:
+    """For each text: how many positions it has, how many of them come from the past, and whether both are valid."""
     batch, _, tokens, _ = query.shape
     node.require(node.assume.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
     last = algebra.reshape(last_positions, [last_positions.size])
     length = Formula([batch], lambda b: node.checked(last[b], total, "seqlens_k exceeds the total length") + 1)
 
-    def cached(b: Index) -> Expr:
-        return node.checked(call("max", length[b] - from_index(tokens), 0), past + 1, "seqlens_k exceeds the past")
+    claimed = Formula([batch], lambda b: call("max", length[b] - from_index(tokens), 0))
+    cached = Formula([batch], lambda b: node.checked(claimed[b], past + 1, "seqlens_k exceeds the past"))
+    is_sound = Formula([batch], lambda b: equal(length[b] - 1, cast(last[b], INT64)) & equal(cached[b], claimed[b]))
+    return [length, cached, is_sound]
 
-    return length, Formula([batch], cached)
 
-
-@lowers("com.microsoft.GroupQueryAttention")
+@lowers("com.microsoft.GroupQueryAttention", in_place={1: 3, 2: 4})
 def group_query_attention(
     node: Node,
     query: Tensor,
@@ -96,12 +104,13 @@ def group_query_attention(
     )
     require_alike(node, past_key, key, (0, 1, 3), "the past and the present")
     require_alike(node, past_key, past_value, range(4), "past keys and values")
+    past_key, past_value = _with_channels(past_key, channels), _with_channels(past_value, channels)
     node.require(node.assume.equal(total_length.size, 1), "the total length is not one number")
     (total,) = node.sizes(total_length)
     fits = node.assume.at_least(total, tokens) and node.assume.at_least(total, 1)
     node.require(fits, "a total length of {} does not fit queries of {}", [total], query.shape)
     capacity = ix.as_size(ix.maximum(total, past_key.shape[2]))
-    length, cached = _lengths(node, last_positions, query, total, past_key.shape[2])
+    length, cached, is_sound = _lengths(node, last_positions, query, total, past_key.shape[2])
 
     if do_rotary:
         if cosines is None or sines is None:
@@ -136,6 +145,7 @@ def group_query_attention(
             values=Cache(elements(past_value), elements(value), buffers[2]),
             cached=elements(cached),
             length=elements(length),
+            is_sound=elements(is_sound),
             window=local_window_size,
             score=score,
             sink=sinks and elements(sinks),

@@ -71,8 +71,10 @@ class Job:
 
 
 def _applies(case: Case, peer: str) -> bool:
-    """PyTorch has no module for a published file, and a captured graph has one size."""
-    return not (case.is_published and (peer.startswith("torch") or peer == "webgpu:capture"))
+    """PyTorch has no module for a published or quantised file, and a captured graph has one size."""
+    if peer.startswith("torch"):
+        return not (case.is_published or case.quantisation)
+    return not (case.is_published and peer == "webgpu:capture")
 
 
 def _prepare_wave(arguments: argparse.Namespace, wave: list[tuple[Case, str]]) -> list[Job | dict[str, Any]]:

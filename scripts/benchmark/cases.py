@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from scripts.benchmark.quantised import FORMATS, quantise
+
 Feeds = dict[str, np.ndarray]
 GROUPS = {
     "main": ["resnet50-1", "resnet50-32", "mobilenet_v2-1", "minilm-1x128", "bert-8x128"],
     "carry-over": ["vit-3", "convnext-6", "efficientnet-12", "unet-2", "bert-5x384"],
     "kernels": ["product-4096", "vocoder-3x1", "vocoder-7x1", "vocoder-11x5"],
     "dynamic": [f"{name}-{size}" for size in ("1x16", "1x128", "32x256") for name in ("minilm", "minilm_dynamic")],
+    "quantised": [f"resnet50{form}-{batch}" for batch in (1, 32) for form in ("", *FORMATS)],
     "published": ["piper", "kokoro", "ocr_detector", "ocr_recogniser", "minilm_published", "minilm_int8"],
 }
 
@@ -54,6 +57,11 @@ class Case:
         return self.name in GROUPS["published"]
 
     @property
+    def quantisation(self) -> str:
+        """The ending that asks for a quantised form of an architecture, as in `resnet50_qdq-32`."""
+        return next((ending for ending in FORMATS if f"{ending}-" in self.name), "")
+
+    @property
     def recording(self) -> Path:
         return self.folder / f"{self.name}.pickle"
 
@@ -76,7 +84,11 @@ class Case:
         else:
             from scripts.benchmark import architectures
 
-            calls = [{name: tensor.numpy() for name, tensor in architectures.export(self.name, self.model).items()}]
+            inputs = architectures.export(self.name.replace(self.quantisation, ""), self.model)
+            calls = [{name: tensor.numpy() for name, tensor in inputs.items()}]
+            if self.quantisation:
+                quantise(self.model, self.model, self.quantisation, calls[0])
+                tolerance = 0.1  # one value that rounds the other way changes many after it
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def opencl(case: Case, feeds: Feeds, *variants: str) -> Prepared:
     return Prepared({"default": run}, f"{device.info.name} ({device.profile.name})", precision, facts)
 
 
-def webgpu(case: Case, feeds: Feeds, variant: str = "") -> Prepared:
+def webgpu_session(model: Path, variant: str = "") -> tuple[ort.InferenceSession, Any]:
     """The variant `capture` replays a captured graph, and `nchw` keeps the model's own layout."""
     import onnxruntime_ep_webgpu as plugin
 
@@ -84,15 +85,20 @@ def webgpu(case: Case, feeds: Feeds, variant: str = "") -> Prepared:
     options = ort.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_provider_for_devices(devices[:1], settings)
-    session = ort.InferenceSession(case.model, options)
+    session = ort.InferenceSession(model, options)
     session.disable_fallback()
+    return session, devices[0]
+
+
+def webgpu(case: Case, feeds: Feeds, variant: str = "") -> Prepared:
+    session, device = webgpu_session(case.model, variant)
     providers = [part.ep_name for part in session.get_provider_graph_assignment_info() for _ in part.get_nodes()]
-    placed = providers.count(plugin.get_ep_name())
+    placed = providers.count(device.ep_name)
     assert placed, "no node runs on the WebGPU provider"
-    run = _captured(session, devices[0], feeds, case.load().expected[0]) if variant == "capture" else None
+    run = _captured(session, device, feeds, case.load().expected[0]) if variant == "capture" else None
     return Prepared(
         {"default": run or _first_output(session)},
-        f"WebGPU, first adapter ({devices[0].device.vendor} {devices[0].device.type.name} discovered)",
+        f"WebGPU, first adapter ({device.device.vendor} {device.device.type.name} discovered)",
         facts=lambda: {"nodes_on_device": placed, "nodes": len(providers)},
     )
 

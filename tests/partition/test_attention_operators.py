@@ -1,4 +1,4 @@
-"""ONNX's node suite covers the standard operators' attributes; these tests add changing sizes and ORT's own operators."""
+"""ONNX's node suite covers the standard attributes; these tests add changing sizes and ORT's own operators."""
 
 import numpy as np
 import pytest
@@ -133,7 +133,7 @@ def test_a_float16_cache_is_written_by_the_same_launch():
 
 def test_a_cache_is_extended_in_place():
     model, feeds = cached_model(cached_inputs(1, [6, 3], 16))
-    session = device_session(model)
+    session = device_session(model, device_tensors=True)
     output, *presents = session.run(None, feeds)
     binding, caches = session.io_binding(), [opencl.to_device(feeds[name]) for name in ("in3", "in4")]
     for name, array in feeds.items():
@@ -147,6 +147,7 @@ def test_a_cache_is_extended_in_place():
     for cache, present in zip(caches, presents, strict=True):
         np.testing.assert_array_equal(opencl.to_host(cache)[0, :, :6], present[0, :, :6])
         np.testing.assert_array_equal(opencl.to_host(cache)[1, :, :3], present[1, :, :3])
+    np.testing.assert_array_equal(opencl.to_host(caches[0])[:, :, 6:], feeds["in3"][:, :, 6:])
 
 
 @pytest.mark.parametrize(("last", "total"), [(6, 6), (-2, 6), (8, 9)])
