@@ -44,16 +44,18 @@ def _divide(left: Any, right: Any) -> Any:
     return (left - np.fmod(left, right)) // right
 
 
-_BUILTINS = {"exp": np.exp, "log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sqrt": np.sqrt, "erf": math.erf}
-_BUILTINS |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh}
+_BUILTINS = {"log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sqrt": np.sqrt}
+_BUILTINS |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh}
 _BUILTINS |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 _BUILTINS |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 _BUILTINS |= {"sinpi": lambda x: np.sin(np.pi * np.float64(x)), "cospi": lambda x: np.cos(np.pi * np.float64(x))}
+_OWN_ON_CPU = {"exp": np.exp, "erf": math.erf, "tanh": np.tanh}  # CPU drivers' versions are several times slower
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "rint": np.rint, "trunc": np.trunc}
 
 FUNCTIONS: dict[str, Function] = {
     **{name: _builtin(name, on_host) for name, on_host in _BUILTINS.items()},
     **{name: _builtin(name, on_host, cost=1) for name, on_host in _ROUNDINGS.items()},
+    **{name: Function(host, {"f": name + "_{T}({0})"}, cost=12, helper=name) for name, host in _OWN_ON_CPU.items()},
     "add": _wrapping(np.add, "+"),
     "subtract": _wrapping(np.subtract, "-"),
     "multiply": _wrapping(np.multiply, "*"),

@@ -1,54 +1,78 @@
-// One work-item computes a block of {{ row_tiles }} by {{ panels }} tiles. It gathers a slice of the left operand once,
-// then runs a tile of {{ tile_rows }} rows by {{ vectors }} vectors, held in registers, over it.
-{% set block_rows, tile_columns = row_tiles * tile_rows, vectors * lanes %}
+{% set tile_columns = tile.vectors * lanes %}
 {% set floats, sums = "float%d" % lanes, sum_type ~ lanes %}
+{% set each_sum = "UNROLL for (int r = 0; r < %d; r++) UNROLL for (int v = 0; v < %d; v++)" % (tile.rows, tile.vectors) %}
+{% if segment %}
+INLINE global const float *find_segment(PARAMS, int batch, int row, int segment) {
+{{ find_segment | indent(4, true) }}
+}
+
+{% endif %}
+// One work-item computes a block of tiles, {{ block_depth }} k at a time. A tile is {{ tile.rows }} rows by {{ tile.vectors }} vectors, held in registers.
 KERNEL {
-    const int group = get_group_id(0);
-    const int first_row = group % {{ size(row_blocks) }} * {{ block_rows }};
-    const int first_panel = group / {{ size(row_blocks) }} % {{ size(column_blocks) }} * {{ panels }};
-    const int batch = group / {{ size(row_blocks) }} / {{ size(column_blocks) }};
-    const int rows = min({{ block_rows }}, {{ size(product.rows) }} - first_row);
-    const int columns = min({{ panels * tile_columns }}, {{ size(product.columns) }} - first_panel * {{ tile_columns }});
-    float gathered[{{ block_rows }}][{{ block_depth + 16 - block_depth % 16 }}] __attribute__((aligned(64)));
-    {{ sums }} totals[{{ block_rows }}][{{ panels * vectors }}];
+    const int rows = {{ size(product.rows) }}, columns = {{ size(product.columns) }}, depth = {{ size(product.depth) }};
+    const uint row_blocks = {{ size(row_blocks) }}, column_blocks = {{ size(column_blocks) }}, group = get_group_id(0);
+    const ulong row_block = group / column_blocks % row_blocks, column_block = group % column_blocks;
+    const int batch = group / column_blocks / row_blocks;
+    const int first_row = row_block * {{ size(row_tiles) }} / row_blocks * {{ tile.rows }};
+    const int end_row = (row_block + 1) * {{ size(row_tiles) }} / row_blocks * {{ tile.rows }};
+    const int first_panel = column_block * {{ size(panels) }} / column_blocks;
+    const int end_panel = (column_block + 1) * {{ size(panels) }} / column_blocks;
+    {{ sums }} totals[{{ block_vectors // tile.vectors }}][{{ block_rows }}][{{ tile.vectors }}];
 
     int first_k = 0;
     do {
-        const int depth = min({{ block_depth }}, {{ size(product.depth) }} - first_k);
-        for (int row = 0; row < (rows + {{ tile_rows - 1 }}) / {{ tile_rows }} * {{ tile_rows }}; row++)
-            for (int run = 0; run < depth / {{ left_width }}; run++)
-                ((float{{ left_width if left_width > 1 }} *)gathered[row])[run] =
-                    left(ARGS, batch, first_row + min(row, rows - 1), first_k / {{ left_width }} + run);
-
-        for (int panel = 0; panel * {{ tile_columns }} < columns; panel++) {
-{% if not reads_in_place %}
-            {{ floats }} packed[{{ block_depth }}][{{ vectors }}];
-            for (int k = 0; k < depth; k++)
-                for (int v = 0; v < {{ vectors }}; v++) packed[k][v] = right(ARGS, batch, first_panel + panel, v, first_k + k);
+        const int end_k = min(first_k + {{ block_depth }}, depth);
+{% if not segment %}
+        float gathered[{{ block_rows }}][{{ block_depth + 16 - block_depth % 16 }}] __attribute__((aligned(64)));
+        for (int row = first_row; row < end_row; row++)
+            for (int run = 0; run < (end_k - first_k) / {{ left_width }}; run++)
+                ((float{{ left_width if left_width > 1 }} *)gathered[row - first_row])[run] =
+                    left(ARGS, batch, min(row, rows - 1), first_k / {{ left_width }} + run);
 {% endif %}
-            for (int row = 0; row < rows; row += {{ tile_rows }}) {
-                {{ floats }} tile[{{ tile_rows }}][{{ vectors }}];
-                UNROLL for (int r = 0; r < {{ tile_rows }}; r++)
-                    UNROLL for (int v = 0; v < {{ vectors }}; v++) tile[r][v] = 0;
-                for (int k = 0; k < depth; k++) {
-                    {{ floats }} weights[{{ vectors }}];
-                    UNROLL for (int v = 0; v < {{ vectors }}; v++)
-                        weights[v] = {{ "right(ARGS, batch, first_panel + panel, v, first_k + k)" if reads_in_place else "packed[k][v]" }};
-                    UNROLL for (int r = 0; r < {{ tile_rows }}; r++)
-                        UNROLL for (int v = 0; v < {{ vectors }}; v++) tile[r][v] += gathered[row + r][k] * weights[v];
-                }
-                UNROLL for (int r = 0; r < {{ tile_rows }}; r++)
-                    UNROLL for (int v = 0; v < {{ vectors }}; v++) {
-                        {{ sums }} *total = &totals[row + r][panel * {{ vectors }} + v];
-                        *total = first_k ? *total + convert_{{ sums }}(tile[r][v]) : convert_{{ sums }}(tile[r][v]);
+        for (int panel = first_panel; panel < end_panel; panel++) {
+{% if not right_in_place %}
+            {{ floats }} packed[{{ block_depth }}][{{ tile.vectors }}];
+            for (int k = first_k; k < end_k; k++)
+                for (int v = 0; v < {{ tile.vectors }}; v++) packed[k - first_k][v] = right(ARGS, batch, panel, v, k);
+{% endif %}
+            for (int row = first_row; row < end_row; row += {{ tile.rows }}) {
+                {{ floats }} tile[{{ tile.rows }}][{{ tile.vectors }}];
+                {{ each_sum }} tile[r][v] = 0;
+                NO_UNROLL for (int start = first_k; start < end_k; start += {{ segment or block_depth }}) {
+{% if segment %}
+                    global const float *lines[{{ tile.rows }}];
+                    UNROLL for (int r = 0; r < {{ tile.rows }}; r++)
+                        lines[r] = find_segment(ARGS, batch, min(row + r, rows - 1), (uint)start / {{ segment }});
+{% endif %}
+                    NO_UNROLL for (int k = 0; k < {{ segment or "end_k - start" }}; k++) {
+                        {{ floats }} weights[{{ tile.vectors }}];
+                        UNROLL for (int v = 0; v < {{ tile.vectors }}; v++)
+                            weights[v] = {{ "right(ARGS, batch, panel, v, start + k)" if right_in_place else "packed[start - first_k + k][v]" }};
+                        {{ each_sum }}
+                            tile[r][v] += {{ "lines[r][k]" if segment else "gathered[row - first_row + r][k]" }} * weights[v];
                     }
+                }
+
+                // With one block of k, every tile passes through the same few cache lines.
+                {{ sums }} (*total)[{{ tile.vectors }}] = depth > {{ block_depth }} ? totals[panel - first_panel] + (row - first_row) : totals[0];
+                if (first_k == 0) {
+                    {{ each_sum }} total[r][v] = convert_{{ sums }}(tile[r][v]);
+                } else {
+                    {{ each_sum }} total[r][v] += convert_{{ sums }}(tile[r][v]);
+                }
+                if (end_k < depth) continue;
+                const int present = columns % {{ tile_columns }} ? min({{ tile_columns }}, columns - panel * {{ tile_columns }}) : {{ tile_columns }};
+                NO_UNROLL for (int r = 0; r < min({{ tile.rows }}, rows - row); r++) {
+{% if has_whole_store %}
+                    for (int v = 0; v < present / {{ lanes }}; v++)
+                        store_whole(ARGS, batch, row + r, panel * {{ tile.vectors }} + v, total[r][v]);
+{% endif %}
+                    for (int v = {{ "present / %d * %d" % (lanes, lanes // store_width) if has_whole_store else 0 }}; v < present / {{ store_width }}; v++)
+                        store(ARGS, batch, row + r, panel * {{ tile_columns // store_width }} + v,
+                              (({{ sum_type }}{{ store_width if store_width > 1 }} *)total[r])[v]);
+                }
             }
         }
         first_k += {{ block_depth }};
-    } while (first_k < {{ size(product.depth) }});
-
-    for (int row = 0; row < rows; row++)
-        for (int vector = 0; vector < columns / {{ store_width }}; vector++)
-            store(ARGS, batch, first_row + row, first_panel * {{ tile_columns // store_width }} + vector,
-                  (({{ sum_type }}{{ store_width if store_width > 1 }} *)totals[row])[vector]);
+    } while (first_k < depth);
 }

@@ -1,0 +1,33 @@
+import math
+
+import numpy as np
+import pytest
+from helpers import device_session, parse_model
+
+import onnxruntime_ep_opencl as opencl
+
+EXACT = {"e": np.exp, "f": np.vectorize(math.erf), "t": np.tanh}
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_the_cpu_versions_of_exp_erf_and_tanh_are_within_2_ulp(use_profile, width):
+    use_profile("cpu")
+    tensor = f"float[N,{width}]"
+    model = parse_model(
+        f"g ({tensor} x) => ({tensor} e, {tensor} f, {tensor} t) {{ e = Exp(x)  f = Erf(x)  t = Tanh(x) }}"
+    )
+    sizes = np.concatenate([np.linspace(0, 5, 2**16), np.linspace(5, 110, 2**14), np.geomspace(1e-37, 3e38, 2**12)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan, -np.nan] * 4]).astype(np.float32)
+    session = device_session(model)
+    for first, count in [(0, len(x)), (len(x) - 16, 16)]:  # a short input takes the scalar code
+        part = x[first : first + count].reshape(-1, width)
+        with opencl.trace() as counters:
+            results = session.run(list(EXACT), {"x": part})
+        assert counters.dispatches > 0
+        for result, exact in zip(results, EXACT.values(), strict=True):
+            with np.errstate(all="ignore"):
+                expected = exact(part.astype(np.float64))
+                rounded = expected.astype(np.float32)
+            finite = np.isfinite(rounded) & np.isfinite(part)
+            np.testing.assert_array_equal(result[~finite], rounded[~finite])
+            assert np.all(np.abs(result[finite] - expected[finite]) <= 2 * np.spacing(np.abs(rounded[finite])))
