@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, Buffer, Expr, Store, walk
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, Buffer, Expr, Store, computed_as, walk
 from onnxruntime_ep_opencl.kernels_cl.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 
@@ -191,7 +191,7 @@ class Emitter:
             case "result":
                 return self.scalar(expr.args[0], lane).split()[expr.attr]
             case "load":
-                code = self._load(expr.attr, expr.args[0], lane)
+                code = self._load(expr.attr, expr.args[0], lane, expr.dtype)
             case "index":
                 index = expr.args[0]
                 code = self.index(index, lane) if index.free else self._builder.scalar(index)
@@ -229,9 +229,11 @@ class Emitter:
         start = offset - self._lane
         return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", ix.is_multiple(start, self.width)
 
-    def _load(self, buffer: Buffer, offset: Index, lane: int) -> str:
+    def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
         if lane != _VECTOR:
             name, position = self._builder.buffer(buffer), self.index(offset, lane)
+            if dtype != computed_as(buffer.dtype):  # several elements as one word
+                return f"*(global const {c_type(dtype)} *)({name} + {position})"
             return f"vload_half({position}, {name})" if buffer.dtype == FLOAT16 else f"{name}[{position}]"
         address, aligned = self._vector_address(buffer, offset, written=False)
         if buffer.dtype == FLOAT16:
@@ -248,11 +250,11 @@ class Emitter:
         return result
 
     def _fold(self, loop: Expr, lane: int) -> str:
-        var, *carried = loop.attr
-        initial, steps = loop.args[: len(carried)], loop.args[len(carried) :]
+        carried, count = len(loop.attr) - 1, self.index(loop.args[-1], lane)
+        initial, steps = loop.args[:carried], loop.args[carried:-1]
         state = [self._variable(c_type(value.dtype), self.scalar(value, lane)) for value in initial]
         counter = f"t{next(self._numbers)}"
-        with self.block(f"for (int {counter} = 0; {counter} < {self.index(var.extent)}; {counter}++)", one_lane=True):
+        with self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=True):
             self._known |= dict(zip(loop.attr, [counter, *state], strict=True))
             updated = [self._variable(c_type(step.dtype), self.scalar(step, lane)) for step in steps]
             for name, value in zip(state, updated, strict=True):

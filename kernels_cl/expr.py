@@ -198,9 +198,9 @@ def fold(count: Index, initial: Sequence[Expr], step: Callable[..., Sequence[Exp
         for i in range(count):
             state = list(step(i, *state))
         return state
-    var = ix.Var(count)
+    var = ix.Var(2**31 - 1 if ix.free_in(count) else count)  # bounds are in terms of what the host knows
     carried = [named("", value.dtype) for value in initial]
-    loop = Expr("fold", BOOL, (*initial, *step(var, *carried)), (var, *carried))
+    loop = Expr("fold", BOOL, (*initial, *step(var, *carried), count), (var, *carried))
     return [Expr("result", value.dtype, (loop,), position) for position, value in enumerate(initial)]
 
 
@@ -224,14 +224,16 @@ def rebuilt(expr: Expr, args: list[Any]) -> Expr:
 
 
 class Rewriter:
-    """Replaces variables by indices, and each read by what `on_read(source, position)` gives for it."""
+    """Replaces variables by indices, loads by values, and each read by what `on_read(source, position)` gives for it."""
 
     def __init__(
-        self, values: Mapping[Any, Index], on_read: Callable[[Any, tuple[Index, ...]], Expr] | None = None
+        self, values: Mapping[Any, Any], on_read: Callable[[Any, tuple[Index, ...]], Expr] | None = None
     ) -> None:
         self._on_read = on_read
-        self._done: dict[Any, Any] = {var: value for var, value in values.items() if isinstance(var, ix.Atom)}
-        self._affected = frozenset([*self._done, READS] if on_read else self._done)
+        self._done: dict[Any, Any] = {var: value for var, value in values.items() if not isinstance(var, int)}
+        self._affected = frozenset("load" if isinstance(key, Expr) else key for key in self._done)
+        if on_read:
+            self._affected |= {READS}
 
     def _skips(self, node: Expr | ix.Poly) -> bool:
         return self._affected.isdisjoint(node.free)

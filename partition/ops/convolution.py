@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, call, cast, const
+from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, below, call, cast, const, guarded
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
+
+_MANY_TAPS = 1 << 20
 
 
 @lowers("Conv")
@@ -52,6 +56,13 @@ def convolve(
     shape = (x.shape[0], outputs, *window.output)
     if inputs == 1 and group > 1:
         return _depthwise(x, weights, window, shape, outputs // group, arithmetic == "exact")
+    if (
+        group == 1
+        and inputs == 3
+        and isinstance(weights, Constant)
+        and ix.typical(ix.product((x.shape[0], *window.output, *size))) > _MANY_TAPS
+    ):
+        x, weights, inputs = *_with_fourth_channel(x, weights), 4
     image, part, column, channel = variables((x.shape[0], group, outputs // group, inputs))
     place, tap = variables(window.output), variables(window.size)
     output_channel = part * (outputs // group) + column
@@ -66,6 +77,18 @@ def convolve(
         right=weights[(output_channel, channel, *tap)],
         arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
     )
+
+
+def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
+    """Patches of a large colour image are gathered much faster once each pixel is one vector."""
+
+    def pixel(image: Index, channel: Index, *place: Index) -> Expr:
+        return guarded(below(channel, 3), x[(image, channel, *place)], 0)
+
+    widths = [(0, int(axis == 1)) for axis in range(weights.rank)]
+    shape = [ix.typical(extent) for extent in algebra.replaced(weights.shape, 1, 4)]
+    padded = Map(algebra.replaced(x.shape, 1, 4), pixel, order=channel_last(x.rank), stored=True)
+    return padded, weights.transformed("fourth channel", shape, lambda array: np.pad(array, widths))
 
 
 def _depthwise(

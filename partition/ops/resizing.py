@@ -9,6 +9,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.expr import (
     FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     Expr,
@@ -29,9 +30,10 @@ from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor
 
+_TIE = 1e-6  # so near to a half, a coordinate is a tie that rounding has moved
 _ROUNDINGS = {
-    "round_prefer_floor": lambda x: where(x - call("floor", x) > 0.5, call("ceil", x), call("floor", x)),
-    "round_prefer_ceil": lambda x: where(x - call("floor", x) < 0.5, call("floor", x), call("ceil", x)),
+    "round_prefer_floor": lambda x: where(x - call("floor", x) > 0.5 + _TIE, call("ceil", x), call("floor", x)),
+    "round_prefer_ceil": lambda x: where(x - call("floor", x) < 0.5 - _TIE, call("floor", x), call("ceil", x)),
     "floor": partial(call, "floor"),
     "ceil": partial(call, "ceil"),
 }
@@ -55,6 +57,8 @@ class _Axis:
     scale: Expr
     region: tuple[Expr, Expr]
     transform: str
+    widest: np.dtype
+    """The CPU provider sums a symmetric coordinate in float64, which decides where it is nearly whole."""
 
     def source(self, place: Index) -> Expr:
         """Where an output lies in the input."""
@@ -71,7 +75,8 @@ class _Axis:
                 return where(is_single, 0, centred - 0.5)
             case "half_pixel_symmetric":
                 shortfall = 1 - quotient(_real(self.after), self.scale * _real(self.before))
-                return _real(self.before) * 0.5 * shortfall + centred - 0.5
+                offset, scale = (cast(part, self.widest) for part in (_real(self.before) * 0.5 * shortfall, self.scale))
+                return cast(offset + quotient(cast(at + 0.5, self.widest), scale) - 0.5, FLOAT32)
             case "tf_crop_and_resize":
                 start, end = self.region
                 return where(
@@ -212,13 +217,13 @@ def resize(
     if crops and roi is not None:
         node.require_shape(roi, [len(region)], "roi")
         region = [cast(value, FLOAT32) for value in node.values(roi)]
-    resized = []
+    resized, widest = [], FLOAT64 if node.profile.has_double else FLOAT32
     for number, (size, scale), start, end in zip(chosen, targets, region, region[len(chosen) :], strict=False):
         is_whole = node.assume.holds(equal(start, 0) & equal(end, 1))
         if not (is_whole and node.assume.holds(equal(scale, 1))):
             has_source = node.assume.at_least(x.shape[number], 1) or node.assume.equal(size, 0)
             node.require(has_source, f"axis {number} of {{}} is empty", x.shape)
-            resized.append(_Axis(number, x.shape[number], node.size(size), scale, (start, end), transform))
+            resized.append(_Axis(number, x.shape[number], node.size(size), scale, (start, end), transform, widest))
     for axis in reversed(resized):
         if mode == "nearest":
             x = _nearest(x, axis, nearest_mode)

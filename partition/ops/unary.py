@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from onnxruntime_ep_opencl.kernels_cl.expr import FALSE, Expr, call, cast, const, equal, where
 from onnxruntime_ep_opencl.partition.algebra import pointwise, scalar
 from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
@@ -58,8 +60,11 @@ def clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Tensor:
+    if x.dtype.kind == "f":  # an omitted limit is the last finite number
+        largest = float(np.finfo(node.declared_type(0) or x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     for function, limit, attribute in (("max", low, min), ("min", high, max)):
-        limit = limit if attribute is None else scalar(attribute, x.dtype)
+        limit = limit if limit or attribute is None else scalar(attribute, x.dtype)
         if limit is not None:
             x = pointwise(node, lambda value, bound, function=function: call(function, value, bound), x, limit)
     return x
