@@ -77,7 +77,7 @@ def cached_attention_kernels(task: CachedAttention, profile: Profile) -> list[Ke
     """A long prompt is attended to in tiles, by a second launch that reads the present."""
     can_tile = task.sink is None and task.channels <= WIDEST_HEAD
     many = ix.at_least(task.tokens, _FEW_TOKENS + 1) if can_tile else 0
-    tiled = [] if many == 0 else attention_kernels(_over_present(task), profile)[-1:]
+    tiled = [] if many == 0 else attention_kernels(_over_present(task), profile)
     return [_extending(task, profile, 1 - many), *(replace(kernel, groups=kernel.groups * many) for kernel in tiled)]
 
 
@@ -107,7 +107,7 @@ def _over_present(task: CachedAttention) -> Attention:
 
     return Attention(
         task.batch * task.heads,
-        task.tokens,
+        ix.as_size(ix.maximum(task.tokens, _FEW_TOKENS + 1)),  # so that no variant for few queries is built
         task.longest,
         task.channels,
         task.channels,

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, bit_field, call, cast, const, where
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, bit_field, bitcast, call, cast, const, where
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
@@ -19,6 +19,8 @@ Parameter = Callable[[Sequence[Index]], Expr]
 """A scale or zero point, as float32, for the element at a position."""
 _NARROW_TYPES = {"int4": (4, -8), "uint4": (4, 0), "int2": (2, -2), "uint2": (2, 0)}
 """The bits and the lowest value of the integers that share a byte."""
+_UNITS = np.float32(1.5 * 2**23)
+"""Near this float the last bit is worth 1, so the low bits of a sum with it are the rounded integer."""
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -76,7 +78,10 @@ def parameter(node: Node, values: Tensor | None, x: Tensor, axis: int | None = N
     return lambda at: const(0, FLOAT32) if is_zero else cast(given[place(at)], FLOAT32)
 
 
-def _less(value: Expr, zero: Expr) -> Expr:
+def _less(node: Node, integer: Expr, zero: Expr) -> Expr:
+    if node.profile.step == "tensor" and integer.dtype.itemsize <= 2:  # there, a conversion costs eight additions
+        return bitcast(cast(integer, INT32) + _UNITS.view(INT32), FLOAT32) - (zero + _UNITS)
+    value = cast(integer, FLOAT32)
     return value if zero.op == "const" and zero.attr == 0 else value - zero
 
 
@@ -85,7 +90,7 @@ def centred(node: Node, x: Tensor, zero_point: Tensor | None, axis: int | None =
     x, zero = readable(x), parameter(node, readable(zero_point), x, axis, block_size)
     if isinstance(x, Constant) and x.rank > 2 and x.shape[1] == 1:  # as a depthwise convolution reads its weights
         x = x.in_order([*range(1, x.rank), 0])
-    return Formula(x.shape, lambda *at: _less(cast(x[at], FLOAT32), zero(at)))
+    return Formula(x.shape, lambda *at: _less(node, x[at], zero(at)))
 
 
 def dequantised(
@@ -99,9 +104,11 @@ def dequantised(
 def saturated(value: Expr, zero: Expr, dtype: np.dtype) -> Expr:
     """Round ties to even, add the zero point, and clamp. NaN becomes the lowest integer, as on the CPU."""
     limits = np.iinfo(dtype)
-    rounded = call("rint", value) if zero.op == "const" and zero.attr == 0 else call("rint", value) + zero
-    above = where(rounded > limits.min, rounded, limits.min)
-    return cast(where(above < limits.max, above, limits.max), dtype)
+    lowest, highest = limits.min - zero, limits.max - zero
+    above = where(value > lowest, value, lowest)
+    # The clamp comes first, so that no product in `value` can be fused with the addition that rounds.
+    rounded = where(above < highest, above, highest) + _UNITS
+    return cast(bitcast(rounded + zero, INT32), dtype)
 
 
 def quantised(

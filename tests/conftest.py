@@ -1,7 +1,9 @@
 import os
+from dataclasses import replace
 
 import pytest
 
+from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition import plan
 from onnxruntime_ep_opencl.runtime import arena
@@ -22,6 +24,19 @@ def _require_a_device():
 @pytest.fixture
 def device():
     return open_device(Options.resolve().device)
+
+
+@pytest.fixture
+def use_profile(device, monkeypatch):
+    """Gives the device another profile. `tensor` is the real tensor cores where there are any, else their emulation."""
+
+    def use(name, **changes):
+        if name == "tensor":
+            name = "nvidia" if device.profile.inline_ptx else "tensor-emulated"
+        monkeypatch.setattr(device, "profile", replace(profile_for(device.info, name), **changes))
+        return device.profile
+
+    return use
 
 
 @pytest.fixture(autouse=True)

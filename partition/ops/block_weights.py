@@ -1,21 +1,49 @@
 """Operators on weights of 2, 4 or 8 bits with a scale for each block. The weights stay packed on the device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.block_product import TILE, BlockProduct, Tiled, block_product_kernels, tiled
+from onnxruntime_ep_opencl.kernels_cl.block_product import (
+    TILE,
+    BlockProduct,
+    BlockWeights,
+    Norm,
+    block_product_kernels,
+    tiled,
+)
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Store, bit_field, cast, const
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ops.transformer import plus
+from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed, plus
 from onnxruntime_ep_opencl.partition.quantisation import UINT8, dequantised, readable
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Anchor, Constant, Formula, Tensor, as_data
 
 _WORD = np.dtype(np.uint32)
+_HASHED_ELEMENTS = 64
+
+
+class _Contents:
+    """A key that is the same for weights with the same bytes, such as an embedding table that is tied to the output."""
+
+    def __init__(self, weight: Constant) -> None:
+        self.weight = weight
+        self._hash = hash(self.flat()[:: ix.typical(weight.size // _HASHED_ELEMENTS)].tobytes())
+
+    def flat(self) -> np.ndarray:
+        return np.ascontiguousarray(self.weight.fetch()).reshape(-1)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Contents):
+            return False
+        return self.weight.key == other.weight.key or np.array_equal(self.flat().view(UINT8), other.flat().view(UINT8))
 
 
 def _tiled_table(
@@ -27,16 +55,50 @@ def _tiled_table(
     bits: int = 0,
 ) -> Tensor:
     """`change` gives [column, length] of `dtype` from the weight with one row for each column."""
-
-    def make(array: np.ndarray) -> np.ndarray:
-        return tiled(change(np.ascontiguousarray(array).reshape(columns, -1)))
-
-    shape = (-(-columns // TILE), length, TILE)
-    return as_data(weight.transformed(("tiled", columns, length, dtype, bits), shape, make, dtype))
+    contents, shape = _Contents(weight), (-(-columns // TILE), length, TILE)
+    key = contents, columns, length, dtype, bits
+    return as_data(Constant(key, shape, dtype, lambda: tiled(change(contents.flat().reshape(columns, -1)))))
 
 
 def _unpacked(rows: np.ndarray, bits: int) -> np.ndarray:
     return (rows[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & (2**bits - 1)).reshape(len(rows), -1)
+
+
+def _can_tile(parts: Sequence[Tensor | None], bits: int, block_size: int) -> bool:
+    is_constant = all(isinstance(part, Constant | None) for part in parts)
+    return is_constant and bits in (2, 4, 8) and block_size >= 16 and block_size.bit_count() == 1
+
+
+def _tiled_tables(
+    node: Node, parts: Sequence[Any], columns: int, depth: int, bits: int, block_size: int
+) -> list[Tensor]:
+    """The words, scales and zero points, each by tile, word or block, and column within the tile."""
+    weights, scales, zero_points = parts
+    blocks = -(-depth // block_size)
+    words = blocks * block_size * bits // 32
+    fits = depth > 0 and columns > 0 and weights.size == columns * words * 4 and scales.size == columns * blocks
+    misfit = f"weights of {{}} and scales of {{}} do not fit K={depth} and N={columns}"
+    node.require(fits, misfit, weights.shape, scales.shape)
+    packed = _tiled_table(weights, columns, words, _WORD, lambda rows: rows.view(_WORD))
+    factors = _tiled_table(scales, columns, blocks, scales.stored_type, lambda rows: rows)
+    if zero_points is None:
+        return [packed, factors, Formula(factors.shape, lambda *_: const(2 ** (bits - 1), FLOAT32))]
+    is_packed = zero_points.dtype == UINT8
+    fits = zero_points.size == columns * (-(-blocks * bits // 8) if is_packed else blocks)
+    node.require(fits, "zero points of {} do not fit scales of {}", zero_points.shape, scales.shape)
+    unpack = (lambda rows: _unpacked(rows, bits)[:, :blocks]) if is_packed else (lambda rows: rows)
+    return [packed, factors, _tiled_table(zero_points, columns, blocks, zero_points.stored_type, unpack, bits)]
+
+
+def _readers(tables: Sequence[Tensor], read: Callable[..., Expr], bits: int, block_size: int) -> BlockWeights:
+    words, scales, zeros = tables
+    return BlockWeights(
+        bits,
+        block_size,
+        words=lambda *at: read(words, at),
+        scales=lambda *at: read(scales, at),
+        zeros=lambda *at: cast(read(zeros, at), FLOAT32),
+    )
 
 
 @lowers("com.microsoft.MatMulNBits")
@@ -56,48 +118,29 @@ def matmul_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    if not (
-        isinstance(weights, Constant) and isinstance(scales, Constant) and isinstance(zero_points, Constant | None)
-    ):
-        raise Unsupported("the weights, scales and zero points must be constants")
-    if group_indices or weight_prepacked or bits not in (2, 4, 8) or block_size < 16 or block_size.bit_count() != 1:
-        raise Unsupported("only weights of 2, 4 or 8 bits in plain blocks of 16, 32, 64, ... are implemented")
-    blocks = -(-K // block_size)
-    words = blocks * block_size * bits // 32
-    fits = K > 0 and N > 0 and weights.size == N * words * 4 and scales.size == N * blocks
-    node.require(fits, f"weights of {{}} and scales of {{}} do not fit K={K} and N={N}", weights.shape, scales.shape)
+    parts = weights, scales, zero_points
+    if group_indices or weight_prepacked or not _can_tile(parts, bits, block_size):
+        raise Unsupported("only constant weights of 2, 4 or 8 bits in plain blocks of 16, 32, 64, ... are implemented")
+    tables = _tiled_tables(node, parts, N, K, bits, block_size)
     node.require(x.rank > 0 and node.assume.equal(x.shape[-1], K), f"an input of {{}} does not fit K={K}", x.shape)
-    packed = _tiled_table(weights, N, words, _WORD, lambda rows: rows.view(_WORD))
-    factors = _tiled_table(scales, N, blocks, scales.stored_type, lambda rows: rows)
-    zeros: Tensor = Formula(factors.shape, lambda *_: const(2 ** (bits - 1), FLOAT32))
-    if zero_points is not None:
-        is_packed = zero_points.dtype == UINT8
-        fits = zero_points.size == N * (-(-blocks * bits // 8) if is_packed else blocks)
-        node.require(fits, "zero points of {} do not fit scales of {}", zero_points.shape, scales.shape)
-        unpack = (lambda rows: _unpacked(rows, bits)[:, :blocks]) if is_packed else (lambda rows: rows)
-        zeros = _tiled_table(zero_points, N, blocks, zero_points.stored_type, unpack, bits)
-    outer = x.shape[:-1]
+    normed = x if isinstance(x, RootMeanSquareNormed) else None
+    outer, left = x.shape[:-1], normed.x if normed else x
 
     def generate(read: Callable[..., Expr], stores: Callable[[Sequence[Index], Expr], list[Store]]) -> list[Kernel]:
-        def floats(table: Tensor) -> Tiled:
-            return lambda *at: cast(read(table, at), FLOAT32)
-
         product = BlockProduct(
             ix.product(outer),
             N,
             K,
-            bits,
-            block_size,
-            left=lambda row, k: read(x, (*ix.unflatten(row, outer), k)),
-            words=lambda *at: read(packed, at),
-            scales=floats(factors),
-            zeros=floats(zeros),
+            left=lambda row, k: read(left, (*ix.unflatten(row, outer), k)),
+            norm=normed and Norm(lambda k: read(normed.gain, [k]), normed.epsilon),
+            weights=_readers(tables, read, bits, block_size),
             stores=lambda row, column, value: stores((*ix.unflatten(row, outer), column), value),
             arithmetic=node.precision,  # type: ignore[arg-type]
         )
         return block_product_kernels(product, node.profile)
 
-    return plus(node, Anchor((*outer, N), FLOAT32, [x, packed, factors, zeros], generate), bias)
+    operands = [left, *tables, *([normed.gain] if normed else [])]
+    return plus(node, Anchor((*outer, N), FLOAT32, operands, generate), bias)
 
 
 def _fields(packed: Tensor, bits: int, length: Index) -> Tensor:
@@ -124,6 +167,13 @@ def gather_blocks(
 ) -> Tensor:
     if bits not in (2, 4, 8) or block_size <= 0 or scales.dtype != FLOAT32:
         raise Unsupported("only weights of 2, 4 or 8 bits with float scales are implemented")
+    parts = table, scales, zero_points
+    if table.dtype == UINT8 and table.rank == 2 and quantize_axis in (1, -1) and _can_tile(parts, bits, block_size):
+        rows, width = ix.typical(table.shape[0]), ix.typical(table.shape[1]) * 8 // bits
+        if width % block_size == 0:  # laid out as for MatMulNBits, with which it may be shared
+            tables = _tiled_tables(node, parts, rows, width, bits, block_size)
+            weights = _readers(tables, Tensor.__getitem__, bits, block_size)
+            return node.lower_as("Gather", Formula((rows, width), weights.at), indices, axis=gather_axis)
     if table.dtype != UINT8:
         table = readable(table)
     else:

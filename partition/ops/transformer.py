@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, call, cast, equal, to_index
+from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, call, cast, equal, to_index
+from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ops.reductions import mean
@@ -18,14 +19,30 @@ def plus(node: Node, x: Tensor, addend: Tensor | None) -> Tensor:
     return algebra.pointwise(node, lambda a, b: a + b, x, algebra.aligned(node, addend, x.shape))
 
 
+class RootMeanSquareNormed(Map):
+    """Remembers its parts, so that a product which reads whole rows anyway can do the normalising."""
+
+    x: Tensor
+    gain: Tensor
+    epsilon: float
+
+
 @lowers("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(
     node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
-    power = mean(x, range(node.axis(axis, x.rank), x.rank), lambda value: value * value)
+    axes = range(node.axis(axis, x.rank), x.rank)
+    power = mean(x, axes, lambda value: value * value)
     inverse = Map(power.shape, lambda *at: 1 / call("sqrt", power[at] + epsilon))
     gain = algebra.aligned(node, scale, x.shape)
-    result = Map(x.shape, lambda *at: cast(x[at] * inverse[at], gain.dtype) * algebra.broadcast_read(gain, at))
+
+    def element(*at: Index) -> Expr:
+        return cast(x[at] * inverse[at], gain.dtype) * algebra.broadcast_read(gain, at)
+
+    if len(axes) > 1 or gain.rank != 1 or x.dtype != gain.dtype:
+        return [Map(x.shape, element), inverse]
+    result = RootMeanSquareNormed(x.shape, element)
+    result.x, result.gain, result.epsilon = x, gain, epsilon
     return [result, inverse]
 
 

@@ -96,6 +96,7 @@ def cached_model(inputs, *more, **attributes):
     return node_model("com.microsoft.GroupQueryAttention", *inputs, *more, **settings, **attributes)
 
 
+@pytest.mark.parametrize("profile", [None, pytest.param("tensor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("packed", "channels", "more", "attributes"),
     [
@@ -105,7 +106,8 @@ def cached_model(inputs, *more, **attributes):
         (False, 32, angles(400, 8), {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 9}),
     ],
 )
-def test_group_query_attention_compiles_once_for_prompts_and_tokens(packed, channels, more, attributes):
+def test_group_query_attention_compiles_once(packed, channels, more, attributes, profile, use_profile):
+    use_profile(profile)
     steps = [(5, [5, 5], 0), (1, [6, 6], 5), (1, [300, 7], 320), (70, [70], 0), (66, [75], 9), (3, [9], 6)]
     calls = [
         cached_model(cached_inputs(*step, packed=packed, channels=channels), *more, **attributes) for step in steps
@@ -121,7 +123,9 @@ def test_group_query_attention_compiles_once_for_prompts_and_tokens(packed, chan
 
 
 @pytest.mark.oclgrind
-def test_group_query_attention_with_positions_a_bias_and_sinks():
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_group_query_attention_with_positions_a_bias_and_sinks(profile, use_profile):
+    use_profile(profile)
     more = *angles(12, 8), np.int64([[3], [11]]), random_array(2, 1, 1, 6), Weight(random_array(4))
     assert_matches_cpu(*cached_model(cached_inputs(1, [6, 4], 5), *more, do_rotary=1))
 
@@ -131,10 +135,7 @@ def test_a_float16_cache_is_written_by_the_same_launch():
     assert counters.dispatches == 2  # the second rounds the output
 
 
-def test_a_cache_is_extended_in_place():
-    model, feeds = cached_model(cached_inputs(1, [6, 3], 16))
-    session = device_session(model, device_tensors=True)
-    output, *presents = session.run(None, feeds)
+def bound_in_place(session, feeds):
     binding, caches = session.io_binding(), [opencl.to_device(feeds[name]) for name in ("in3", "in4")]
     for name, array in feeds.items():
         binding.bind_cpu_input(name, np.asarray(array))
@@ -142,6 +143,14 @@ def test_a_cache_is_extended_in_place():
     for number, cache in enumerate(caches):
         binding.bind_ortvalue_input(f"in{3 + number}", cache)
         binding.bind_ortvalue_output(f"out{1 + number}", cache)
+    return binding, caches
+
+
+def test_a_cache_is_extended_in_place():
+    model, feeds = cached_model(cached_inputs(1, [6, 3], 16))
+    session = device_session(model, device_tensors=True)
+    output, *presents = session.run(None, feeds)
+    binding, caches = bound_in_place(session, feeds)
     session.run_with_iobinding(binding)
     np.testing.assert_array_equal(binding.get_outputs()[0].numpy(), output)
     for cache, present in zip(caches, presents, strict=True):
@@ -150,10 +159,12 @@ def test_a_cache_is_extended_in_place():
     np.testing.assert_array_equal(opencl.to_host(caches[0])[:, :, 6:], feeds["in3"][:, :, 6:])
 
 
-@pytest.mark.parametrize(("last", "total"), [(6, 6), (-2, 6), (8, 9)])
+@pytest.mark.parametrize(("last", "total"), [(6, 6), (-2, 6), (9, 9)])
 def test_lengths_that_do_not_fit_the_cache_are_an_error(last, total):
-    model, feeds = cached_model(cached_inputs(1, [6], 5))
-    session = device_session(model)
-    with pytest.raises((Fail, InvalidArgument), match="seqlens_k"):
-        session.run(None, feeds | {"in5": I32([last]), "in6": np.array(total, I32)})
+    model, feeds = cached_model(cached_inputs(1, [6], 9))
+    session = device_session(model, device_tensors=True)
+    binding, caches = bound_in_place(session, feeds | {"in5": I32([last]), "in6": np.array(total, I32)})
+    with pytest.raises(RuntimeError, match="seqlens_k"):
+        session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(opencl.to_host(caches[0]), feeds["in3"])
     assert np.isfinite(session.run(None, feeds)[0]).all()

@@ -51,7 +51,9 @@ def test_products_of_one_row_and_of_many(form):
 
 
 @pytest.mark.oclgrind
-def test_float16():
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_float16(profile, use_profile):
+    use_profile(profile)
     feeds = {"in0": random_array(1, 2, 96, dtype=np.float16)}
     assert_matches_cpu(product_model(96, 24, dtype=np.float16, zeros="packed"), feeds, rtol=4e-3, atol=4e-3)
 

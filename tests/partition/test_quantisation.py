@@ -68,7 +68,9 @@ def test_four_bit_weights_stay_packed(dtype):
 
 
 @pytest.mark.oclgrind
-def test_dynamic_quantisation_takes_two_launches_for_any_size():
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_dynamic_quantisation_takes_two_launches_for_any_size(profile, use_profile):
+    use_profile(profile)
     model, _ = node_model("DynamicQuantizeLinear", random_array(1, 1), outputs=3, dynamic=True)
     arrays = [random_array(3, 5), abs(random_array(7, 9)), np.zeros((2, 2), F32), -abs(random_array(130, 70))]
     counters = assert_matches_cpu(model, [{"in0": array} for array in arrays], rtol=0, atol=0)
@@ -138,8 +140,10 @@ def test_a_qdq_group_is_one_launch_and_layers_share_kernels(tmp_path):
     assert counters.dispatches == 8 and counters.compilations <= 3
 
 
-def test_a_qdq_product_sums_integers():
+@pytest.mark.parametrize("profile", [None, "tensor"])
+def test_a_qdq_product_sums_integers(profile, use_profile):
     """In float32, the first half of this sum would swallow the small terms."""
+    use_profile(profile)
     graph = """g (uint8[2,4096] q) => (float[2,16] y) {
         x = DequantizeLinear(q, scale)  real = DequantizeLinear(w, scale)  y = Gemm<transB=1>(x, real) }"""
     w = np.tile(np.repeat(I8([127, 1, -127, 0]), 1024), (16, 1))
