@@ -8,13 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 NOTHING: frozenset[Any] = frozenset()
 _serials = itertools.count()
+_typicals: MutableMapping[Atom, int] = weakref.WeakKeyDictionary()
 
 
 class Poly:
@@ -133,10 +134,11 @@ class Value(Atom):
 class Op(Atom):
     """div and mod (rounding down), min, max; `size` is its left operand, promised not to be negative."""
 
-    __slots__ = ("kind", "left", "right")
+    __slots__ = ("kind", "least", "left", "right")
 
     def __init__(self, kind: str, left: Index, right: Index) -> None:
         self.kind, self.left, self.right = kind, left, right
+        self.least: float | None = None
         free = free_in(left) | free_in(right)
         super().__init__(free, *(_op_bounds(kind, left, right) if free else (None, None)))
 
@@ -260,14 +262,13 @@ def _least_atom(atom: Atom) -> float:
         return -math.inf if atom.signed else 0
     if not isinstance(atom, Op):
         return 0 if isinstance(atom, Value) and atom.extent is not None else -math.inf
-    left = _least(atom.left)
-    if atom.kind == "div":
-        if left == -math.inf:
-            return left
-        return left // atom.right if isinstance(atom.right, int) else min(left, 0)
-    if atom.kind == "min":
-        return min(left, _least(atom.right))
-    return 0 if atom.kind == "mod" else max(left, _least(atom.right))
+    if atom.least is None:
+        left, right = _least(atom.left), _least(atom.right)
+        if atom.kind == "div":
+            atom.least = left // right if isinstance(atom.right, int) and left > -math.inf else min(left, 0)
+        else:
+            atom.least = 0 if atom.kind == "mod" else min(left, right) if atom.kind == "min" else max(left, right)
+    return atom.least
 
 
 def never_negative(index: Index) -> bool:
@@ -289,11 +290,6 @@ def maximum(left: Index, right: Index) -> Index:
     if never_negative(left - right):
         return left
     return right if never_negative(right - left) else operation("max", left, right)
-
-
-def opaque(number: int) -> Index:
-    """A number, not negative, that kernels take as an argument: those that differ only in it are built once."""
-    return operation("max", number, 0)
 
 
 def at_least(left: Index, right: Index) -> Index:
@@ -417,22 +413,21 @@ def rebuilt(atom: Op, left: Index, right: Index) -> Index:
     return left
 
 
-def evaluate(index: Index, leaf: Callable[[Atom], int]) -> int:
-    """The value of `index`, given those of its symbols, variables and values."""
+def evaluate(index: Index, leaf: Callable[[Atom], int], known: MutableMapping[Atom, Any] | None = None) -> int:
+    """The value of `index`, given those of its symbols, variables and values. `known` remembers those of operations."""
+    values = {} if known is None else known
 
-    def value(atom: Atom) -> Index:
-        if isinstance(atom, Op):
-            return rebuilt(atom, evaluate(atom.left, leaf), evaluate(atom.right, leaf))
-        return leaf(atom)
+    def value(atom: Atom) -> int:
+        if isinstance(atom, Op) and atom not in values:
+            values[atom] = rebuilt(atom, evaluate(atom.left, leaf, values), evaluate(atom.right, leaf, values))
+        return values[atom] if isinstance(atom, Op) else leaf(atom)
 
-    result = map_atoms(index, value) if isinstance(index, Poly) else index
-    assert isinstance(result, int)
-    return result
+    return sum(count * math.prod(map(value, key)) for key, count in terms_of(index).items())
 
 
 def typical(index: Index) -> int:
     """A size to plan for. It ignores the first run, so that a plan does not depend on which input came first."""
-    return max(evaluate(index, lambda atom: atom.typical if isinstance(atom, Symbol) else 256), 1)
+    return max(evaluate(index, lambda atom: atom.typical if isinstance(atom, Symbol) else 256, _typicals), 1)
 
 
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:

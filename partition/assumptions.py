@@ -12,6 +12,7 @@ class Assumptions:
 
     def __init__(self, values: Mapping[ix.Symbol, int]) -> None:
         self.values = dict(values)
+        self._peeked: dict[ix.Atom, int] = {}
         self.guards: dict[tuple[Index, str], None] = {}
         """An index, and how it must compare with 0."""
 
@@ -22,7 +23,7 @@ class Assumptions:
 
     def peek(self, index: Index) -> int:
         """The value in this run, for a message or an estimate. Nothing is recorded."""
-        return ix.evaluate(index, self._leaf)
+        return ix.evaluate(index, self._leaf, self._peeked)
 
     def _leaf(self, atom: ix.Atom) -> int:
         if isinstance(atom, ix.Value):

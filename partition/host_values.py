@@ -90,6 +90,11 @@ def known(shape: Sequence[Index], dtype: np.dtype, elements: Sequence[Expr]) -> 
     return Known(shape, dtype, elements)
 
 
+def opaque(number: int) -> Index:
+    """A number, not negative, that kernels take as an argument: those that differ only in it are built once."""
+    return ix.operation("max", number, 0)
+
+
 def known_sizes(sizes: Sequence[Index]) -> Tensor:
     return known([len(sizes)], INT64, [from_index(size) for size in sizes])
 

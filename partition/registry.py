@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, cast, checked, to
 from onnxruntime_ep_opencl.kernels_cl.expr import from_index as index_expr
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.host_values import host_index, opaque
 from onnxruntime_ep_opencl.partition.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -174,4 +174,4 @@ class Node:
     def next_draw(self) -> Index:
         """For random operators: a number that is new for each call and in each run of the session."""
         self._lowering.draws += 1
-        return self._lowering.run_number() + ix.opaque(self._lowering.draws << 40)
+        return self._lowering.run_number() + opaque(self._lowering.draws << 40)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, from_index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.partition.host_values import host_index, opaque
 from onnxruntime_ep_opencl.partition.registry import Inline, Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Map, Tensor
 
@@ -58,7 +57,7 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
             carried = [_carried(tensor) for tensor in outputs[1 : 1 + len(initial)]]
             return turn(node, outputs[0], carried, [*history, outputs[1 + len(initial) :]])
 
-        counter = Known((), INT64, [from_index(ix.opaque(number))])
+        counter = Known((), INT64, [from_index(opaque(number))])
         return Inline(
             body, [counter, algebra.full(going.shape, 1, BOOL), *state], then, [t for row in history for t in row]
         )
@@ -99,7 +98,7 @@ def scan(
 
     def slice_of(number: int, turn: int) -> Tensor:
         x, axis = sequences[number], axes[number]
-        place = ix.opaque(turns - 1 - turn if scan_input_directions and scan_input_directions[number] else turn)
+        place = opaque(turns - 1 - turn if scan_input_directions and scan_input_directions[number] else turn)
         return Map((*x.shape[:axis], *x.shape[axis + 1 :]), lambda *at: x[(*at[:axis], place, *at[axis:])])
 
     def output(node: Node, number: int, history: Sequence[Sequence[Tensor]]) -> Tensor:

@@ -1,20 +1,24 @@
 """Convolution: a product whose left operand is gathered on the fly, or a window if each channel stands alone."""
 
+import functools
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, below, call, cast, const, guarded
+from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, below, call, cast, const, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
 
-_MANY_TAPS = 1 << 20
+_MANY_TAPS, _MANY_TAPS_ON_CPU = 1 << 20, 1 << 14
+_FEW_CHANNELS = 8
 
 
 @lowers("Conv")
@@ -56,12 +60,11 @@ def convolve(
     shape = (x.shape[0], outputs, *window.output)
     if inputs == 1 and group > 1:
         return _depthwise(x, weights, window, shape, outputs // group, arithmetic == "exact")
-    if (
-        group == 1
-        and inputs == 3
-        and isinstance(weights, Constant)
-        and ix.typical(ix.product((x.shape[0], *window.output, *size))) > _MANY_TAPS
-    ):
+    taps = ix.typical(ix.product((x.shape[0], *window.output, *size)))
+    if node.profile.is_cpu:
+        if group == 1 and inputs < _FEW_CHANNELS and ix.typical(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
+            x, window = _with_margins(x, window)
+    elif group == 1 and inputs == 3 and isinstance(weights, Constant) and taps > _MANY_TAPS:
         x, weights, inputs = *_with_fourth_channel(x, weights), 4
     image, part, column, channel = variables((x.shape[0], group, outputs // group, inputs))
     place, tap = variables(window.output), variables(window.size)
@@ -77,6 +80,20 @@ def convolve(
         right=weights[(output_channel, channel, *tap)],
         arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
     )
+
+
+def _with_margins(x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """In a padded, channel-last copy, each line of a patch lies in one piece, and a CPU reads it in place."""
+    sizes = zip(window.output, window.strides, window.size, window.dilations, strict=True)
+    reach = tuple(ix.as_size(ix.maximum((n - 1) * step + (taps - 1) * gap + 1, 0)) for n, step, taps, gap in sizes)
+
+    def pixel(image: Index, channel: Index, *place: Index) -> Expr:
+        source = [at - margin for at, margin in zip(place, window.before, strict=True)]
+        inside = functools.reduce(operator.and_, map(within, source, window.input))
+        return guarded(inside, x[(image, channel, *source)], 0)
+
+    padded = Map((*x.shape[:2], *reach), pixel, order=channel_last(x.rank), stored=True)
+    return padded, replace(window, before=[0] * len(reach), input=reach, is_padded=True)
 
 
 def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:

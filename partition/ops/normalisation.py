@@ -16,7 +16,7 @@ def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     first = node.axis((1 if node.opset < 13 else -1) if axis is None else axis, x.rank)
     axes = range(first, x.rank) if node.opset < 13 else [first]
     if node.op_type == "Softmax":
-        return algebra.softmax(x, axes)
+        return algebra.softmax(x, axes, may_split=not node.profile.is_cpu)
     largest = algebra.reduce(x, axes, "max")
     total = algebra.reduce_terms(x.shape, axes, "add", lambda *at: call("exp", x[at] - largest[at]))
     logarithm = Map(total.shape, lambda *at: call("log", total[at]))

@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.host_values import opaque
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
 from onnxruntime_ep_opencl.partition.ops.scans import running
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
@@ -38,7 +39,7 @@ def _drawn(node: Node, shape: Sequence[Index], seed: float | None, value: Callab
     """Each element is `value` of two independent numbers in [0, 1)."""
     key = secrets.randbits(62) if seed is None else int(np.float32(seed).view(np.uint32))
     # As an argument of the kernel, a new seed costs no compilation.
-    stream = from_index(ix.opaque(key), _UINT64) + _mixed(from_index(node.next_draw(), _UINT64))
+    stream = from_index(opaque(key), _UINT64) + _mixed(from_index(node.next_draw(), _UINT64))
 
     def element(*at: Index) -> Expr:
         bits = _mixed(_mixed(stream) + from_index(ix.flatten(at, shape), _UINT64) * _GOLDEN_RATIO)
