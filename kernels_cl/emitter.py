@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -171,6 +171,13 @@ class Emitter:
         if expr.op == "cast":
             return expr.dtype == FLOAT32 and expr.args[0].dtype != BOOL and self._is_vector(expr.args[0])
         return expr.op == "name" or (expr.op == "where" and expr.dtype == FLOAT32)
+
+    def needs_no_single_lanes(self, values: Sequence[Expr], stores: Sequence[Store] = ()) -> bool:
+        """Whether every step is one vector instruction, so that the code is no longer than for a scalar."""
+        nodes = walk(*values, *(store.value for store in stores))
+        return all(self._is_vector(node) for node in nodes if self.varies(node)) and all(
+            self._is_dense(store.offset) and store.value.dtype != BOOL and store.condition is None for store in stores
+        )
 
     def _is_dense(self, offset: Index) -> bool:
         return self._lane is not None and self.varies(offset) and not self.varies(offset - self._lane)

@@ -72,10 +72,24 @@ def _is_vectorisable(rows: Rows) -> bool:
     return True
 
 
+def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
+    """Whether a CPU can take each row as whole vectors, followed by single elements."""
+    length, lane = ix.product(rows.inner), lane_of(profile.lanes)
+    if not profile.is_cpu or rows.interleaved or ix.always_below(length, profile.lanes) or not _is_vectorisable(rows):
+        return False
+    inner = ix.unflatten(ix.Var(length // profile.lanes) * profile.lanes + lane, rows.inner)
+    position, results = (*map(ix.Var, rows.outer), *inner), [named("", FLOAT32) for _ in rows.reductions]
+    terms = [term(position, results[:number]) for number, (_, term) in enumerate(rows.reductions)]
+    return Emitter(KernelBuilder(profile), lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
+
+
 def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     width = vector_width(_last(rows.outer if rows.interleaved else rows.inner), profile)
     if width > 1 and ((rows.interleaved and not profile.is_cpu) or not _is_vectorisable(rows)):
         width = 1
+    has_rest = width == 1 and _can_leave_a_rest(rows, profile)
+    if has_rest:
+        width = profile.lanes
     row_width, element_width = (width, 1) if rows.interleaved else (1, width)
     count, vectors = ix.product(rows.outer) // row_width, ix.product(rows.inner) // element_width
     team = _team_size(rows, vectors, profile)
@@ -92,7 +106,8 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     shares = [turn * team + member for turn in range(ix.typical(ix.ceil_div(vectors, team)) if cached else 0)]
     cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
 
-    def own_elements() -> Iterator[tuple[Position, Expr]]:
+    def own_elements() -> Iterator[tuple[Position, Expr | None]]:
+        """Each position with whether it exists; None for a single element among vectors."""
         if vectors == 0:
             return
         if cached:
@@ -101,6 +116,10 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         start = emitter.index(member)
         with emitter.block(f"for (int vector = {start}; vector < {builder.size(vectors)}; vector += {team})"):
             yield position_of(ix.Var(vectors, "vector")), TRUE
+        if has_rest:
+            length = ix.product(rows.inner)
+            with emitter.block(f"for (int at = {builder.size(vectors * width)}; at < {builder.size(length)}; at++)"):
+                yield (*outer, *ix.unflatten(ix.Var(length, "at"), rows.inner)), None
 
     results: list[Expr] = []
     stages = []
@@ -109,7 +128,8 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         partial, neutral = named(f"partial{number}", dtype, lane), identity(combine, dtype)
         emitter.line(f"{c_type(dtype, width)} {partial.attr} = {emitter.value(neutral)};")
         for position, present in own_elements():
-            emitter.update(partial, combine, where(present, term(position, results), neutral))
+            counted = below(lane, 1) if present is None else present
+            emitter.update(partial, combine, where(counted, term(position, results), neutral))
         left, right = named("left", dtype), named("right", dtype)
         builder.load_hook(f"combine{number}", [], call(combine, left, right), values=[left, right])
         stages.append({"code": emitter.take(), "type": c_type(dtype), "result_type": c_type(dtype, row_width)})
@@ -117,7 +137,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
 
     if rows.element_stores([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results):
         for position, present in own_elements():
-            with nullcontext() if present is TRUE else emitter.block(f"if ({emitter.scalar(present)})"):
+            with nullcontext() if present is None or present is TRUE else emitter.block(f"if ({emitter.scalar(present)})"):
                 for store in rows.element_stores(position, results):
                     emitter.store(store)
     with emitter.block(f"if ({emitter.index(member)} == 0)"):

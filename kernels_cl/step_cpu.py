@@ -5,9 +5,10 @@ import math
 from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Contraction, Packing
-from onnxruntime_ep_opencl.kernels_cl.emitter import Emitter, c_type
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, named
+from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
+from onnxruntime_ep_opencl.kernels_cl.cpu_addresses import LONGEST_SEGMENT, left_in_place, prefetches
+from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.expr import named
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
@@ -15,10 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 _REGISTERS = {4: 32, 8: 16, 16: 32}  # by lanes: NEON, AVX2 and AVX-512
 _MOST_TILE_ROWS = 8  # each takes a register for its address
-_BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH = 144, 256, EXACT_RUN
-_SHORTEST_SEGMENT = 8
-_ZEROS = Buffer(FLOAT32, _BLOCK_DEPTH, zeroed=True)
-"""What a row reads where its window lies in the padding."""
+_BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH = 144, 256, LONGEST_SEGMENT
 
 
 @dataclass(frozen=True)
@@ -66,43 +64,6 @@ def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) 
     return rows_for(best), best
 
 
-def _lies_in_memory(value: Expr, k: Index) -> bool:
-    """Whether, for all `k` at once, `value` is either zero or one float after another."""
-    if value.op == "guard":
-        return k not in value.args[0].free and all(_lies_in_memory(side, k) for side in value.args[1:])
-    if value.op == "load":
-        return value.attr.dtype == FLOAT32 and k not in ix.free_in(value.args[0] - k)
-    return value.op == "const" and value.attr == 0
-
-
-def _emit_address(value: Expr, k: Index, emitter: Emitter, builder: KernelBuilder) -> None:
-    if value.op == "guard":
-        with emitter.block(f"if ({emitter.scalar(value.args[0])})"):
-            _emit_address(value.args[1], k, emitter, builder)
-        _emit_address(value.args[2], k, emitter, builder)
-    elif value.op == "load":
-        emitter.line(f"return {builder.buffer(value.attr)} + {emitter.index(value.args[0] - k)};")
-    else:
-        emitter.line(f"return {builder.buffer(_ZEROS)};")
-
-
-def _left_in_place(product: Contraction, builder: KernelBuilder) -> tuple[int, str] | None:
-    """If the left operand lies in memory in segments: their length, and the code that finds one."""
-    depth = product.depth
-    if not isinstance(depth, int):
-        return None
-    batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
-    for length in range(min(depth, _BLOCK_DEPTH), _SHORTEST_SEGMENT - 1, -1):
-        if depth % length == 0:
-            segment, k = ix.Var(depth // length, "segment") if length < depth else 0, ix.Var(length)
-            value = product.left(batch, row, segment * length + k)
-            if _lies_in_memory(value, k):
-                emitter = Emitter(builder)
-                _emit_address(value, k, emitter, builder)
-                return length, emitter.take()
-    return None
-
-
 def _define_gather(product: Contraction, builder: KernelBuilder) -> int:
     width = vector_width(product.depth_run, builder.profile)
     batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
@@ -111,14 +72,19 @@ def _define_gather(product: Contraction, builder: KernelBuilder) -> int:
     return width
 
 
-def _define_whole_store(product: Contraction, builder: KernelBuilder) -> None:
-    """`store_whole` takes the whole vectors of a row whose length is no multiple of them."""
-    lanes = builder.profile.lanes
+def _define_stores(product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+    """If a row's length is no multiple of the lanes, `store_whole` takes its whole vectors and `store` the rest."""
+    lanes, width = builder.profile.lanes, product.define_store(builder)
+    if ix.always_below(product.columns, lanes):
+        return {"store_width": width, "has_whole_store": False, "prefetch_results": ""}
     batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
     vector, lane = ix.Var(product.columns // lanes, "vector"), lane_of(lanes)
     total = named("sum", product.result_type, lane)
     stores = product.stores(batch, row, vector * lanes + lane, total)
-    builder.store_hook("store_whole", [batch, row, vector], [total], stores, lane)
+    if width < lanes:
+        builder.store_hook("store_whole", [batch, row, vector], [total], stores, lane)
+    ahead = prefetches(builder, [store.value for store in stores], stores, lane, row)
+    return {"store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
 
 
 def cpu_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
@@ -131,12 +97,8 @@ def cpu_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
     right = product.right_at(batch, panel * tile_columns + vector * lanes + lane, k, Packing(tile_columns, 1))
     builder.load_hook("right", [batch, panel, vector, k], right, lane)
 
-    segment, find_segment = _left_in_place(product, builder) or (0, "")
+    segment, find_segment = left_in_place(product, builder) or (0, "")
     block_depth = min(_BLOCK_DEPTH, max(product.depth, 1)) if isinstance(product.depth, int) else _BLOCK_DEPTH
-    store_width = product.define_store(builder)
-    has_whole_store = store_width < lanes and not ix.always_below(product.columns, lanes)
-    if has_whole_store:
-        _define_whole_store(product, builder)
     row_blocks, column_blocks = _blocks(product, tile, profile, gathers=not segment)
     kernel = builder.build(
         "contraction_cpu",
@@ -156,8 +118,8 @@ def cpu_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
         find_segment=find_segment,
         left_width=0 if segment else _define_gather(product, builder),
         right_in_place=right.op == "load",
-        store_width=store_width,
-        has_whole_store=has_whole_store,
+        prefetch_right=prefetches(builder, [right], [], lane, k) if right.op == "load" else "",
         sum_type=c_type(product.result_type),
+        **_define_stores(product, builder),
     )
     return [kernel]

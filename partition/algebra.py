@@ -192,7 +192,9 @@ def reduce(tensor: Tensor, axes: Sequence[int], combine: str, term: Callable[[Ex
     return reduce_terms(tensor.shape, axes, combine, lambda *at: term(tensor[at]) if term else tensor[at])
 
 
-def reduce_terms(shape: Sequence[Index], axes: Sequence[int], combine: str, term: Callable[..., Expr]) -> Tensor:
+def reduce_terms(
+    shape: Sequence[Index], axes: Sequence[int], combine: str, term: Callable[..., Expr], may_split: bool = True
+) -> Tensor:
     axes = sorted(axes)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
     reduced = [shape[axis] for axis in axes]
@@ -212,7 +214,7 @@ def reduce_terms(shape: Sequence[Index], axes: Sequence[int], combine: str, term
 
     if isinstance(length, int) and length <= _UNROLLED_TERMS:
         return Map(kept, serial)
-    if ix.typical(ix.product(kept)) > _FEW_ROWS or ix.typical(length) <= _LONG_ROW:
+    if not may_split or ix.typical(ix.product(kept)) > _FEW_ROWS or ix.typical(length) <= _LONG_ROW:
         return Reduction(shape, axes, combine, term)
     # Too few rows to fill a GPU: reduce parts of each row side by side, then the parts.
     parts = _ROW_PARTS * (4 if ix.typical(ix.product(kept)) < 4 else 1)
@@ -226,11 +228,11 @@ def reduce_terms(shape: Sequence[Index], axes: Sequence[int], combine: str, term
     return reshape(Reduction(partial.shape, [0], combine, lambda *at: partial[at]), kept)
 
 
-def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+def softmax(x: Tensor, axes: Sequence[int], may_split: bool = True) -> Tensor:
     """Use this for every softmax: a product with its result becomes one attention kernel where that is possible."""
-    largest = reduce(x, axes, "max")
+    largest = reduce_terms(x.shape, axes, "max", lambda *at: x[at], may_split)
     powers = Map(x.shape, lambda *at: call("exp", x[at] - largest[at]))
-    total = reduce(powers, axes, "add")
+    total = reduce_terms(x.shape, axes, "add", lambda *at: powers[at], may_split)
     return Softmax(x, axes, lambda *at: powers[at] / total[at])
 
 

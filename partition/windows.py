@@ -21,6 +21,8 @@ class Window:
     after: Sequence[Index]
     input: Shape
     output: Shape
+    is_padded: bool = False
+    """Whether the input already holds its margins."""
 
     def source(self, output: Sequence[Index], tap: Sequence[Index]) -> Position:
         """Where a tap of the window at `output` lies in the unpadded input."""
@@ -29,6 +31,8 @@ class Window:
 
     def inside(self, source: Sequence[Index]) -> Expr:
         result = TRUE
+        if self.is_padded:
+            return result
         for axis, (at, extent) in enumerate(zip(source, self.input, strict=True)):
             last = (self.output[axis] - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[axis]
             if not (self.before[axis] == 0 and ix.always_below(last, extent)):

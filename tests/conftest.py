@@ -10,6 +10,8 @@ from onnxruntime_ep_opencl.runtime import arena
 from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
+os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
+os.environ.setdefault("OCLGRIND_LOCAL_MEM_SIZE", str(1 << 20))  # emulated tensor cores exchange their operands there
 
 
 @pytest.fixture(scope="session", autouse=True)

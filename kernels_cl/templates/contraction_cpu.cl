@@ -1,6 +1,20 @@
 {% set tile_columns = tile.vectors * lanes %}
 {% set floats, sums = "float%d" % lanes, sum_type ~ lanes %}
 {% set each_sum = "UNROLL for (int r = 0; r < %d; r++) UNROLL for (int v = 0; v < %d; v++)" % (tile.rows, tile.vectors) %}
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#else
+#define PREFETCH(address) prefetch((global const uchar *)(address), 1)
+#endif
+
+INLINE void prefetch_right(PARAMS, int batch, int panel, int vector, int k) {
+{{ prefetch_right | indent(4, true) }}
+}
+
+INLINE void prefetch_results(PARAMS, int batch, int row, int vector) {
+{{ prefetch_results | indent(4, true) }}
+}
+
 {% if segment %}
 INLINE global const float *find_segment(PARAMS, int batch, int row, int segment) {
 {{ find_segment | indent(4, true) }}
@@ -35,7 +49,15 @@ KERNEL {
             for (int k = first_k; k < end_k; k++)
                 for (int v = 0; v < {{ tile.vectors }}; v++) packed[k - first_k][v] = right(ARGS, batch, panel, v, k);
 {% endif %}
+            // While it works on these weights, each tile asks for a share of the next.
+            const bool wraps = panel + 1 == end_panel && end_k < depth;
+            const int next_panel = wraps ? first_panel : panel + 1;
+            const int next_k = wraps ? end_k : panel + 1 == end_panel ? 0 : first_k;
             for (int row = first_row; row < end_row; row += {{ tile.rows }}) {
+                const int share = min((row - first_row) / {{ tile.rows }}, {{ tile.vectors - 1 }});
+                if (end_k == depth)
+                    NO_UNROLL for (int r = 0; r < {{ tile.rows }}; r++)
+                        UNROLL for (int v = 0; v < {{ tile.vectors }}; v++) prefetch_results(ARGS, batch, row + r, panel * {{ tile.vectors }} + v);
                 {{ floats }} tile[{{ tile.rows }}][{{ tile.vectors }}];
                 {{ each_sum }} tile[r][v] = 0;
                 NO_UNROLL for (int start = first_k; start < end_k; start += {{ segment or block_depth }}) {
@@ -45,6 +67,7 @@ KERNEL {
                         lines[r] = find_segment(ARGS, batch, min(row + r, rows - 1), (uint)start / {{ segment }});
 {% endif %}
                     NO_UNROLL for (int k = 0; k < {{ segment or "end_k - start" }}; k++) {
+                        prefetch_right(ARGS, batch, next_panel, share, next_k + start - first_k + k);
                         {{ floats }} weights[{{ tile.vectors }}];
                         UNROLL for (int v = 0; v < {{ tile.vectors }}; v++)
                             weights[v] = {{ "right(ARGS, batch, panel, v, start + k)" if right_in_place else "packed[start - first_k + k][v]" }};

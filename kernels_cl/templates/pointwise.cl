@@ -1,10 +1,5 @@
-// Each work-item computes {{ chunk }} neighbouring vectors.
+// Each work-item computes one vector.
 KERNEL {
-    const int first = get_global_id(0) * {{ chunk }};
-{% if chunk == 1 %}
-    if (first < {{ size(items) }}) compute(ARGS, first);
-{% else %}
-    const int last = min(first + {{ chunk }}, {{ size(items) }});
-    for (int item = first; item < last; item++) compute(ARGS, item);
-{% endif %}
+    const int item = get_global_id(0);
+    if (item < {{ size(items) }}) compute(ARGS, item);
 }
