@@ -90,6 +90,8 @@ KERNEL {
                     for (int v = 0; v < present / {{ lanes }}; v++)
                         store_whole(ARGS, batch, row + r, panel * {{ tile.vectors }} + v, total[r][v]);
 {% endif %}
+                    // Intel's compiler loses the sums when it makes vectors of this loop.
+                    _Pragma("clang loop vectorize(disable)")
                     for (int v = {{ "present / %d * %d" % (lanes, lanes // store_width) if has_whole_store else 0 }}; v < present / {{ store_width }}; v++)
                         store(ARGS, batch, row + r, panel * {{ tile_columns // store_width }} + v,
                               (({{ sum_type }}{{ store_width if store_width > 1 }} *)total[r])[v]);

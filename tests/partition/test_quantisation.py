@@ -115,6 +115,15 @@ def test_products_with_a_float_result():
     assert_node_matches_cpu("com.microsoft.DynamicQuantizeMatMul", random_array(2, 9, 40), right, scale, zero, bias)
 
 
+def test_a_dynamically_quantised_convolution_to_one_channel():
+    graph = """g (float[1,256,N] x) => (float[1,1,N] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  sums = ConvInteger(q, w, zero, w_zero)
+        both = Mul(scale, w_scale)  steps = Div(bias, both)  whole = Cast<to=6>(steps)  total = Add(sums, whole)
+        real = Cast<to=1>(total)  y = Mul(real, both) }"""
+    stored = {"w": random_integers(U8, 1, 256, 1), "w_zero": U8(62), "w_scale": F32(0.002), "bias": F32([0.24])}
+    assert_matches_cpu(parse_model(graph, stored), {"x": random_array(1, 256, 80)}, rtol=0, atol=0)
+
+
 def qdq_layers(count):
     nodes, stored = [], {}
     for layer in range(count):
