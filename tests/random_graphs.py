@@ -182,6 +182,16 @@ def convert(graph, x):
     return graph.add("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(graph.pick(targets))))
 
 
+def shared_view(graph, x):
+    """A dear map that is read first in part, and then by an operator that wants it stored."""
+    need(x.rank > 0 and x.exact and x.is_tame and is_filled(x))
+    axis = graph.axis(x)
+    dear = graph.add("Concat", x, graph.add("Mod", x, graph.weight(3, x.arrays[0].dtype), fmod=1), x, axis=axis)
+    row = graph.add("Gather", dear, graph.integers(-1), axis=axis)
+    total = graph.add("ReduceSum", row, graph.integers(graph.axis(x)))
+    return graph.add("Add", graph.add("CumSum", dear, graph.weight(axis, np.int64)), total)
+
+
 def transpose(graph, x):
     need(x.rank > 1)
     return graph.add("Transpose", x, perm=graph.random.permutation(x.rank).tolist())
@@ -305,4 +315,4 @@ def resize(graph, x):
 
 _STEPS = [arithmetic, arithmetic, arithmetic, unary, smooth, select, convert, transpose, transpose, reshape, reshape]
 _STEPS += [reshape_by_shape, expand, cut, cut, split, join, join, pad, tile, gather, reduction, reduction, reduction]
-_STEPS += [ordering, running_sum, keep_some, multiply, multiply, window, window, resize]
+_STEPS += [shared_view, ordering, running_sum, keep_some, multiply, multiply, window, window, resize]

@@ -1,15 +1,20 @@
 """If, Loop and Scan. A plan holds the branch that was taken, and a loop's body once for each turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, from_index
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, Buffer, Expr, Store, from_index
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
 from onnxruntime_ep_opencl.partition.host_values import host_index, opaque
 from onnxruntime_ep_opencl.partition.registry import Inline, Lowered, Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Map, Tensor
+from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Launch, Map, Tensor
 
 MOST_TURNS = 1024
 _TOO_LONG = f"a loop of more than {MOST_TURNS:,} turns stays on the CPU"
@@ -27,8 +32,18 @@ def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value, axis: int 
     shape, axis = list(turns[0].shape), node.axis(axis, turns[0].rank + 1)
     for turn in turns:
         node.require_shape(turn, shape, "the output of one turn")
-    slab = (*shape[:axis], 1, *shape[axis:])
-    return algebra.concatenate([algebra.reshape(algebra.aligned(node, turn, shape), slab) for turn in turns], axis)
+    stacked = (*shape[:axis], opaque(len(turns)), *shape[axis:])
+
+    def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
+        """A copy for each turn, so that another number of turns needs no other kernel."""
+
+        def stores(number: int, at: Sequence[Index]) -> list[Store]:
+            offset = ix.flatten((*at[:axis], opaque(number), *at[axis:]), stacked)
+            return [Store(buffers[0], offset, read(turns[number], at))]
+
+        return [pointwise_kernel(shape, partial(stores, number), node.profile) for number in range(len(turns))]
+
+    return Launch(turns, [(stacked, turns[0].dtype)], generate).results[0]
 
 
 def _carried(tensor: Tensor) -> Tensor:
@@ -54,8 +69,8 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
             raise Unsupported(_TOO_LONG)
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
-            carried = [_carried(tensor) for tensor in outputs[1 : 1 + len(initial)]]
-            return turn(node, outputs[0], carried, [*history, outputs[1 + len(initial) :]])
+            results = [_carried(tensor) for tensor in outputs[1:]]
+            return turn(node, outputs[0], results[: len(initial)], [*history, results[len(initial) :]])
 
         counter = Known((), INT64, [from_index(opaque(number))])
         return Inline(
@@ -111,7 +126,8 @@ def scan(
             return [*state, *(output(node, number, history) for number in range(len(declared)))]
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
-            return turn(node, [_carried(tensor) for tensor in outputs[:states]], [*history, outputs[states:]])
+            results = [_carried(tensor) for tensor in outputs]
+            return turn(node, results[:states], [*history, results[states:]])
 
         slices = [slice_of(number, len(history)) for number in range(num_scan_inputs)]
         return Inline(body, [*state, *slices], then, [tensor for row in history for tensor in row])

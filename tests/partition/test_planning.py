@@ -1,0 +1,24 @@
+"""Plans stay right and small on graphs that strain fusion."""
+
+import numpy as np
+from onnx.helper import make_node
+from operator_cases import ints
+
+from helpers import assert_matches_cpu, build_model, parse_model, random_array
+
+
+def test_a_map_that_a_late_reader_wants_stored_is_ready_for_an_earlier_one():
+    model = parse_model(
+        """g (float[64,64] x) => (float[1,1] total, float[64,64] y) {
+            dear = Pow(x, x)  again = Pow(dear, x)  more = Pow(again, x)  row = Gather(more, first)
+            total = ReduceSum(row)  y = ScatterND(more, place, row) }""",
+        {"first": ints(1), "place": ints([0])},
+    )
+    assert_matches_cpu(model, {"x": np.abs(random_array(64, 64)) % 1})
+
+
+def test_a_long_chain_of_slices_of_unknown_size_is_one_kernel():
+    nodes = [make_node("Slice", [f"v{n}", "start", "end"], [f"v{n + 1}"]) for n in range(200)]
+    model = build_model(nodes, {"v0": (np.float32, [None])}, weights={"start": ints(1), "end": ints(-1)})
+    counters = assert_matches_cpu(model, [{"v0": random_array(length)} for length in (500, 10, 401)])
+    assert (counters.dispatches, counters.compilations) == (1, 0)
