@@ -19,6 +19,7 @@ from onnxruntime_ep_opencl.runtime.compiler import BuildError
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from onnxruntime_ep_opencl.runtime.memory import DeviceTensor, download, upload
+from onnxruntime_ep_opencl.verification import verify_tensor_cores
 
 Tensor = np.ndarray | DeviceTensor
 _LONGEST_CAUSE = 600  # a build log can run to pages
@@ -78,6 +79,8 @@ class Subgraph:
         self._has_run = False
         self._failures = _Failures()
         self._warned = False
+        if device is not None:
+            verify_tensor_cores(device, options)
 
     def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         device, failures = self.device, self._failures

@@ -6,7 +6,7 @@ Every tile step takes the same description and the same hooks, so a step knows n
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, b
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand, dense_loads
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
@@ -57,6 +58,7 @@ class Contraction:
     arithmetic: Arithmetic = "fp32"
     depth_run: Index = 1
     """How many neighbouring k lie side by side in `left`."""
+    left_loads: int = 1
 
     @property
     def result_type(self) -> np.dtype:
@@ -70,7 +72,7 @@ class Contraction:
         present = below(k, self.depth) & below(column, self.columns)
         return guarded(present, self.right(batch, column, k, packing), 0)
 
-    def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
+    def define_store(self, builder: KernelBuilder, widest: int = 16, prefetches: bool = False) -> int:
         """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
         width = min(vector_width(self.columns, builder.profile), widest)
         batch, row = ix.Var(self.batch, "batch"), ix.Var(self.rows, "row")
@@ -78,6 +80,9 @@ class Contraction:
         total = named("sum", self.result_type, lane)
         stores = self.stores(batch, row, vector * width + lane, total)
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
+        if prefetches:
+            loads = dense_loads([store.value for store in stores], row, lane)
+            builder.prefetch_hook("prefetch_epilogue", [batch, row, vector], loads, lane)
         return width
 
 
@@ -89,6 +94,8 @@ class Problem(NamedTuple):
     columns: int
     depth: int
     arithmetic: Arithmetic
+    left_loads: int = 1
+    """For each element of the left operand."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,8 @@ class Tile(ABC):
     depth: int
     splits: int
     """Work-groups that share the depth of one tile."""
+    prefetches: ClassVar[bool] = False
+    """Whether its template asks for operands and for the epilogue's inputs long before it reads them."""
 
     def count(self, sizes: Contraction | Problem) -> Index:
         return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
@@ -112,18 +121,28 @@ class Tile(ABC):
             "tile": self,
             "row_tiles": ix.ceil_div(product.rows, self.rows),
             "column_tiles": ix.ceil_div(product.columns, self.columns),
+            "has_whole_tiles": product.rows % self.rows == 0 == product.columns % self.columns,
             "steps": steps,
             "steps_per_split": ix.ceil_div(steps, self.splits),
             "sum_type": c_type(product.result_type),
         }
 
-    def define_left(self, product: Contraction, builder: KernelBuilder) -> None:
-        """Define the hook `left(batch, row, step, quad)`, which gives four neighbouring k."""
-        batch, row = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.rows, self.rows) * self.rows, "row")
+    def define_left(self, product: Contraction, builder: KernelBuilder) -> Operand:
+        """Define the operand `left(batch, row, step, quad)`, which gives four neighbouring k."""
+        return self.define_quads(
+            builder, "left", product, product.left_at, ix.ceil_div(product.rows, self.rows) * self.rows
+        )
+
+    def define_quads(
+        self, builder: KernelBuilder, name: str, product: Contraction, operand: Callable[..., Expr], lines: Index
+    ) -> Operand:
+        batch, line = ix.Var(product.batch, "batch"), ix.Var(lines, "line")
         step, quad = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // 4, "quad")
         lane = lane_of(4)
-        value = product.left_at(batch, row, step * self.depth + quad * 4 + lane)
-        builder.load_hook("left", [batch, row, step, quad], value, lane)
+        value = operand(batch, line, step * self.depth + quad * 4 + lane)
+        if self.prefetches:
+            builder.prefetch_hook(f"prefetch_{name}", [batch, line, step, quad], dense_loads([value], line, lane), lane)
+        return define_operand(builder, name, [batch, line, step, quad], line, value, lane)
 
     @abstractmethod
     def estimate(self, problem: Problem, profile: Profile) -> float:

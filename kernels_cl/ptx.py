@@ -3,11 +3,16 @@
 A kernel writes such an instruction as a comment between two marks. The built binary is then rewritten and loaded.
 """
 
+import re
+
 DEFER_BEGIN, DEFER_END = "/*sm_90a{", "}sm_90a*/"
+REGISTER_LIMIT = "// at most {} registers"
 
 
 def finish_binary(binary: bytes) -> bytes:
-    """The binary to load: `binary` itself unless it holds deferred instructions."""
+    """The binary to load: `binary` itself unless it holds deferred instructions or a limit on registers."""
+    if limit := re.search(REGISTER_LIMIT.format(r"(\d+)").encode(), binary):
+        binary = binary.replace(b".reqntid", b".maxnreg " + limit[1] + b"\n.reqntid", 1)
     if DEFER_BEGIN.encode() not in binary:
         return binary
     enabled = binary.replace(DEFER_BEGIN.encode(), b"").replace(DEFER_END.encode(), b"")

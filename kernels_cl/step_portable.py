@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, Store, load
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
+from onnxruntime_ep_opencl.kernels_cl.prefetch import define_operand
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 _PACKING = Packing(32, 1)
@@ -51,6 +52,7 @@ class PortableTile(Tile):
             / _MULTIPLIERS
             * (0.7 + 2.2 / self.item_rows + 2.2 / self.item_columns)
         )
+        step += self.rows * self.depth * (problem.left_loads - 1) / 16
         busy = rounds * (steps * step + self.rows * self.columns * self.teams / 4)
         waiting = math.ceil(rounds / resident) * (steps + 2) * _LATENCY
         return math.hypot(busy, waiting) + (_LAUNCH if self.splits > 1 else 0)
@@ -77,17 +79,18 @@ class PortableTile(Tile):
 
     def _kernel(self, product: Contraction, parts: Contraction, profile: Profile, enabled: Index) -> Kernel:
         builder = KernelBuilder(profile)
-        self.define_left(product, builder)
+        left = self.define_left(product, builder)
         batch, step = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.depth, self.depth), "step")
         quad = ix.Var(ix.ceil_div(product.columns, self.columns) * (self.columns // 4), "quad")
         k, lane = ix.Var(self.depth, "k"), lane_of(4)
         right = product.right_at(batch, quad * 4 + lane, step * self.depth + k, _PACKING)
-        builder.load_hook("right", [batch, quad, step, k], right, lane)
         return builder.build(
             "contraction_portable",
             self.count(parts) * enabled,
             self.group_size,
             **self.geometry(product),
+            left=left,
+            right=define_operand(builder, "right", [batch, quad, step, k], k, right, lane),
             run_steps=EXACT_RUN // self.depth if product.arithmetic == "exact" else 0,
             store_width=parts.define_store(builder, widest=4),
         )

@@ -1,140 +1,223 @@
 """The tile steps for NVIDIA's tensor cores. templates/tensor_core.cl says how they reach float32's accuracy."""
 
+import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Arithmetic, Contraction, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
-from onnxruntime_ep_opencl.kernels_cl.ptx import DEFER_BEGIN, DEFER_END
+from onnxruntime_ep_opencl.kernels_cl.ptx import DEFER_BEGIN, DEFER_END, REGISTER_LIMIT
 
 WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
 """32-bit operand words that four values become."""
-_PACKING = Packing(8, 4)
-_FP32_RUN = 64  # tensor cores truncate as they add, so longer sums are finished outside them
+_PACKING = Packing(8, 16)
+_RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
-_CACHE_BYTES = 40  # that a compute unit gets from the shared cache in a cycle
-_LATENCY = 600
+_SMALL_PRODUCT = 250_000_000
+_REGISTERS = 65536  # of a compute unit
+_RESERVED_BYTES = 2048  # of local memory, for each work-group
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Cycles, fitted to a sweep over the products of ResNet-50, MobileNetV2 and BERT on an H100."""
+
+    multiply: float
+    """For 4,096 products of words."""
+    left: float
+    """For a warp to load and convert one quad of the left operand."""
+    right: float
+    extra_load: float
+    """Of a fused prologue, relative to the first."""
+    serial: float
+    """The share of a warp's work that delays it even on an idle compute unit."""
+    step: float
+    result: float
+    start: float
+    join: float
+    part: float
+    overlap: float
+    """The norm that combines time spent working and time spent waiting."""
 
 
 @dataclass(frozen=True)
 class TensorTile(Tile):
-    def _build(self, template: str, group_size: int, product: Contraction, profile: Profile, enabled: Index) -> Kernel:
+    resident: int
+    """Work-groups that share a compute unit, and with it the registers and the local memory."""
+    template: ClassVar[str]
+    costs: ClassVar[Costs]
+    residencies: ClassVar[int] = 1
+    """How many of the highest values of `resident` are worth trying."""
+
+    @property
+    @abstractmethod
+    def group_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def quads(self) -> tuple[int, int]:
+        """What a work-item loads of each operand in a step."""
+
+    @abstractmethod
+    def registers(self, words: int, keeps_totals: bool) -> float: ...
+
+    @property
+    def team_count(self) -> int:
+        return 1
+
+    def staged_bytes(self, arithmetic: Arithmetic) -> int:
+        return 0
+
+    def _turns(self, depth: int) -> int:
+        return math.ceil(math.ceil(math.ceil(depth / self.depth) / self.splits) / self.team_count)
+
+    def fits(self, problem: Problem, profile: Profile) -> bool:
+        keeps_totals = problem.depth > _RUNS.get(problem.arithmetic, math.inf)
+        registers = self.registers(WORDS[problem.arithmetic], keeps_totals) + 8 * min(problem.left_loads - 1, 6)
+        results = 4 * self.team_count * self.rows * (self.columns + 8)
+        room = profile.local_bytes // self.resident - _RESERVED_BYTES
+        return registers <= self._register_limit and max(results, self.staged_bytes(problem.arithmetic)) <= room
+
+    @property
+    def _register_limit(self) -> int:
+        return min(_REGISTERS // (self.resident * self.group_size) // 8 * 8, 255)
+
+    def estimate(self, problem: Problem, profile: Profile) -> float:
+        costs, turns = self.costs, self._turns(problem.depth)
+        rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
+        area = self.rows * self.columns
+        words, warps = WORDS[problem.arithmetic], self.group_size // 32
+        multiplying = area * self.depth * self.team_count * words / 4096 * costs.multiply
+        left = self.quads[0] * (1 + (problem.left_loads - 1) * costs.extra_load) * costs.left
+        loading = (left + self.quads[1] * costs.right) * (0.6 if words == 2 else 1)
+        alone = costs.step + (multiplying * 4 / warps + 4 * loading) * costs.serial
+        joining = 0 if self.splits == 1 else costs.join + (self.splits + 1) * area * costs.part
+
+        def wave(groups: int) -> float:
+            busy = groups * (multiplying + loading * warps)
+            step = (alone**costs.overlap + busy**costs.overlap) ** (1 / costs.overlap)
+            return turns * step + costs.start + joining + groups * area * (self.team_count + 4) * costs.result
+
+        waves, rest = divmod(rounds, self.resident)
+        return waves * wave(self.resident) + (wave(rest) if rest else 0)
+
+    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         builder = KernelBuilder(profile)
-        self.define_left(product, builder)
-        batch, step = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.depth, self.depth), "step")
-        column = ix.Var(ix.ceil_div(product.columns, self.columns) * self.columns, "column")
-        quad, lane = ix.Var(self.depth // 4, "quad"), lane_of(4)
-        right = product.right_at(batch, column, step * self.depth + quad * 4 + lane, _PACKING)
-        builder.load_hook("right", [batch, column, step, quad], right, lane)
-        run = {"fp32": _FP32_RUN, "exact": EXACT_RUN}.get(product.arithmetic)
-        is_short = run is None or ix.always_below(product.depth, run + 1)
+        columns = ix.ceil_div(product.columns, self.columns) * self.columns
+        left = self.define_left(product, builder)
+        right = self.define_quads(builder, "right", product, partial(product.right_at, packing=_PACKING), columns)
+        run = _RUNS.get(product.arithmetic)
         tiles = self.count(product) * enabled
-        return builder.build(
-            template,
+        kernel = builder.build(
+            self.template,
             tiles * self.splits,
-            group_size,
+            self.group_size,
             **self.geometry(product),
             arithmetic=product.arithmetic,
             words=WORDS[product.arithmetic],
-            run_steps=0 if is_short or run is None else max(run // self.depth, 1),
-            store_width=product.define_store(builder, widest=4),
+            run_steps=0 if run is None or ix.always_below(product.depth, run + 1) else max(run // self.depth, 1),
+            left=left,
+            right=right,
+            store_width=product.define_store(builder, widest=4, prefetches=self.prefetches),
             partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
             arrivals=Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True),
             defer=(DEFER_BEGIN, DEFER_END),
+            register_limit=REGISTER_LIMIT.format(self._register_limit),
+            variant=int(__import__("os").environ.get("V", 0)),
         )
-
-    def _rounds(self, problem: Problem, profile: Profile) -> tuple[int, int]:
-        """The work-groups of the busiest compute unit, and the steps of each."""
-        groups = ix.typical(self.count(problem)) * self.splits
-        return math.ceil(groups / profile.info.compute_units), math.ceil(problem.depth / self.depth / self.splits)
-
-    def _joining(self) -> float:
-        return 0 if self.splits == 1 else 2500 + (self.splits + 1) * self.rows * self.columns * 4 / _CACHE_BYTES
+        return [kernel]
 
 
 @dataclass(frozen=True)
 class WarpTile(TensorTile):
-    """Each warp reads its operands straight from global memory: no barriers, which suits small products."""
+    """Each warp loads its own operands for `mma`: no barriers, which suits small products."""
 
     warp_rows: int
     warp_columns: int
     teams: int
     """Warps that share the depth of one warp's results."""
+    template = "contraction_warps"
+    costs = Costs(0.437, 12.1, 10.1, 1.09, 1.38, 532, 0.0772, 4000, 3060, 0.0895, 5.6)
 
     @property
-    def warps(self) -> int:
-        return self.rows // self.warp_rows * (self.columns // self.warp_columns) * self.teams
+    def group_size(self) -> int:
+        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns) * self.teams
 
-    def estimate(self, problem: Problem, profile: Profile) -> float:
-        rounds, steps = self._rounds(problem, profile)
-        turns, words = math.ceil(steps / self.teams), WORDS[problem.arithmetic]
-        loaded = (self.warp_rows + self.warp_columns) * self.depth / 32
-        step = max(self.warp_rows * self.warp_columns * self.depth * words / 650, loaded * (1.5 + words / 2) + 20)
-        registers = 40 + self.warp_rows * self.warp_columns / 16 + 3 * loaded
-        resident = max(2048 // (self.warps * registers), 1)
-        compute = rounds * self.warps / 4 * turns * step
-        memory = rounds * steps * self.depth * (self.rows + self.columns) * 4 / _CACHE_BYTES
-        finish = rounds * self.rows * self.columns * (self.teams + 4) / 24
-        waiting = math.ceil(rounds / resident) * (turns * max(_LATENCY, step) + 2 * _LATENCY)
-        return math.hypot(max(compute, memory) + finish, waiting) + self._joining()
+    @property
+    def team_count(self) -> int:
+        return self.teams
 
-    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
-        return [self._build("contraction_warps", 32 * self.warps, product, profile, enabled)]
+    @property
+    def quads(self) -> tuple[int, int]:
+        return self.warp_rows * self.depth // 128, self.warp_columns * self.depth // 128
+
+    def registers(self, words: int, keeps_totals: bool) -> float:
+        sums = self.warp_rows * self.warp_columns / 32 * (1 + keeps_totals)
+        return 28 + sums + sum(self.quads) * (4 + words * 16 / self.depth)
 
 
 @dataclass(frozen=True)
 class WarpGroupTile(TensorTile):
     """Four warps multiply 64 rows at a time with `wgmma`, which reads the right operand from local memory."""
 
-    def estimate(self, problem: Problem, profile: Profile) -> float:
-        rounds, steps = self._rounds(problem, profile)
-        words = WORDS[problem.arithmetic]
-        is_long = problem.depth > _FP32_RUN and problem.arithmetic in ("fp32", "exact")
-        registers = 100 + self.columns * (1 if is_long else 0.5)
-        resident = max(65536 // (2 * self.rows * registers), 1)
-        compute = self.rows * self.columns * self.depth * words / 4096
-        memory = (self.rows + self.columns) * self.depth * 4 / _CACHE_BYTES
-        busy = rounds * (steps * (max(compute, memory) + 0.3 * min(compute, memory)) + self.rows * self.columns / 5)
-        waiting = math.ceil(rounds / resident) * (steps + 4) * _LATENCY
-        return math.hypot(busy, waiting) + self._joining()
+    template = "contraction_warp_groups"
+    residencies = 2
+    prefetches = True
+    costs = Costs(0.796, 13.7, 4.51, 1, 2.28, 93.1, 0.116, 422, 4080, 0.0297, 2.69)
 
-    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
-        return [self._build("contraction_warp_groups", 2 * self.rows, product, profile, enabled)]
+    @property
+    def group_size(self) -> int:
+        return 2 * self.rows
+
+    @property
+    def quads(self) -> tuple[int, int]:
+        return self.depth // 8, math.ceil(self.columns * self.depth / 4 / self.group_size)
+
+    def registers(self, words: int, keeps_totals: bool) -> float:
+        return 8 + self.columns / 2 * (1 + keeps_totals) + self.quads[0] * words + sum(self.quads) * min(words + 1, 4)
+
+    def staged_bytes(self, arithmetic: Arithmetic) -> int:
+        return 2 * self.columns * self.depth * WORDS[arithmetic]
 
 
-def _warp_tiles(problem: Problem) -> Iterator[TensorTile]:
-    for rows, columns, warp_rows, warp_columns in (
-        (16, 16, 16, 16),
-        (16, 32, 16, 32),
-        (32, 16, 32, 16),
-        (32, 32, 32, 32),
-        (64, 32, 32, 32),
-        (64, 16, 16, 16),
-        (64, 32, 16, 32),
-        (64, 64, 32, 32),
-    ):
-        for teams in (1, 2, 4, 8, 16):
-            depth = 32 if problem.depth >= 32 * teams and warp_rows * warp_columns < 1024 else 16
-            tile = WarpTile(rows, columns, depth, 1, warp_rows, warp_columns, teams)
-            if (
-                2 <= tile.warps <= (8 if warp_rows * warp_columns == 1024 else 16)
-                and depth * (teams - 1) < problem.depth
-            ):
-                yield tile
+_WARP_SHAPES = (
+    (16, 16, 16, 16),
+    (16, 32, 16, 32),
+    (32, 16, 32, 16),
+    (32, 32, 32, 32),
+    (32, 32, 32, 16),
+    (32, 48, 32, 24),
+    (64, 32, 32, 32),
+    (64, 16, 16, 16),
+    (64, 64, 32, 32),
+)
+
+
+def _shapes(problem: Problem, profile: Profile) -> Iterator[TensorTile]:
+    for (rows, columns, *warp), teams, depth in itertools.product(_WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)):
+        tile = WarpTile(rows, columns, depth, 1, 1, *warp, teams)
+        if 64 <= tile.group_size <= 512 and depth * teams <= max(problem.depth + 8, 16):
+            yield tile
+    if profile.warp_groups and problem.left_loads == 1 and math.prod(problem[:4]) > _SMALL_PRODUCT:
+        depth = 64 if WORDS[problem.arithmetic] == 2 else 32
+        yield from (WarpGroupTile(128, columns, depth, 1, 1) for columns in (32, 48, 64, 96, 128, 144, 160, 192, 256))
+        yield from (WarpGroupTile(64, columns, depth, 1, 1) for columns in (32, 64, 96, 128))
 
 
 def tensor_tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
-    tiles = list(_warp_tiles(problem))
-    if profile.warp_groups:
-        depth = 64 if WORDS[problem.arithmetic] == 2 else 32
-        tiles += [WarpGroupTile(128, columns, depth, 1) for columns in (32, 64, 96, 128)]
-        tiles += [WarpGroupTile(64, columns, depth, 1) for columns in (32, 64, 128)]
-    for tile in tiles:
-        yield tile
-        if ix.typical(tile.count(problem)) < min(profile.info.compute_units, _MOST_SPLIT_TILES):
-            yield from (replace(tile, splits=splits) for splits in (2, 3, 4, 8) if problem.depth >= 256 * splits)
+    units = profile.info.compute_units
+    for shape in _shapes(problem, profile):
+        count = ix.typical(shape.count(problem))
+        may_split = count < min(units, _MOST_SPLIT_TILES)
+        for splits in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.depth >= 256 * n)):
+            wanted = range(1, min(math.ceil(count * splits / units), 8) + 1)
+            tiles = [replace(shape, splits=splits, resident=resident) for resident in wanted]
+            yield from [tile for tile in tiles if tile.fits(problem, profile)][-shape.residencies :]

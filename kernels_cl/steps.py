@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Problem, Tile
@@ -14,45 +15,68 @@ from onnxruntime_ep_opencl.kernels_cl.step_portable import portable_tiles
 from onnxruntime_ep_opencl.kernels_cl.step_tensor import tensor_tiles
 
 _TILES = {"portable": portable_tiles, "tensor": tensor_tiles}
-_RESULTS_PER_UNIT = (512, 8192, 131072)
-"""Sizes that change get a variant for each of these amounts of work."""
-_WORTH_A_VARIANT = 1.15
+_RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
+"""Sizes that change are planned for at each of these amounts of work."""
+_MOST_VARIANTS = 3
+_WORTH_A_VARIANT = 1.05
+_LAUNCH_CYCLES = 8000
 
 
+@lru_cache(maxsize=4096)
 def _ranked_tiles(problem: Problem, profile: Profile, may_split: bool) -> list[Tile]:
     tiles = [tile for tile in _TILES[profile.step](problem, profile) if may_split or tile.splits == 1]
     return sorted(tiles, key=lambda tile: tile.estimate(problem, profile))
 
 
-def _choose(problem: Problem, profile: Profile, may_split: bool) -> Tile:
+def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile | None = None) -> Tile:
     tiles = _ranked_tiles(problem, profile, may_split)
     winner = profile.tuned.get(repr(problem))
-    return next((tile for tile in tiles if repr(tile) == winner), tiles[profile.trial % len(tiles)])
+    untuned = tiles[profile.trial % len(tiles)] if profile.trial or default is None else default
+    return next((tile for tile in tiles if repr(tile) == winner), untuned) if winner else untuned
+
+
+@lru_cache(maxsize=1024)
+def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Problem, Tile, int]]:
+    """A few tiles that together suit any extent of `grown`: each with a typical problem, and the least results it takes."""
+    per_step = problem.batch * problem.rows * problem.columns // getattr(problem, grown)
+    amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
+    samples = [problem._replace(**{grown: -(-amount // per_step)}) for amount in amounts]  # type: ignore[arg-type]
+    tiles = list(dict.fromkeys(tile for sample in samples for tile in _ranked_tiles(sample, profile, False)[:2]))
+    costs = {tile: [math.log(tile.estimate(s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
+
+    def best_between(start: int, stop: int) -> tuple[float, Tile]:
+        return min(((sum(costs[tile][start:stop]), tile) for tile in tiles), key=lambda pair: pair[0])
+
+    def total(edges: tuple[int, ...]) -> float:
+        each = len(samples) * math.log(_WORTH_A_VARIANT)
+        return sum(best_between(*span)[0] + each for span in itertools.pairwise(edges))
+
+    cuts = (cut for count in range(_MOST_VARIANTS) for cut in itertools.combinations(range(1, len(samples)), count))
+    edges = min(((0, *cut, len(samples)) for cut in cuts), key=total)
+    return [
+        (
+            samples[(start + stop) // 2],
+            best_between(start, stop)[1],
+            start and math.isqrt(amounts[start - 1] * amounts[start]),
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
 
 
 def _variants(product: Contraction, profile: Profile) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
     sizes = (product.batch, product.rows, product.columns, product.depth)
     batch, rows, columns, depth = map(ix.typical, sizes)
-    problem = Problem(batch, rows, columns, depth, product.arithmetic)
-    results = ix.product(sizes[:3])
-    if isinstance(results, int):
+    problem = Problem(batch, rows, columns, depth, product.arithmetic, product.left_loads)
+    grown = next((name for name in ("rows", "columns", "batch") if isinstance(getattr(product, name), ix.Poly)), None)
+    if grown is None:
         return [(problem, _choose(problem, profile, may_split=True), 1)]
-    chosen: list[tuple[Problem, Tile, int]] = []
-    amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
-    for lower, amount in itertools.pairwise([0, *amounts]):
-        if isinstance(product.rows, int):
-            grown = "batch" if isinstance(product.columns, int) else "columns"
-        else:
-            grown = "rows"
-        length = max(amount * getattr(problem, grown) // (batch * rows * columns), 1)
-        scaled = problem._replace(**{grown: 1 << round(math.log2(length))})  # type: ignore[arg-type]
-        tile = _choose(scaled, profile, may_split=False)
-        gain = chosen[-1][1].estimate(scaled, profile) / tile.estimate(scaled, profile) if chosen else math.inf
-        if gain > _WORTH_A_VARIANT or ((profile.trial or profile.tuned) and tile != chosen[-1][1]):
-            chosen.append((scaled, tile, math.isqrt(lower * amount)))
-    reached = [*(ix.at_least(results, start) for _, _, start in chosen), 0]
-    return [(scaled, tile, reached[n] - reached[n + 1]) for n, (scaled, tile, _) in enumerate(chosen)]
+    ranges = _ranges(problem, grown, replace(profile, trial=0))
+    reached = [*(ix.at_least(ix.product(sizes[:3]), least) for _, _, least in ranges), 0]
+    return [
+        (sample, _choose(sample, profile, may_split=False, default=tile), reached[n] - reached[n + 1])
+        for n, (sample, tile, _) in enumerate(ranges)
+    ]
 
 
 def contraction_kernels(product: Contraction, profile: Profile) -> list[Kernel]:

@@ -1,11 +1,11 @@
 """Estimates of what it costs to compute an element again instead of storing it, in simple instructions."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import walk
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, walk
 from onnxruntime_ep_opencl.kernels_cl.functions import FUNCTIONS
 from onnxruntime_ep_opencl.partition.tensor import Anchor, Launch, Map, Position, Product, Reduction, Tensor, reads_in
 
@@ -14,7 +14,10 @@ REPEATED = 1.5
 DEAREST_REPEATED = LOAD + 5
 DEAREST_OPERAND = 3 * LOAD + 6
 DEAREST_INLINED = 600
-_TILE = 64
+DEAREST_UNLAUNCHED, LAUNCH = 80, 20_000_000
+"""On a GPU, a map up to this dear is inlined into its only reader if all of it then costs less than a launch."""
+MOST_INDEX_WORK = 64
+_TILE, _CPU_BLOCK = 64, 256
 _LOOP = 50
 
 
@@ -26,6 +29,13 @@ def own_cost(tensor: Map) -> float:
         elif node.op in ("where", "cast", "fold"):
             cost += _LOOP if node.op == "fold" else 1
     return cost
+
+
+def index_work(tensor: Map) -> int:
+    """Its branches and divisions. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
+    divisions = {atom for _, read in tensor.reads for at in read for key in ix.terms_of(at) for atom in key}
+    branches = sum(node.op == "guard" for node in walk(tensor.body))
+    return branches + sum(isinstance(atom, ix.Op) and bool(atom.free) for atom in divisions)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -42,7 +52,7 @@ def _count(*positions: Sequence[ix.Index]) -> int:
     return _typical(ix.product(var.extent for var in loops))
 
 
-def _evaluations(tensor: Tensor) -> Iterator[tuple[Tensor, float]]:
+def _evaluations(tensor: Tensor, tile: int) -> Iterator[tuple[Tensor, float]]:
     """How many elements of each source one evaluation of `tensor` reads."""
     if isinstance(tensor, Map | Reduction):
         picks = isinstance(tensor, Map) and tensor.body.op == "guard" and not own_cost(tensor)
@@ -52,17 +62,33 @@ def _evaluations(tensor: Tensor) -> Iterator[tuple[Tensor, float]]:
         sides: list[tuple[Position, Position]] = [(tensor.rows, tensor.columns), (tensor.columns, tensor.rows)]
         for operand, (own, other) in zip((tensor.left, tensor.right), sides, strict=True):
             for source, _ in reads_in(operand):
-                yield source, _count(tensor.batch, own, tensor.depth) * max(_count(other) / _TILE, 1)
+                yield source, _count(tensor.batch, own, tensor.depth) * max(_count(other) / tile, 1)
     elif isinstance(tensor, Anchor | Launch):
         for source in tensor.sources:
             yield source, _typical(source.size) * (2 if source in tensor.operands else 1)
 
 
-def repeats(tensors: Sequence[Tensor]) -> dict[Tensor, float]:
+def only_multiplied_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
+    """The float32 tensors that every reader would round to float16."""
+    exact: set[Tensor] = set()
+    for tensor in reversed(tensors):
+        if tensor in roots:
+            exact.add(tensor)
+        rounds = (
+            isinstance(tensor, Product)
+            and tensor.arithmetic == "fp16"
+            and not any(node.op == "call" and node.dtype == FLOAT32 for node in walk(*tensor.expressions()))
+        )
+        if not (rounds or (is_view(tensor) and tensor not in exact)):
+            exact.update(tensor.sources)
+    return {tensor for tensor in tensors if tensor.dtype == FLOAT32} - exact
+
+
+def repeats(tensors: Sequence[Tensor], is_cpu: bool) -> dict[Tensor, float]:
     """How often each element would be computed if its tensor were inlined."""
     result: dict[Tensor, float] = defaultdict(float)
     for tensor in reversed(tensors):
         passed_on = max(result[tensor], 1) if isinstance(tensor, Map) and not own_cost(tensor) else 1
-        for source, count in _evaluations(tensor):
+        for source, count in _evaluations(tensor, _CPU_BLOCK if is_cpu else _TILE):
             result[source] += passed_on * count / _typical(source.size)
     return result

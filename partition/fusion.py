@@ -50,6 +50,8 @@ class Group:
     """The position of each reduction's terms."""
     leaves: frozenset[Tensor] = frozenset()
     open_ends: set[Tensor] = field(default_factory=set)
+    index_work: int = 0
+    """Of the members that joined."""
 
 
 def _only_vars(position: Sequence[ix.Index]) -> list[ix.Var]:
@@ -63,20 +65,25 @@ def substituted(position: Sequence[ix.Index], names: Sequence[ix.Index], values:
 
 
 class Fusion:
-    def __init__(self, tensors: Sequence[Tensor], roots: Container[Tensor], layouts: Layouts) -> None:
+    def __init__(self, tensors: Sequence[Tensor], roots: Container[Tensor], layouts: Layouts, is_cpu: bool) -> None:
         self.groups: list[Group] = []
         self.homes: dict[Tensor, Group] = {}
-        self.layouts = layouts
+        self.layouts, self._is_cpu = layouts, is_cpu
         self.readers = Counter(source for tensor in tensors for source in tensor.sources)
         self._unplaced_readers = Counter(self.readers)
-        self._repeats = costs.repeats(tensors)
+        self._repeats = costs.repeats(tensors, is_cpu)
         # For each inlined map: the latest kernel it reads, the stored tensors it reads, and its cost.
         self._latest: dict[Tensor, int] = {}
         self._leaves: dict[Tensor, frozenset[Tensor]] = {}
         self._costs: dict[Tensor, float] = {}
+        self._index_work: dict[Tensor, int] = {}
+        self._read: set[Tensor] = set()
+        self.is_settled = True
+        """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
         for tensor in tensors:
             if isinstance(tensor, Map | Reduction | Product | Anchor | Launch):
                 self._place(tensor, tensor in roots)
+                self._read.update(tensor.sources)
             elif isinstance(tensor, Result):
                 self.homes[tensor] = self.homes[tensor.launch]
 
@@ -93,21 +100,34 @@ class Fusion:
             self._leaves[tensor] = self._leaves_of(tensor)
             self._costs[tensor] = costs.own_cost(tensor) + sum(self._cost_of(source) for source, _ in tensor.reads)
             repeated = self._repeats[tensor] > costs.REPEATED and self._is_costly(tensor, costs.DEAREST_REPEATED)
-            if not (is_root or tensor.stored or repeated or self._costs[tensor] > costs.DEAREST_INLINED):
+            self._index_work[tensor] = work = self._work_with_sources(tensor)
+            is_huge = self._costs[tensor] > costs.DEAREST_INLINED or work > costs.MOST_INDEX_WORK
+            if not (is_root or tensor.stored or repeated or is_huge):
                 return
         self._start(tensor)
+
+    def _work_with_sources(self, tensor: Map | Reduction) -> int:
+        own = costs.index_work(tensor) if isinstance(tensor, Map) else 0
+        return own + sum(self._index_work.get(source, 0) for source, _ in tensor.reads)
 
     def _cost_of(self, source: Tensor) -> float:
         return self._costs.get(source, 1 if isinstance(source, Constant | Known) else costs.LOAD)
 
     def _is_costly(self, tensor: Tensor, limit: float) -> bool:
         """Weights are never expanded into a buffer: they stay as small as in the file."""
-        return self._costs.get(tensor, 0) > limit and not all(
-            isinstance(leaf, Constant) for leaf in self._leaves[tensor]
-        )
+        cost = self._costs.get(tensor, 0)
+        if cost <= limit or all(isinstance(leaf, Constant) for leaf in self._leaves[tensor]):
+            return False
+        if cost > costs.DEAREST_UNLAUNCHED or self.readers[tensor] > 1:
+            return True
+        if self._is_cpu:  # its products gather each element once
+            return self._repeats[tensor] > 1
+        return not isinstance(tensor.size, int) or cost * self._repeats[tensor] * tensor.size > costs.LAUNCH
 
     def _store_inlined(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
+            if isinstance(tensor, Map) and tensor in self._read:
+                tensor.stored, self.is_settled = True, False
             self._start(tensor)
 
     def _leaves_of(self, tensor: Tensor) -> frozenset[Tensor]:
@@ -131,7 +151,7 @@ class Fusion:
         elif isinstance(tensor, Anchor):
             position = variables(tensor.shape)
             group.vars = _only_vars([position[axis] for axis in tensor.order])
-        for table in (self._latest, self._leaves, self._costs):
+        for table in (self._latest, self._leaves, self._costs, self._index_work):
             table.pop(tensor, None)  # type: ignore[attr-defined]
         self._add(group, tensor, position, per_row=False)
 
@@ -162,12 +182,16 @@ class Fusion:
         buffers = len(group.leaves | self._leaves_of(tensor)) + len(group.open_ends)
         if buffers > _MOST_BUFFERS or len(group.members) >= _MOST_MEMBERS:
             return False
+        work = self._work_with_sources(tensor)
+        if work and group.index_work > costs.MOST_INDEX_WORK:
+            return False
         for position, per_row in self._candidates(tensor, group):
             if isinstance(tensor, Reduction) and (per_row or not self._reduces_rows(tensor, position, group)):
                 continue
             is_view = isinstance(tensor, Map) and tensor.inverse is not None
             if is_view or self._reads_in_place(tensor, position, group):
                 self._add(group, tensor, position, per_row)
+                group.index_work += work
                 return True
         return False
 

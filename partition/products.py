@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, Rewriter, Store, within
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import costs
 from onnxruntime_ep_opencl.partition.fusion import Fusion, Group
@@ -29,6 +31,11 @@ def _sizes(product: Product) -> list[Index]:
 def _plain_weights(product: Product) -> Strided | None:
     right = _through_views(product.right)
     return strided(right.attr, right.args, product) if right.op == "read" and isinstance(right.attr, Constant) else None
+
+
+def _fits_half(view: Strided) -> bool:
+    values = view.constant.fetch()
+    return values.dtype == FLOAT32 and max(values.max(), -values.min()) <= np.finfo(FLOAT16).max
 
 
 def merged_groups(fusion: Fusion) -> list[list[Group]]:
@@ -77,13 +84,19 @@ def contraction_of(
         right = Rewriter({}, reader(mark_weights)).expr(first.right)
     else:
         right = Expr("read", first.right.dtype, (), [_plain_weights(product) for product, _ in products])
+    as_halves = first.arithmetic == "fp16" and right.op == "read" and all(map(_fits_half, right.attr))
+
+    def stored_type(views: Sequence[Strided]) -> np.dtype:
+        return FLOAT16 if as_halves else views[0].constant.stored_type
 
     def left_at(batch: Index, row: Index, k: Index) -> Expr:
         return Rewriter(bound((first.batch, batch), (first.rows, row), (first.depth, k))).expr(left)
 
     def right_at(batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
         at = bound((first.batch, batch), (first.columns, column), (first.depth, k))
-        return Rewriter(at, lambda views, _: weights.packed(views, packing, batch, column, k)).expr(right)
+        return Rewriter(at, lambda views, _: weights.packed(views, stored_type(views), packing, batch, column, k)).expr(
+            right
+        )
 
     def stores_at(batch: Index, row: Index, column: Index, value: Expr) -> list[Store]:
         made = []
@@ -97,5 +110,6 @@ def contraction_of(
 
     batch, rows, _, depth = _sizes(first)
     columns = ix.total(_sizes(product)[2] for product, _ in products)
+    loads = sum(node.op == "load" and not node.free.isdisjoint(first.rows) for node in walk(left))
     run = next((extent for extent in reversed(extents(first.depth)) if extent != 1), 1)
-    return Contraction(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run)
+    return Contraction(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, max(loads, 1))

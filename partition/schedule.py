@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, Rewriter, Store, load
+from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT16, Buffer, Expr, Rewriter, Store, load
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
@@ -52,9 +52,14 @@ class Schedule:
         self.profile = profile
         self.storages = dict(ready)
         self.weights = Weights()
-        self._layouts = Layouts(self.storages)
         roots = dict.fromkeys([*exported, *kept])
-        self._fusion = Fusion(dependencies(list(roots), ready.__contains__), roots, self._layouts)
+        tensors = dependencies(list(roots), ready.__contains__)
+        while True:
+            self._layouts = Layouts(self.storages)
+            self._fusion = Fusion(tensors, roots, self._layouts, profile.is_cpu)
+            if self._fusion.is_settled:
+                break
+        self._halves = costs.only_multiplied_as_halves(tensors, roots)
         for tensor, dtype in exported.items():
             self.storages.setdefault(
                 tensor, Storage(Buffer(dtype, tensor.size), tensor.shape, tuple(range(tensor.rank)))
@@ -75,7 +80,8 @@ class Schedule:
         if isinstance(tensor, Constant):
             return self.weights.storage(tensor)
         if tensor not in self.storages:
-            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input | Result) else tensor.dtype, tensor.size)
+            dtype = FLOAT16 if tensor in self._halves else tensor.dtype
+            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input | Result) else dtype, tensor.size)
             self.storages[tensor] = Storage(buffer, tensor.shape, self._layouts.of(tensor))
         return self.storages[tensor]
 

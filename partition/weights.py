@@ -59,25 +59,33 @@ class Weights:
         self.by_buffer: dict[Buffer, Weight] = {}
         self._by_key: dict[Hashable, Buffer] = {}
 
-    def _buffer(self, key: Hashable, constant: Constant, make: Callable[[], np.ndarray]) -> Buffer:
+    def _buffer(self, key: Hashable, dtype: np.dtype, size: Index, make: Callable[[], np.ndarray]) -> Buffer:
         if key not in self._by_key:
-            self._by_key[key] = buffer = Buffer(constant.stored_type, constant.size)
+            self._by_key[key] = buffer = Buffer(dtype, size)
             self.by_buffer[buffer] = Weight(key, make)
         return self._by_key[key]
 
     def storage(self, constant: Constant) -> Storage:
         order = constant.order
-        buffer = self._buffer((constant.key, order), constant, lambda: constant.fetch().transpose(order))
+        buffer = self._buffer(
+            (constant.key, order), constant.stored_type, constant.size, lambda: constant.fetch().transpose(order)
+        )
         return Storage(buffer, constant.shape, order)
 
-    def packed(self, views: Sequence[Strided], packing: Packing, batch: Index, column: Index, k: Index) -> Expr:
+    def packed(
+        self, views: Sequence[Strided], dtype: np.dtype, packing: Packing, batch: Index, column: Index, k: Index
+    ) -> Expr:
         """An element of `views`, whose columns follow one another."""
 
         def pack() -> np.ndarray:
-            arrays = [view.array() for view in views]
+            arrays = [view.array().astype(dtype, copy=False) for view in views]
             return packing.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
 
-        key = (packing, *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views))
+        key = (
+            packing,
+            dtype,
+            *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views),
+        )
         batches, _, depth = views[0].shape
         offset = packing.offset(batch if batches > 1 else 0, column, k, sum(view.shape[1] for view in views), depth)
-        return load(self._buffer(key, views[0].constant, pack), offset)
+        return load(self._buffer(key, dtype, ix.total(view.constant.size for view in views), pack), offset)

@@ -141,6 +141,22 @@ def profile(
 
 
 @app.command()
+def tune(
+    model: Model,
+    shape: Shapes = None,
+    inputs: Inputs = None,
+    candidates: Annotated[int, Option(min=2, max=200, help="How many tiles to try for each product.")] = 12,
+    device: Device = None,
+    precision: Precision = None,
+    cpu_nodes: CpuNodes = None,
+) -> None:
+    """Find the fastest tiles for a model on this device, and keep them in the cache."""
+    from onnxruntime_ep_opencl.cli.tune import tune_model
+
+    tune_model(open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes), candidates)
+
+
+@app.command()
 def convert(
     source: Annotated[Path, Argument(help="An ONNX file, or a folder of them.")],
     target: Annotated[Path, Argument(help="The file or folder to write.")],

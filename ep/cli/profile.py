@@ -17,16 +17,22 @@ _REPEATS = 3
 _NODES_SHOWN = 1
 
 
-def profile_subgraphs(subject: Subject) -> list[tuple[Any, list[Any]]]:
-    """For each subgraph that a run reaches: its executor, and the launches of its fastest repeat."""
+def subgraph_runs(session: Any, feeds: Any) -> list[tuple[Any, list[np.ndarray]]]:
+    """For each subgraph that a run reaches: its executor, and its inputs."""
     runs = []
 
     def keep(executor: Any, inputs: Sequence[np.ndarray]) -> None:
         runs.append((executor, [np.array(array) for array in inputs]))
 
-    feeds, session = subject.feeds, subject.device_session()
     with watching(observers.on_run, keep):
         session.run(None, feeds)
+    return runs
+
+
+def profile_subgraphs(subject: Subject) -> list[tuple[Any, list[Any]]]:
+    """For each subgraph that a run reaches: its executor, and the launches of its fastest repeat."""
+    feeds, session = subject.feeds, subject.device_session()
+    runs = subgraph_runs(session, feeds)
     return [
         (executor, min((executor.profile(inputs) for _ in range(_REPEATS)), key=_busy_ns)) for executor, inputs in runs
     ]

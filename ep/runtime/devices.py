@@ -73,6 +73,8 @@ class Device:
         self.queue = cl.CommandQueue(self.context)
         self.lock = threading.RLock()
         self.closed = False
+        self.verified: set[str] = set()
+        """The precisions at which its tensor cores have proved right."""
         self.on_close: list[Callable[[], None]] = []
 
     def check_usable(self) -> None:

@@ -1,4 +1,4 @@
-"""The few OpenCL calls that every run makes. pyopencl would create an event for each, which costs a third of a launch."""
+"""The few OpenCL calls that every run makes. pyopencl would create an event for each, which takes time."""
 
 import sys
 from typing import Any
@@ -15,7 +15,7 @@ ffi.cdef("""
     int clEnqueueWriteBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
                              uintptr_t source, unsigned waits, uintptr_t wait_list, uintptr_t event);
     int clEnqueueReadBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
-                            uintptr_t target, unsigned waits, uintptr_t wait_list, uintptr_t event);
+                            uintptr_t target, unsigned waits, uintptr_t wait_list, uintptr_t *event);
     int clFinish(uintptr_t queue);
     int clFlush(uintptr_t queue);
 """)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.runtime import driver
+from onnxruntime_ep_opencl.runtime.threads import Helpers
 
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.runtime.devices import Device
 
 _STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
-_THREADED_BYTES = 2 << 20
-_THREADS = min(8, os.cpu_count() or 1)
+_SHARED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
+_LARGEST_PIECE = 2 << 20
+_THREADS = min(6, os.cpu_count() or 1)
 _by_device: weakref.WeakKeyDictionary[Device, Transfers] = weakref.WeakKeyDictionary()
 
 
@@ -33,6 +36,16 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
+def _pieces(nbytes: int) -> range:
+    share = -(-nbytes // (_THREADS * _ALIGNMENT)) * _ALIGNMENT
+    return range(0, nbytes, _SHARED_BYTES if nbytes < _SHARED_BYTES else min(share, _LARGEST_PIECE))
+
+
+def _receive(arrival: cl.Event, target: np.ndarray, source: np.ndarray) -> None:
+    arrival.wait()
+    target[:] = source
+
+
 class Transfers:
     """Uploads return at once and leave the array free; downloads are complete after `wait`. Hold the device's lock."""
 
@@ -40,7 +53,8 @@ class Transfers:
         self._queue = device.queue.int_ptr
         self._used = 0
         self._arrivals: list[tuple[np.ndarray, np.ndarray]] = []
-        self._threads = ThreadPoolExecutor(_THREADS, "opencl-copy")
+        self._large_arrivals: list[Callable[[], None]] = []
+        self._helpers = Helpers(_THREADS - 1)
         self._staging: np.ndarray | None = None
         if not device.info.is_cpu:
             size = min(_STAGING_BYTES, device.info.max_allocation_bytes)
@@ -50,7 +64,7 @@ class Transfers:
             self._address = self._staging.ctypes.data
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._helpers.stop()
         self._staging = None
 
     def _reserve(self, nbytes: int) -> int:
@@ -62,23 +76,19 @@ class Transfers:
         self._used += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         return start
 
-    def _pieces(self, nbytes: int) -> range:
-        return range(0, nbytes, max(-(-nbytes // _THREADS), _THREADED_BYTES // 4))
-
     def upload(self, array: np.ndarray, buffer: int) -> None:
         source, staging = _as_bytes(array), self._staging
         if staging is None:
             driver.check(driver.write(self._queue, buffer, 1, 0, source.size, source.ctypes.data, 0, 0, 0), "an upload")
-            return
-        for offset in range(0, source.size, staging.size):
-            part = source[offset : offset + staging.size]
-            start = self._reserve(part.size)
-            if part.size < _THREADED_BYTES:
-                self._send(part, start, buffer, offset)
-            else:
-                pieces = self._pieces(part.size)
-                jobs = [(part[at : at + pieces.step], start + at, buffer, offset + at) for at in pieces]
-                self._on_threads(self._send, jobs)
+        elif source.size < _SHARED_BYTES:
+            self._send(source, self._reserve(source.size), buffer, 0)
+        else:
+            for offset in range(0, source.size, staging.size):
+                part = source[offset : offset + staging.size]
+                start, pieces = self._reserve(part.size), _pieces(part.size)
+                self._helpers.run(
+                    [partial(self._send, part[at : at + pieces.step], start + at, buffer, offset + at) for at in pieces]
+                )
 
     def _send(self, source: np.ndarray, start: int, buffer: int, offset: int) -> None:
         assert self._staging is not None
@@ -86,42 +96,37 @@ class Transfers:
         status = driver.write(self._queue, buffer, 0, offset, source.size, self._address + start, 0, 0, 0)
         driver.check(status, "an upload")
 
-    def _on_threads(self, work, jobs: list[tuple]) -> None:  # type: ignore[no-untyped-def]
-        futures = [self._threads.submit(work, *job) for job in jobs[1:]]
-        try:
-            work(*jobs[0])
-        finally:
-            failures = [future.exception() for future in futures]  # the caller's memory is in use until all have ended
-        for failure in filter(None, failures):
-            raise failure
-
     def download(self, buffer: int, array: np.ndarray) -> None:
         target, staging = _as_bytes(array), self._staging
         if staging is None:
-            driver.check(
-                driver.read(self._queue, buffer, 1, 0, target.size, target.ctypes.data, 0, 0, 0), "a read-back"
-            )
-            return
-        for offset in range(0, target.size, staging.size):
-            part = target[offset : offset + staging.size]
-            start = self._reserve(part.size)
-            status = driver.read(self._queue, buffer, 0, offset, part.size, self._address + start, 0, 0, 0)
+            status = driver.read(self._queue, buffer, 1, 0, target.size, target.ctypes.data, 0, 0, driver.ffi.NULL)
             driver.check(status, "a read-back")
-            self._arrivals.append((part, staging[start : start + part.size]))
+            return
+        pieces = _pieces(target.size)
+        for offset in pieces:
+            part = target[offset : offset + pieces.step]
+            start = self._reserve(part.size)
+            event = driver.ffi.new("uintptr_t *") if len(pieces) > 1 else driver.ffi.NULL
+            status = driver.read(self._queue, buffer, 0, offset, part.size, self._address + start, 0, 0, event)
+            driver.check(status, "a read-back")
+            if event:
+                arrival = cl.Event.from_int_ptr(event[0], retain=False)
+                self._large_arrivals.append(partial(_receive, arrival, part, staging[start : start + part.size]))
+            else:
+                self._arrivals.append((part, staging[start : start + part.size]))
 
     def wait(self) -> None:
         arrivals, self._arrivals, self._used = self._arrivals, [], 0
+        if self._large_arrivals:
+            # The threads wake while the device still works, and each copies a piece as soon as it has come.
+            jobs, self._large_arrivals = self._large_arrivals, []
+            driver.flush(self._queue)
+            self._helpers.run(jobs)
         driver.check(driver.finish(self._queue), "a run on the device")
         for target, source in arrivals:
-            if target.size < _THREADED_BYTES:
-                target[:] = source
-            else:
-                pieces = self._pieces(target.size)
-                self._on_threads(
-                    np.copyto, [(target[at : at + pieces.step], source[at : at + pieces.step]) for at in pieces]
-                )
+            target[:] = source
 
     def abandon(self) -> None:
         """After a failure: let the device come to rest, and write nothing more into the caller's arrays."""
-        self._arrivals, self._used = [], 0
+        self._arrivals, self._large_arrivals, self._used = [], [], 0
         driver.finish(self._queue)

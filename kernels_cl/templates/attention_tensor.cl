@@ -8,8 +8,8 @@
 #define NORMALISED(sum, total) ({{ "!(total > 0)" if product.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
 
 INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
-    if (4 * quad >= KEYS) return -INFINITY;
-    return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? score(ARGS, batch, row, quad, products) : -INFINITY;
+    const float4 scores = score(ARGS, batch, row, min(quad, (KEYS - 1) / 4), products);
+    return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? scores : -INFINITY;
 }
 
 // The value of the work-item that is `distance` away among the four that hold a row.
@@ -50,7 +50,8 @@ KERNEL {
     EXCHANGE(6);
     const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
     const int batch = get_group_id(0) / {{ size(blocks) }};
-    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 }} + get_local_id(0) / 32 * 16 + g;
+    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 // teams }} + get_local_id(0) / {{ 32 * teams }} * 16 + g;
+    const int team = get_local_id(0) / 32 % {{ teams }};
     const int rows[2] = {min(first_row, {{ size(product.rows) }} - 1), min(first_row + 8, {{ size(product.rows) }} - 1)};
     Words queries[{{ chunks }}][2];
     float4 sums[{{ slabs }}][4];
@@ -58,7 +59,8 @@ KERNEL {
     UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) queries[i / 2][i % 2] = to_words(query(ARGS, batch, rows[i % 2], i / 2 * 4 + t), true);
     UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = 0;
 
-    NO_UNROLL for (int first = 0; first < KEYS; first += {{ 16 * key_chunks }}) {
+    NO_UNROLL for (int start = 0; start < KEYS; start += {{ 16 * key_chunks * teams }}) {
+        const int first = start + team * {{ 16 * key_chunks }};
         float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}], products[{{ 2 * key_chunks }}];
         UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) {
             const int at = min(first + c / 2 * 16 + g / 2 * 4 + c % 2 * 2 + g % 2, KEYS - 1);
@@ -114,6 +116,24 @@ KERNEL {
         total[h] += neighbour(exchange, total[h], 1);
         total[h] += neighbour(exchange, total[h], 2);
     }
+{% if teams > 1 %}
+    // The warps have shared out the keys. The first brings all their sums to one scale.
+    local float4 shared[{{ 4 * slabs + 1 }}][{{ group_size }}];
+    shared[0][get_local_id(0)] = (float4)(largest[0], largest[1], total[0], total[1]);
+    UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) shared[i + 1][get_local_id(0)] = sums[i / 4][i % 4];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (team) return;
+    float2 shift = -INFINITY, totals = 0;
+    UNROLL for (int other = 0; other < {{ teams }}; other++) shift = fmax(shift, shared[0][get_local_id(0) + 32 * other].xy);
+    shift = shift == -INFINITY ? 0 : shift;
+    UNROLL for (int other = 0; other < {{ teams }}; other++) {
+        const int from = get_local_id(0) + 32 * other;
+        const float2 scale = exp(shared[0][from].xy - shift);
+        totals += shared[0][from].zw * scale;
+        UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = (other ? sums[i / 4][i % 4] : 0) + shared[i + 1][from] * scale.xxyy;
+    }
+    total[0] = totals.x, total[1] = totals.y;
+{% endif %}
     uint doubtful = 0;
 {% for slab in range(slabs) %}
 {% for i in range(4) %}

@@ -5,6 +5,8 @@
 {% set left_quads, right_quads = tile.rows * tile.depth // 4, tile.columns * tile.depth // 4 %}
 {% set left_turns, right_turns = -(-left_quads // group_size), -(-right_quads // group_size) %}
 {% set pitch = tile.rows + 4 %}
+#define LEFT_QUAD ARGS, batch, first_row + at / {{ tile.depth // 4 }}, step + 1, at % {{ tile.depth // 4 }}
+#define RIGHT_QUAD ARGS, batch, first_quad + at % {{ tile.columns // 4 }}, step + 1, at / {{ tile.columns // 4 }}
 #define EACH_SUM UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++) UNROLL for (int c = 0; c < {{ column_quads }}; c++)
 
 // A group computes {{ tile.rows }} by {{ tile.columns }} results, and a work-item {{ tile.item_rows }} by {{ tile.item_columns }} of them in blocks of 4 by 4.
@@ -24,7 +26,9 @@ KERNEL {
     const int first_step = part % {{ tile.splits }} * {{ size(steps_per_split) }};
     const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }});
 
-    float4 sums[{{ tile.item_rows }}][{{ column_quads }}], next_left[{{ left_turns }}], next_right[{{ right_turns }}];
+    float4 sums[{{ tile.item_rows }}][{{ column_quads }}];
+    {{ left.type }} next_left[{{ left_turns }}];
+    {{ right.type }} next_right[{{ right_turns }}];
     EACH_SUM sums[r][c] = 0;
 {% if run_steps %}
     int4 totals[{{ tile.item_rows }}][{{ column_quads }}];
@@ -36,11 +40,11 @@ KERNEL {
         if (more) {
             UNROLL for (int turn = 0; turn < {{ left_turns }}; turn++) {
                 const int at = (item + turn * {{ group_size }}) % {{ left_quads }};
-                next_left[turn] = left(ARGS, batch, first_row + at / {{ tile.depth // 4 }}, step + 1, at % {{ tile.depth // 4 }});
+                next_left[turn] = fetch_left(LEFT_QUAD);
             }
             UNROLL for (int turn = 0; turn < {{ right_turns }}; turn++) {
                 const int at = (item + turn * {{ group_size }}) % {{ right_quads }};
-                next_right[turn] = right(ARGS, batch, first_quad + at % {{ tile.columns // 4 }}, step + 1, at / {{ tile.columns // 4 }});
+                next_right[turn] = fetch_right(RIGHT_QUAD);
             }
         }
         if (step >= first_step) {
@@ -72,14 +76,15 @@ KERNEL {
                 const int at = item + turn * {{ group_size }};
                 local float *to = (local float *)lefts + at % {{ tile.depth // 4 }} * {{ 4 * pitch }} + at / {{ tile.depth // 4 }};
                 if ({{ "at < %d" % left_quads if left_quads % group_size else "true" }}) {
+                    const float4 quad = left(LEFT_QUAD, next_left[turn]);
 {% for lane in range(4) %}
-                    to[{{ lane * pitch }}] = next_left[turn].s{{ lane }};
+                    to[{{ lane * pitch }}] = quad.s{{ lane }};
 {% endfor %}
                 }
             }
             UNROLL for (int turn = 0; turn < {{ right_turns }}; turn++) {
                 const int at = item + turn * {{ group_size }};
-                if ({{ "at < %d" % right_quads if right_quads % group_size else "true" }}) lefts[{{ tile.depth * pitch // 4 }} + at] = next_right[turn];
+                if ({{ "at < %d" % right_quads if right_quads % group_size else "true" }}) lefts[{{ tile.depth * pitch // 4 }} + at] = right(RIGHT_QUAD, next_right[turn]);
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);

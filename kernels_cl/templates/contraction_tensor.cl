@@ -6,7 +6,7 @@
 {% set pitch, quads = tile.columns // 4 + 2, tile.rows * tile.columns // 4 %}
 {% set teams = tile.teams | default(1) %}
 #define FIND_TILE                                                                                      \
-    const int item = get_local_id(0), g = item % 32 / 4, t = item % 4;                                 \
+    const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;                                \
     const uint number = get_group_id(0) / {{ tile.splits }}, split = get_group_id(0) % {{ tile.splits }}; \
     const int first_column = number % {{ size(column_tiles) }} * {{ tile.columns }};                   \
     const int first_row = number / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.rows }}; \
@@ -15,6 +15,16 @@
     const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }})
 #define RESULT_QUADS {{ teams * tile.rows * pitch }}
 
+{% for name, operand in {"left": left, "right": right}.items() %}
+INLINE Words {{ name }}_words(PARAMS, int batch, int line, int step, int quad, {{ operand.type }} raw) {
+{% if operand.is_half and words == 2 %}
+    return (Words){ {(uint)raw, (uint)(raw >> 32)} };
+{% else %}
+    return to_words({{ name }}(ARGS, batch, line, step, quad, raw), {{ "true" if loop.first else "false" }});
+{% endif %}
+}
+
+{% endfor %}
 // Puts what a work-item holds of a block of 16 rows by 8 columns into local memory.
 INLINE void deposit(local float4 *results, int row, int column, {{ sum_type }}4 sums) {
     local {{ sum_type }}2 *to = (local {{ sum_type }}2 *)(results + row * {{ pitch }}) + column / 2;
@@ -30,7 +40,8 @@ INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
         float sum = 0;
         NO_UNROLL for (int i = 0; i < {{ size(steps * (tile.depth // 4)) }}; i++) {
             const int step = i / {{ tile.depth // 4 }}, quad = i % {{ tile.depth // 4 }};
-            const float4 a = left(ARGS, batch, row, step, quad), b = right(ARGS, batch, column, step, quad);
+            const float4 a = left(ARGS, batch, row, step, quad, fetch_left(ARGS, batch, row, step, quad));
+            const float4 b = right(ARGS, batch, column, step, quad, fetch_right(ARGS, batch, column, step, quad));
             sum = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
         }
         sums = (float4)(sums.yzw, sum);
@@ -40,6 +51,9 @@ INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
 {% endif %}
 
 INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
+{% if profile.inline_ptx %}
+    asm volatile("{{ register_limit }}");
+{% endif %}
     FIND_TILE;
     local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
 {% set turns = -(-quads // group_size) %}
@@ -99,7 +113,16 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
         }
     }
 {% endif %}
-    _Pragma("unroll {{ [turns, 4] | min }}") EACH_QUAD
+{% if store_width == 4 %}
+    // Without tests for the edges, the loads of several results overlap.
+    if ({{ "true" if has_whole_tiles else "first_row + %d <= %s && first_column + %d <= %s" % (tile.rows, size(product.rows), tile.columns, size(product.columns)) }}) {
+        _Pragma("unroll {{ turns if turns <= 8 else turns // 2 }}") EACH_QUAD
+            store(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
+        }
+        return;
+    }
+{% endif %}
+    NO_UNROLL EACH_QUAD
         store_quad(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
     }
 }

@@ -2,29 +2,44 @@
 {% block steps %}
 {% set chunks, count = tile.depth // 16, tile.columns // 2 %}
 {% set stage_quads = tile.columns * chunks * words %}
-{% set jobs = tile.columns * chunks %}
-{% set turns = -(-jobs // group_size) %}
+{% set jobs, warps = tile.columns // 8 * chunks, group_size // 32 %}
+{% set turns = -(-jobs // warps) %}
 // The right operand lies in local memory as `wgmma` wants it: for each column 128 bytes in pieces of four words,
 // one word from each quad of a chunk, with the pieces swizzled by the column. Further pieces go in further planes.
-#define PIECE(column, piece) ((piece) / 8 * {{ 8 * tile.columns }} + (column) * 8 + ((piece) % 8 ^ (column) % 8))
+#define PIECE(column, piece) ((uint)(piece) / 8 * {{ 8 * tile.columns }} + (column) * 8 + ((piece) & 7 ^ (column) & 7))
 #define EACH_SUM UNROLL for (int i = 0; i < {{ count }}; i++)
+// A job is a warp's turn at one chunk of eight columns.
 #define EACH_JOB UNROLL for (int turn = 0; turn < {{ turns }}; turn++) { \
-    const int job = item + turn * {{ group_size }}, column = job % {{ tile.columns }}, chunk = job / {{ tile.columns }}; \
-    if ({{ "job >= %d" % jobs if jobs % group_size else "false" }}) break;
-#define FETCH_RIGHT(step) EACH_JOB \
-    UNROLL for (int quad = 0; quad < 4; quad++) next_right[turn][quad] = right(ARGS, batch, first_column + column, step, 4 * chunk + quad); }
-#define FETCH_LEFT(step) \
-    UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) next_left[i] = left(ARGS, batch, first_row + row + i % 2 * 8, step, i / 2 * 4 + t);
-#define SHARE_RIGHT(stage) EACH_JOB \
-    Words quads[4]; \
-    UNROLL for (int quad = 0; quad < 4; quad++) quads[quad] = to_words(next_right[turn][quad], false); \
-    UNROLL for (int w = 0; w < {{ words }}; w++) \
-        ((local uint4 *)shared)[(stage) * {{ stage_quads }} + PIECE(column, chunk * {{ words }} + w)] = \
-            (uint4)(quads[0].at[w], quads[1].at[w], quads[2].at[w], quads[3].at[w]); }
+    const int job = item / 32 + turn * {{ warps }}, column = job / {{ chunks }} * 8, chunk = job % {{ chunks }}; \
+    if ({{ "job >= %d" % jobs if jobs % warps else "false" }}) break;
+#define LEFT_QUAD(step) ARGS, batch, first_row + row + i % 2 * 8, step, i / 2 * 4 + t
+#define RIGHT_QUAD(step) ARGS, batch, first_column + column + g, step, 4 * chunk + t
+#define FETCH_LEFT(step) if ((step) < last_step) \
+    UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) next_left[i] = fetch_left(LEFT_QUAD(step));
+#define FETCH_RIGHT(step) if ((step) < last_step) EACH_JOB next_right[turn] = fetch_right(RIGHT_QUAD(step)); }
+#define STAGE(step) (shared + ((step) - first_step) % 2 * {{ stage_quads }})
+// The fence waits for every load in flight, so fetches are best started just after it.
+#define SHARE_RIGHT(step) \
+    if ((step) < last_step) EACH_JOB share(STAGE(step), column, chunk, right_words(RIGHT_QUAD(step), next_right[turn])); } \
+    {{ 'asm volatile("%s fence.proxy.async.shared::cta; %s" ::: "memory");' % defer if profile.inline_ptx }}
 
-{% set sum_operands %}{% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
-// Starts sums = lefts * rights, or += if `keep`.
-INLINE void start_product(float *sums, const Words *lefts, local const float4 *rights, int keep, local Words *exchange) {
+INLINE void share(local float4 *stage, int column, int chunk, Words words) {
+    const int lane = get_local_id(0) % 32;
+{% if profile.inline_ptx %}
+{% set batch = [words, 4] | min %}
+{% for first in range(0, words, batch) %}
+    asm volatile("stmatrix.sync.aligned.m8n8.x{{ batch }}.shared.b16 [%0], { %1, %2{{ ", %3, %4" if batch == 4 }} };"
+        :: "r"((uint)(ulong)(stage + PIECE(column + lane % 8, chunk * {{ words }} + {{ first }} + lane / 8 % {{ batch }})))
+           {%- for w in range(first, first + batch) %}, "r"(words.at[{{ w }}]){% endfor %} : "memory");
+{% endfor %}
+{% else %}
+    for (int w = 0; w < {{ words }}; w++)
+        ((local uint *)(stage + PIECE(column + lane / 4, chunk * {{ words }} + w)))[lane % 4] = words.at[w];
+{% endif %}
+}
+
+// sums = lefts * rights, or += if `keep`.
+INLINE void multiply(float *sums, const Words *lefts, local const float4 *rights, int keep, local Words *exchange) {
 {% if profile.inline_ptx %}
     // 128-byte swizzle, and 1,024 bytes from one group of eight columns to the next.
     const ulong descriptor = 0x4000004000010000ul | ((uint)(ulong)rights & 0x3ffff) >> 4;
@@ -40,8 +55,9 @@ INLINE void start_product(float *sums, const Words *lefts, local const float4 *r
         "{ %{{ first }}, %{{ first + 1 }}, %{{ first + 2 }}, %{{ first + 3 }} }, at, {{ "keep" if is_first and loop.first else "always" }}, 1, 1{{ ", 0" if kind != "tf32" }};\n"
 {% endfor %}
 {% endfor %}
-        "wgmma.commit_group.sync.aligned; } {{ defer[1] }}"
-        : {{ sum_operands }}
+        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; } {{ defer[1] }}"
+        : {% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}
+
         : "l"(descriptor), "r"(keep){% for chunk in range(chunks) %}{% for w in range(words) %},
           "r"(lefts[{{ 2 * chunk }}].at[{{ w }}]), "r"(lefts[{{ 2 * chunk + 1 }}].at[{{ w }}]){% endfor %}{% endfor %}
 
@@ -65,70 +81,79 @@ INLINE void start_product(float *sums, const Words *lefts, local const float4 *r
 {% endif %}
 }
 
-INLINE void await_product(float *sums) {
+INLINE void meet(bool is_due) {
 {% if profile.inline_ptx %}
-    asm volatile("{{ defer[0] }} wgmma.wait_group.sync.aligned 0; {{ defer[1] }}" : {{ sum_operands }} :: "memory");
-{% endif %}
-}
-
-INLINE void publish_right(void) {
-{% if profile.inline_ptx %}
-    asm volatile("{{ defer[0] }} fence.proxy.async.shared::cta; {{ defer[1] }}" ::: "memory");
-{% endif %}
+    if (is_due) asm volatile("bar.sync 1, {{ group_size }};" ::: "memory");
+{% else %}
     barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
 }
 
-// Each four warps compute 64 rows. While they multiply one step, they share the next and fetch the one after.
-// The barrier comes before the wait, so one set of warps can prepare while the other multiplies; that takes a third stage.
-{% set stages = [3 if tile.rows > 64 else 2, steps_per_split if steps_per_split is integer else 3] | min %}
+// Registers hold only the next step, which hides the cache's latency but not the memory's.
+INLINE void prefetch_step(PARAMS, int batch, int first_row, int first_column, int step) {
+    UNROLL for (int line = get_local_id(0); line < {{ tile.rows + tile.columns }}; line += {{ group_size }}) {
+        if (line < {{ tile.rows }}) UNROLL for (int quad = 0; quad < {{ 4 * chunks }}; quad += {{ 16 if left.is_half else 8 }}) prefetch_left(ARGS, batch, first_row + line, step, quad);
+        else prefetch_right(ARGS, batch, first_column + line - {{ tile.rows }}, step, line % {{ chunks }} * 4);
+    }
+}
+
+// Each four warps compute 64 rows, and in turn prepare a step's operands and multiply them. Where there are two such
+// sets, one meets the barrier before it multiplies and the other after, so the tensor cores always have work.
 KERNEL {
-    local float4 shared[RESULT_QUADS > {{ stages * stage_quads }} ? RESULT_QUADS : {{ stages * stage_quads }}] __attribute__((aligned(1024)));
+    local float4 shared[RESULT_QUADS > {{ 2 * stage_quads }} ? RESULT_QUADS : {{ 2 * stage_quads }}] __attribute__((aligned(1024)));
     local int arrived;
     EXCHANGE({{ 2 * chunks }});
     FIND_TILE;
-    const int row = item / 32 * 16 + g;
-    float4 next_left[{{ 2 * chunks }}], next_right[{{ turns }}][4];
+    const int row = item / 32 * 16 + g, lead = {{ "item / 128" if tile.rows > 64 else 0 }};
+    {{ left.type }} next_left[{{ 2 * chunks }}];
+    {{ right.type }} next_right[{{ turns }}];
     float sums[{{ count }}];
     {{ sum_type }} totals[{{ count }}];
     EACH_SUM sums[i] = 0, totals[i] = 0;
 
-    if (first_step < last_step) {
-        FETCH_RIGHT(first_step)
-        FETCH_LEFT(first_step)
-        SHARE_RIGHT(0)
+    FETCH_RIGHT(first_step)
+    FETCH_LEFT(first_step)
+{% if variant % 2 %}
+    NO_UNROLL for (int step = first_step + 1; step < min(first_step + 4, last_step); step++) prefetch_step(ARGS, batch, first_row, first_column, step);
+{% endif %}
+{% if store_width == 4 and variant >= 2 %}
+{% set lines = -(-tile.columns // 32) %}
+    NO_UNROLL for (int at = item; at < {{ tile.rows * lines }}; at += {{ group_size }})
+        prefetch_epilogue(ARGS, batch, min(first_row + at / {{ lines }}, {{ size(product.rows) }} - 1), first_column / 4 + at % {{ lines }} * 8);
+{% endif %}
+{% if tile.rows > 64 %}
+    if (lead) {
+        SHARE_RIGHT(first_step)
+        FETCH_RIGHT(first_step + 1)
     }
-    if (first_step + 1 < last_step) FETCH_RIGHT(first_step + 1)
-    publish_right();
-    int stage = 0;
+    meet(lead);
+{% endif %}
     NO_UNROLL for (int step = first_step; step < last_step; step++) {
+        SHARE_RIGHT(step + lead)
+        FETCH_RIGHT(step + lead + 1)
         Words lefts[{{ 2 * chunks }}];
-        UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) lefts[i] = to_words(next_left[i], true);
+        UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) lefts[i] = left_words(LEFT_QUAD(step), next_left[i]);
+{% if left.is_half %}
+        // The assembler mixes up the registers of `wgmma` if its operands are mere copies. This zero is unknown to it.
+        UNROLL for (int i = 0; i < {{ 2 * chunks * words }}; i++) lefts[i / {{ words }}].at[i % {{ words }}] ^= get_group_id(1);
+{% endif %}
+        FETCH_LEFT(step + 1)
+{% if variant % 2 %}
+        if (step + 4 < last_step) prefetch_step(ARGS, batch, first_row, first_column, step + 4);
+{% endif %}
         const int in_run = {{ "(step - first_step) %% %d" % run_steps if run_steps else 1 }};
-        start_product(sums, lefts, shared + stage * {{ stage_quads }}, in_run, exchange);
-        stage = stage == {{ stages - 1 }} ? 0 : stage + 1;
-        if (step + 1 < last_step) {
-            FETCH_LEFT(step + 1)
-            SHARE_RIGHT(stage)
-        }
-        if (step + 2 < last_step) FETCH_RIGHT(step + 2)
-{% if tile.rows > 64 %}
-        publish_right();
-        await_product(sums);
-{% else %}
-        await_product(sums);
-        publish_right();
-{% endif %}
 {% if run_steps %}
-        if (in_run == {{ run_steps - 1 }} || step + 1 == last_step) EACH_SUM totals[i] += convert_{{ sum_type }}(sums[i]);
+        if (in_run == 0) EACH_SUM totals[i] += convert_{{ sum_type }}(sums[i]);
 {% endif %}
+        meet(!lead);
+        multiply(sums, lefts, STAGE(step), in_run, exchange);
+        meet(lead);
     }
-{% if tile.rows > 64 %}
-    barrier(CLK_LOCAL_MEM_FENCE);
-{% endif %}
+    meet(!lead);
 
-{% set results = "totals" if run_steps else "sums" %}
+    EACH_SUM totals[i] += convert_{{ sum_type }}(sums[i]);
     UNROLL for (int i = 0; i < {{ count }}; i += 4)
-        deposit(shared, row, 2 * i + 2 * t, ({{ sum_type }}4)({% for n in range(4) %}({{ sum_type }}){{ results }}[i + {{ n }}]{{ ", " if not loop.last }}{% endfor %}));
+        deposit(shared, row, 2 * i + 2 * t, ({{ sum_type }}4)(totals[i], totals[i + 1], totals[i + 2], totals[i + 3]));
     finish(ARGS, shared, &arrived);
 }
 {% endblock %}

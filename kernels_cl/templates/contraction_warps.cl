@@ -4,15 +4,13 @@
 {% set warps_across, warps_down = tile.columns // tile.warp_columns, tile.rows // tile.warp_rows %}
 {{ warp_product("multiply", down, across) }}
 #define EACH_SUM UNROLL for (int i = 0; i < {{ down * across }}; i++)
-#define FETCH(step)                                                                                      \
-    UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {                                          \
-        UNROLL for (int r = 0; r < {{ 2 * down }}; r++)                                                  \
-            next_left[chunk][r] = left(ARGS, batch, first_row + row + 8 * r, step, 4 * chunk + t);       \
-        UNROLL for (int c = 0; c < {{ across }}; c++)                                                    \
-            next_right[chunk][c] = right(ARGS, batch, first_column + column + 8 * c + g, step, 4 * chunk + t); \
-    }
+#define LEFT_QUAD(step) ARGS, batch, first_row + row + 8 * r, step, 4 * chunk + t
+#define RIGHT_QUAD(step) ARGS, batch, first_column + column + 8 * c + g, step, 4 * chunk + t
+#define FETCH(step) if ((step) < last_step) { \
+    UNROLL for (int r = 0; r < {{ 2 * down }}; r++) next_left[chunk][r] = fetch_left(LEFT_QUAD(step)); \
+    UNROLL for (int c = 0; c < {{ across }}; c++) next_right[chunk][c] = fetch_right(RIGHT_QUAD(step)); }
 
-// A warp computes {{ tile.warp_rows }} by {{ tile.warp_columns }} results over every {{ tile.teams }}th step, and fetches one step ahead.
+// A warp computes {{ tile.warp_rows }} by {{ tile.warp_columns }} results over one step in every {{ tile.teams }}, and fetches one of its steps ahead.
 KERNEL {
     local float4 shared[RESULT_QUADS];
     local int arrived;
@@ -21,25 +19,27 @@ KERNEL {
     const int warp = item / 32, team = warp / {{ warps_across * warps_down }};
     const int row = warp / {{ warps_across }} % {{ warps_down }} * {{ tile.warp_rows }} + g;
     const int column = warp % {{ warps_across }} * {{ tile.warp_columns }};
-    float4 next_left[{{ chunks }}][{{ 2 * down }}], next_right[{{ chunks }}][{{ across }}], sums[{{ down * across }}];
+    {{ left.type }} next_left[{{ chunks }}][{{ 2 * down }}];
+    {{ right.type }} next_right[{{ chunks }}][{{ across }}];
+    float4 sums[{{ down * across }}];
     {{ sum_type }}4 totals[{{ down * across }}];
     EACH_SUM sums[i] = 0, totals[i] = 0;
 
 {# Emulation has barriers, so there every team takes as many turns as the first. #}
-{% set idle = "" if profile.inline_ptx else " - team" %}
+{% set blank = "" if profile.inline_ptx else "step >= last_step ? to_words(0, true) : " %}
     int step = first_step + team;
-    if (step < last_step) FETCH(step)
-    NO_UNROLL for (; step{{ idle }} < last_step; step += {{ tile.teams }}) {
-        Words lefts[{{ chunks }}][{{ 2 * down }}], rights[{{ chunks }}][{{ across }}];
-        UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {
-            UNROLL for (int r = 0; r < {{ 2 * down }}; r++) lefts[chunk][r] = to_words({{ "step >= last_step ? 0 : " if idle }}next_left[chunk][r], true);
-            UNROLL for (int c = 0; c < {{ across }}; c++) rights[chunk][c] = to_words({{ "step >= last_step ? 0 : " if idle }}next_right[chunk][c], false);
-        }
-        if (step + {{ tile.teams }} < last_step) FETCH(step + {{ tile.teams }})
+    UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) FETCH(step)
+    NO_UNROLL for (; step{{ " - team" if blank }} < last_step; step += {{ tile.teams }}) {
 {% if run_steps %}
         EACH_SUM sums[i] = 0;
 {% endif %}
-        UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) multiply(exchange, sums, lefts[chunk], rights[chunk]);
+        UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {
+            Words lefts[{{ 2 * down }}], rights[{{ across }}];
+            UNROLL for (int r = 0; r < {{ 2 * down }}; r++) lefts[r] = {{ blank }}left_words(LEFT_QUAD(step), next_left[chunk][r]);
+            UNROLL for (int c = 0; c < {{ across }}; c++) rights[c] = {{ blank }}right_words(RIGHT_QUAD(step), next_right[chunk][c]);
+            FETCH(step + {{ tile.teams }})
+            multiply(exchange, sums, lefts, rights);
+        }
 {% if run_steps %}
         EACH_SUM totals[i] += convert_{{ sum_type }}4(sums[i]);
 {% endif %}

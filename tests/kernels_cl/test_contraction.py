@@ -12,10 +12,10 @@ TILES = [
     ("gpu", PortableTile(128, 128, 8, 1, 8, 8)),
     ("gpu", PortableTile(64, 32, 16, 2, 4, 4)),
     ("gpu", PortableTile(32, 32, 32, 1, 4, 4, teams=4)),
-    ("tensor", WarpTile(16, 32, 32, 1, 16, 32, 4)),
-    ("tensor", WarpTile(64, 32, 16, 2, 32, 32, 2)),
-    ("tensor", WarpGroupTile(128, 96, 32, 2)),
-    ("tensor", WarpGroupTile(64, 32, 32, 1)),
+    ("tensor", WarpTile(16, 32, 16, 1, 1, 16, 32, 4)),
+    ("tensor", WarpTile(64, 32, 16, 2, 2, 32, 32, 2)),
+    ("tensor", WarpGroupTile(128, 96, 32, 2, 1)),
+    ("tensor", WarpGroupTile(64, 32, 32, 1, 3)),
 ]
 
 
@@ -93,12 +93,16 @@ def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-@pytest.mark.parametrize("tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1)], ids=repr)
+@pytest.mark.parametrize("tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1)], ids=repr)
 def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
     use_tile("tensor", tile)
-    model, feeds = product_model(40, random_array(200, 36)), {"x": random_array(40, 200)}
+    model = parse_model(
+        "g (float[40,200] x) => (float[40,36] y) { a = MatMul(x, v)  b = Relu(a)  y = MatMul(b, w) }",
+        {"v": random_array(200, 456), "w": random_array(456, 36)},
+    )
+    feeds = {"x": random_array(40, 200)}
     error = relative_error(run_on_device(model, feeds, precision=precision), cpu_session(model).run(None, feeds)[0])
-    assert 1e-5 < error < 5e-4
+    assert 1e-5 < error < 2**-11 * 2**0.5  # two products in a row, on operands of 11 bits
 
 
 @pytest.mark.oclgrind

@@ -1,0 +1,100 @@
+"""Splits an operand into the load that a kernel starts early and the arithmetic that it does when the value is due.
+
+A warp stalls at the first instruction that uses a load, so a prologue next to the load would undo any prefetching.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    FLOAT16,
+    FLOAT32,
+    Expr,
+    Rewriter,
+    guarded,
+    named,
+    walk,
+)
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.kernel import KernelBuilder
+
+
+def _guards_around(value: Expr, target: Expr) -> list[Expr] | None:
+    """The conditions under which `value` evaluates `target`, outermost first; None if that is not simple."""
+    if value is target:
+        return []
+    holders = [arg for arg in value.args if isinstance(arg, Expr) and any(node is target for node in walk(arg))]
+    if value.op == "fold" or not holders:
+        return None
+    if value.op == "guard":
+        inner = _guards_around(value.args[1], target) if len(holders) == 1 and holders[0] is value.args[1] else None
+        return None if inner is None else [value.args[0], *inner]
+    found = [_guards_around(holder, target) for holder in holders]
+    return [] if [] in found else found[0] if len(found) == 1 else None
+
+
+def dense_loads(values: Sequence[Expr], line: ix.Var, lane: Index) -> list[Expr]:
+    """The loads that walk along `lane`, differ for each `line`, and whose address needs no other load."""
+    offsets = {node: node.args[0] for node in walk(*values) if node.op == "load" and {line, lane} <= node.free}
+    return [node for node, offset in offsets.items() if ix.free_in(offset - lane).isdisjoint((lane, "load"))]
+
+
+def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
+    loads = [node for node in walk(value) if node.op == "load" and {line, lane} <= node.free]
+    if len(loads) != 1 or loads[0].dtype.itemsize > 4 or loads[0].dtype.kind == "b":
+        return None
+    start, guards = loads[0].args[0] - lane, _guards_around(value, loads[0])
+    if guards is None or not ix.is_multiple(start, 4) or lane in ix.free_in(start).union(*(g.free for g in guards)):
+        return None
+    return loads[0], guards
+
+
+@dataclass(frozen=True)
+class Operand:
+    type: str = "float4"
+    """Of what is fetched."""
+    is_half: bool = False
+    """Whether what is fetched is the value itself, as halves."""
+
+
+def define_operand(
+    builder: KernelBuilder, name: str, parameters: Sequence[ix.Var], line: ix.Var, value: Expr, lane: Index
+) -> Operand:
+    """Define `fetch_NAME(parameters...)`, and `NAME(parameters..., fetched)`, which gives four floats.
+
+    `line` is the row or column.
+    """
+    assert isinstance(lane, ix.Var)
+    streamed = _streamed_load(value, line, lane)
+    if streamed is None:
+        raw = named("raw", FLOAT32, lane)
+        builder.load_hook(f"fetch_{name}", parameters, value, lane)
+        builder.load_hook(name, parameters, raw, lane, [raw])
+        return Operand()
+    source, guards = streamed
+    buffer, start = source.attr, source.args[0] - lane
+    if buffer.dtype.itemsize == 4:
+        fetched = source
+        arrived = raw = named("raw", source.dtype, lane)
+    else:
+        # Narrow values travel as one word, which nothing has to unpack on arrival.
+        word = np.dtype(f"u{4 * buffer.dtype.itemsize}")
+        fetched, raw = Expr("load", word, (start,), buffer), named("raw", word)
+        is_half = buffer.dtype == FLOAT16
+        code = "vload_half4(0, (const half *)&raw)" if is_half else f"as_{c_type(buffer.dtype, 4)}(raw)"
+        arrived = named(code, source.dtype, lane)
+    for condition in reversed(guards):
+        fetched = guarded(condition, fetched, 0)
+    bare = value
+    while bare.op == "guard" and bare.args[2].op == "const" and bare.args[2].attr == 0:
+        bare = bare.args[1]
+    builder.load_hook(f"fetch_{name}", parameters, fetched, lane if raw is arrived else 0)
+    builder.load_hook(
+        name, parameters, arrived if bare is source else Rewriter({source: arrived}).expr(value), lane, [raw]
+    )
+    raw_type = c_type(raw.dtype, 4 if raw is arrived else 1)
+    return Operand(raw_type, bare is source and buffer.dtype == FLOAT16)
