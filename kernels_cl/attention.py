@@ -8,11 +8,14 @@ from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Store, below, guarded, named
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
+from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.step_tensor import WORDS
 
 WIDEST_HEAD = 128
 _FEW_QUERIES = 4
+_CPU_BLOCK_ROWS = 128
+_WARPS = 4
 Operand = Callable[[Index, Index, Index], Expr]
 
 
@@ -36,14 +39,16 @@ class Attention:
 
 def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
-        return [_portable(attention, profile, 1, lanes=profile.lanes, rows=1, teams=1)]
+        return [_on_cpu(attention, profile)]
     many = ix.at_least(attention.rows, _FEW_QUERIES + 1)
     group_size = min(profile.group_size, 128)
-    kernels = [] if many == 1 else [_portable(attention, profile, 1 - many, lanes=1, rows=1, teams=group_size)]
+    kernels = [] if many == 1 else [_portable(attention, profile, 1 - many, rows=1, teams=group_size)]
     if many != 0 and profile.step == "tensor":
-        kernels.append(_on_tensor_cores(attention, profile, many))
+        is_full = ix.at_least(attention.batch * ix.ceil_div(attention.rows, 16), _WARPS * profile.info.compute_units)
+        choices = {1: many * is_full, _WARPS: many * (1 - is_full)}
+        kernels += [_on_tensor_cores(attention, profile, on, teams) for teams, on in choices.items() if on != 0]
     elif many != 0:
-        kernels.append(_portable(attention, profile, many, lanes=1, rows=group_size // 4, teams=4))
+        kernels.append(_portable(attention, profile, many, rows=group_size // 4, teams=4))
     return kernels
 
 
@@ -68,37 +73,70 @@ def _define_store(builder: KernelBuilder, attention: Attention, width: int) -> N
     )
 
 
-def _portable(attention: Attention, profile: Profile, enabled: Index, lanes: int, rows: int, teams: int) -> Kernel:
+def _define_score(builder: KernelBuilder, name: str, attention: Attention, width: int) -> None:
+    """`name(batch, row, vector, product)`, for a whole vector of keys."""
+    batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.rows, "row")
+    vector, lane = ix.Var(attention.keys // width, "vector"), lane_of(width)
+    product = named("product", FLOAT32, lane)
+    score = attention.score(batch, row, vector * width + lane, product)
+    builder.load_hook(name, [batch, row, vector], score, lane, [product])
+
+
+def _on_cpu(attention: Attention, profile: Profile) -> Kernel:
+    builder, lanes = KernelBuilder(profile), profile.lanes
+    depth, columns = attention.depth, attention.columns
+    depth_width, width = vector_width(depth, profile), vector_width(columns, profile)
+    _define_operand(builder, "query", attention.query, (attention.batch, attention.rows, depth), depth, depth_width)
+    _define_operand(builder, "key", attention.key, (attention.batch, attention.keys, depth), depth, 1)
+    _define_operand(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
+    _define_score(builder, "score", attention, 1)
+    if has_whole_vectors := not ix.always_below(attention.keys, lanes):
+        _define_score(builder, "scores", attention, lanes)
+    _define_store(builder, attention, width)
+    builder.define("exp", f"float{lanes}", lanes)
+    key_vectors = 2 if lanes == 8 else 4  # AVX2 has half the registers
+    blocks = ix.ceil_div(attention.rows, _CPU_BLOCK_ROWS)
+    return builder.build(
+        "attention_cpu",
+        attention.batch * blocks,
+        1,
+        attention=attention,
+        lanes=lanes,
+        depth_width=depth_width,
+        width=width,
+        has_whole_vectors=has_whole_vectors,
+        key_vectors=key_vectors,
+        column_vectors=min(-(-columns // lanes), key_vectors),
+        tile_rows=4,
+        block_rows=_CPU_BLOCK_ROWS,
+        blocks=blocks,
+    )
+
+
+def _portable(attention: Attention, profile: Profile, enabled: Index, rows: int, teams: int) -> Kernel:
     builder = KernelBuilder(profile)
     depth, columns = attention.depth, attention.columns
-    width = 4 if depth % 4 == columns % 4 == 0 and lanes == 1 else 1
+    width = 4 if depth % 4 == columns % 4 == 0 else 1
     _define_operand(builder, "query", attention.query, (attention.batch, attention.rows, depth), depth, width)
     _define_operand(builder, "key", attention.key, (attention.batch, attention.keys, depth), depth, width)
     _define_operand(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
-    vectors = ix.ceil_div(attention.rows, lanes)
-    batch, vector, key = ix.Var(attention.batch, "batch"), ix.Var(vectors, "vector"), ix.Var(attention.keys, "key")
-    lane = lane_of(lanes)
-    product = named("product", FLOAT32, lane)
-    score = attention.score(batch, ix.minimum(vector * lanes + lane, attention.rows - 1), key, product)
-    builder.load_hook("score", [batch, vector, key], score, lane, [product])
+    _define_score(builder, "score", attention, 1)
     _define_store(builder, attention, width)
-    blocks = ix.ceil_div(vectors, rows)
+    blocks = ix.ceil_div(attention.rows, rows)
     return builder.build(
         "attention_portable",
         attention.batch * blocks * enabled,
         rows * teams,
         attention=attention,
-        lanes=lanes,
         width=width,
         rows=rows,
         teams=teams,
-        vectors=vectors,
         blocks=blocks,
-        run=8 if profile.is_cpu else 1 if rows == 1 else 4,
+        run=1 if rows == 1 else 4,
     )
 
 
-def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index) -> Kernel:
+def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, teams: int) -> Kernel:
     builder = KernelBuilder(profile)
     chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
     batch_size, rows, keys = attention.batch, attention.rows, attention.keys
@@ -112,14 +150,13 @@ def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index) -> 
     builder.load_hook("score", [batch, row, quad], score, lane, [product])
     store_width = 1 if attention.columns % 4 else 4
     _define_store(builder, attention, store_width)
-    warps = 4 if ix.typical(batch_size * ix.ceil_div(rows, 64)) >= profile.info.compute_units else 2
-    blocks = ix.ceil_div(rows, 16 * warps)
+    blocks = ix.ceil_div(rows, 16 * _WARPS // teams)
     # Scores feed an exponential and may pass float16's range, so they get at least tf32.
     arithmetic = "tf32" if attention.arithmetic == "fp16" else attention.arithmetic
     return builder.build(
         "attention_tensor",
         batch_size * blocks * enabled,
-        32 * warps,
+        32 * _WARPS,
         product=attention,
         arithmetic=arithmetic,
         words=WORDS[arithmetic],
@@ -127,6 +164,7 @@ def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index) -> 
         slabs=slabs,
         key_chunks=2 if chunks + 2 * slabs <= 8 else 1,
         blocks=blocks,
+        teams=teams,
         store_width=store_width,
         sum_type="float",
     )

@@ -137,7 +137,11 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
 
     if rows.element_stores([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results):
         for position, present in own_elements():
-            with nullcontext() if present is None or present is TRUE else emitter.block(f"if ({emitter.scalar(present)})"):
+            with (
+                nullcontext()
+                if present is None or present is TRUE
+                else emitter.block(f"if ({emitter.scalar(present)})")
+            ):
                 for store in rows.element_stores(position, results):
                     emitter.store(store)
     with emitter.block(f"if ({emitter.index(member)} == 0)"):

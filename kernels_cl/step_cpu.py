@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
 from onnxruntime_ep_opencl.kernels_cl.cpu_addresses import LONGEST_SEGMENT, left_in_place, prefetches
 from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
-from onnxruntime_ep_opencl.kernels_cl.expr import named
+from onnxruntime_ep_opencl.kernels_cl.expr import Expr, named
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
@@ -64,6 +64,13 @@ def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) 
     return rows_for(best), best
 
 
+def _right_operand(product: Contraction, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+    """Packed weights, which lie elsewhere for another packing, are padded to whole tiles and need no guard."""
+    own, other = (product.right(batch, column, k, choice) for choice in (packing, Packing(1, 1)))
+    is_packed = own.op == other.op == "load" and own.attr is not other.attr
+    return own if is_packed else product.right_at(batch, column, k, packing)
+
+
 def _define_gather(product: Contraction, builder: KernelBuilder) -> int:
     width = vector_width(product.depth_run, builder.profile)
     batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
@@ -94,7 +101,7 @@ def cpu_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
     panels = ix.ceil_div(product.columns, tile_columns)
     batch, k, lane = ix.Var(product.batch, "batch"), ix.Var(product.depth, "k"), lane_of(lanes)
     panel, vector = ix.Var(panels, "panel"), ix.Var(tile.vectors, "vector")
-    right = product.right_at(batch, panel * tile_columns + vector * lanes + lane, k, Packing(tile_columns, 1))
+    right = _right_operand(product, batch, panel * tile_columns + vector * lanes + lane, k, Packing(tile_columns, 1))
     builder.load_hook("right", [batch, panel, vector, k], right, lane)
 
     segment, find_segment = left_in_place(product, builder) or (0, "")

@@ -1,34 +1,26 @@
-{% set floats = "float%d" % lanes if lanes > 1 else "float" %}
 {% set vector = "float4" if width == 4 else "float" %}
 {% set parts = [".x", ".y", ".z", ".w"] if width == 4 else [""] %}
-{% set unrolled = "" if profile.is_cpu else "UNROLL " %}
 {% set depth, columns = attention.depth, attention.columns %}
-// A work-item holds {{ lanes }} row(s), one in each lane, and walks over its share of the keys {{ run }} at a time.
+// A work-item holds one row, and walks over its share of the keys {{ run }} at a time.
 // It keeps the largest score so far, and scales what it has summed whenever that grows.
 KERNEL {
     const int item = get_local_id(0), team = item / {{ rows }};
     const int batch = get_group_id(0) / {{ size(blocks) }};
     const int wanted = get_group_id(0) % {{ size(blocks) }} * {{ rows }} + item % {{ rows }};
-    const int vector = min(wanted, {{ size(vectors) }} - 1), keys = {{ size(attention.keys) }};
-    {{ floats }} queries[{{ depth }}], sums[{{ columns }}], largest = -INFINITY, total = 0;
-{% if lanes > 1 %}
-    for (int lane = 0; lane < {{ lanes }}; lane++)
-        for (int d = 0; d < {{ depth }}; d++)
-            ((float *)queries)[d * {{ lanes }} + lane] = query(ARGS, batch, min(vector * {{ lanes }} + lane, {{ size(attention.rows) }} - 1), d);
-{% else %}
+    const int row = min(wanted, {{ size(attention.rows) }} - 1), keys = {{ size(attention.keys) }};
+    float queries[{{ depth }}], sums[{{ columns }}], largest = -INFINITY, total = 0;
     UNROLL for (int d = 0; d < {{ depth // width }}; d++) {
-        const {{ vector }} part = query(ARGS, batch, vector, d);
+        const {{ vector }} part = query(ARGS, batch, row, d);
 {% for part in parts %}
         queries[{{ width }} * d + {{ loop.index0 }}] = part{{ part }};
 {% endfor %}
     }
-{% endif %}
-    {{ unrolled }}for (int c = 0; c < {{ columns }}; c++) sums[c] = 0;
+    UNROLL for (int c = 0; c < {{ columns }}; c++) sums[c] = 0;
 
     NO_UNROLL for (int first = team * {{ run }}; first < keys; first += {{ teams * run }}) {
-        {{ floats }} scores[{{ run }}], grown = largest;
+        float scores[{{ run }}], grown = largest;
         UNROLL for (int j = 0; j < {{ run }}; j++) scores[j] = 0;
-        {{ unrolled }}for (int d = 0; d < {{ depth // width }}; d++)
+        UNROLL for (int d = 0; d < {{ depth // width }}; d++)
             UNROLL for (int j = 0; j < {{ run }}; j++) {
                 const {{ vector }} part = key(ARGS, batch, min(first + j, keys - 1), d);
 {% for part in parts %}
@@ -36,15 +28,15 @@ KERNEL {
 {% endfor %}
             }
         UNROLL for (int j = 0; j < {{ run }}; j++) {
-            scores[j] = first + j < keys ? score(ARGS, batch, vector, first + j, scores[j]) : ({{ floats }})(-INFINITY);
+            scores[j] = first + j < keys ? score(ARGS, batch, row, first + j, scores[j]) : -INFINITY;
             grown = fmax(grown, scores[j]);
         }
-        const {{ floats }} shift = grown == -INFINITY ? ({{ floats }})(0) : grown, scale = exp(largest - shift);
+        const float shift = grown == -INFINITY ? 0 : grown, scale = exp(largest - shift);
         largest = grown;
         total *= scale;
         UNROLL for (int j = 0; j < {{ run }}; j++) total += scores[j] = exp(scores[j] - shift);
-        {{ unrolled }}for (int c = 0; c < {{ columns // width }}; c++) {
-            {{ floats }} sum[{{ width }}];
+        UNROLL for (int c = 0; c < {{ columns // width }}; c++) {
+            float sum[{{ width }}];
             UNROLL for (int i = 0; i < {{ width }}; i++) sum[i] = sums[{{ width }} * c + i] * scale;
             UNROLL for (int j = 0; j < {{ run }}; j++) {
                 const {{ vector }} part = first + j < keys ? value(ARGS, batch, first + j, c) : 0;
@@ -57,15 +49,6 @@ KERNEL {
     }
 
 #define NORMALISED(sum, total) ({{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }} ? 0 : (sum) / (total))
-{% if teams == 1 %}
-    for (int lane = 0; lane < min({{ lanes }}, {{ size(attention.rows) }} - vector * {{ lanes }}); lane++) {
-        const float row_total = ((float *)&total)[lane];
-        for (int c = 0; c < {{ columns }}; c++) {
-            const float total = row_total;
-            store(ARGS, batch, vector * {{ lanes }} + lane, c, NORMALISED(((float *)sums)[c * {{ lanes }} + lane], total));
-        }
-    }
-{% else %}
 {% set slab = [(profile.local_bytes // 4 // group_size - 3) // width, columns // width] | min %}
     // The teams of a row bring their sums to one scale, and add them a slab of columns at a time.
     local float all_largest[{{ group_size }}], all_totals[{{ group_size }}];
@@ -83,15 +66,14 @@ KERNEL {
     UNROLL for (int c = 0; c < {{ count }}; c++)
         all_sums[c][item] = scale * ({{ vector }})({% for part in parts %}sums[{{ width }} * ({{ start }} + c) + {{ loop.index0 }}]{{ ", " if not loop.last }}{% endfor %});
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int c = team; c < {{ count }} && wanted == vector; c += {{ teams }}) {
+    for (int c = team; c < {{ count }} && wanted == row; c += {{ teams }}) {
         {{ vector }} sum = 0;
         float total = 0;
         for (int other = 0; other < {{ teams }}; other++) {
             sum += all_sums[c][other * {{ rows }} + seat];
             total += all_totals[other * {{ rows }} + seat];
         }
-        store(ARGS, batch, vector, {{ start }} + c, NORMALISED(sum, total));
+        store(ARGS, batch, row, {{ start }} + c, NORMALISED(sum, total));
     }
 {% endfor %}
-{% endif %}
 }

@@ -40,3 +40,11 @@ def test_masked_rows_can_be_zeroed_and_heads_can_be_odd(use_profile, profile):
     for one_run in feeds:
         one_run["mask"][0, 0, 1] = -np.inf
     assert assert_matches_cpu(model, feeds).dispatches == 1
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_a_cpu_takes_long_queries_and_wide_heads_in_blocks(use_profile, lanes):
+    use_profile("cpu", lanes=lanes)
+    feeds = [feeds_for(1, rows, keys, 16, 80) for rows, keys in [(131, 64), (3, 200)]]
+    feeds[1]["mask"][..., :130] = -np.inf
+    assert assert_matches_cpu(attention_model(16, 80), feeds).dispatches == 1
