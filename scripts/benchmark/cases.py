@@ -33,12 +33,12 @@ class Recording:
         if output.shape != expected.shape:
             return float("inf")
         if self.by_spectrum:
-            output, expected = _spectrum(output), _spectrum(expected)
+            output, expected = spectrum(output), spectrum(expected)
         expected = expected.astype(np.float64)
         return float(np.sqrt(np.square(output - expected).sum() / np.square(expected).sum()))
 
 
-def _spectrum(waveform: np.ndarray) -> np.ndarray:
+def spectrum(waveform: np.ndarray) -> np.ndarray:
     frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 1024)[::256]
     return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
