@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, Buffer, Expr, Store, computed_as, walk
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, computed_as, walk
 from onnxruntime_ep_opencl.kernels_cl.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 
@@ -164,12 +164,16 @@ class Emitter:
     def _is_vector(self, expr: Expr) -> bool:
         if expr.op == "load":
             return self._is_dense(expr.args[0]) and expr.dtype != BOOL
+        if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):
+            return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
             return expr.args[0].dtype == FLOAT32 or (expr.args[0].dtype == BOOL and expr.attr in ("and", "or", "not"))
         if expr.op == "guard":
             return expr.dtype == FLOAT32 and not self.varies(expr.args[0])
         if expr.op == "cast":
-            return expr.dtype == FLOAT32 and expr.args[0].dtype != BOOL and self._is_vector(expr.args[0])
+            source = expr.args[0]
+            is_narrow = all(dtype.kind in "iu" and dtype.itemsize <= 4 for dtype in (source.dtype, expr.dtype))
+            return (is_narrow or (expr.dtype == FLOAT32 and source.dtype != BOOL)) and self._is_vector(source)
         return expr.op == "name" or (expr.op == "where" and expr.dtype == FLOAT32)
 
     def needs_no_single_lanes(self, values: Sequence[Expr], stores: Sequence[Store] = ()) -> bool:
@@ -214,7 +218,7 @@ class Emitter:
         if expr.op == "where":
             return f"{args[0]} ? {args[1]} : {args[2]}"
         if expr.op == "bitcast":
-            return f"as_{c_type(expr.dtype)}(({c_type(source)}){args[0]})"
+            return f"as_{c_type(expr.dtype, width)}(({c_type(source, width)}){args[0]})"
         if expr.op == "check":
             return f"checked({args[0]}, {args[1]}, {self._builder.error_arguments(expr.attr)})"
         if expr.op == "cast":
@@ -224,7 +228,9 @@ class Emitter:
                 return (
                     f"truncated_{'long' if expr.dtype.itemsize == 8 or expr.dtype == np.uint32 else 'int'}({args[0]})"
                 )
-            return args[0] if width == 1 else f"convert_float{width}({args[0]})"
+            return args[0] if width == 1 else f"convert_{c_type(expr.dtype, width)}({args[0]})"
+        if width > 1 and source == INT32:  # a sum, which must wrap
+            return f"as_int{width}(as_uint{width}({args[0]}) + as_uint{width}({args[1]}))"
         function = FUNCTIONS[expr.attr]
         if function.helper:
             self._builder.define(function.helper, c_type(source, width), width)

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT16, FLOAT32, Expr, Rewrit
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition import costs
 from onnxruntime_ep_opencl.partition.fusion import Fusion, Group
-from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Product, Tensor, bound, extents
+from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Product, Tensor, bound, extents, reads_in
 from onnxruntime_ep_opencl.partition.weights import Strided, Weights, strided
 
 _MOST_MERGED, _MOST_MERGED_BUFFERS = 4, 48
@@ -29,8 +29,18 @@ def _sizes(product: Product) -> list[Index]:
 
 
 def _plain_weights(product: Product) -> Strided | None:
-    right = _through_views(product.right)
-    return strided(right.attr, right.args, product) if right.op == "read" and isinstance(right.attr, Constant) else None
+    """The weights, if the right operand reads nothing else."""
+    reads = reads_in(_through_views(product.right))
+    return strided(*reads[0], product) if len(reads) == 1 and isinstance(reads[0][0], Constant) else None  # type: ignore[arg-type]
+
+
+def _spelling(expr: Expr, with_reads: bool) -> Hashable:
+    """The same for two operands that are computed alike, such as integers less a zero point."""
+    if expr.op == "read":
+        return (expr.attr, expr.args) if with_reads else expr.dtype
+    if expr.op not in ("const", "call", "cast", "bitcast"):
+        return expr
+    return expr.op, expr.dtype, expr.attr, *(_spelling(arg, with_reads) for arg in expr.args)
 
 
 def _fits_half(view: Strided) -> bool:
@@ -50,9 +60,10 @@ def merged_groups(fusion: Fusion) -> list[list[Group]]:
         batch, rows, columns, depth = _sizes(product)
         row, k = shared_vars.setdefault((rows, depth), (ix.Var(rows), ix.Var(depth)))
         left = _through_views(Rewriter(bound((product.rows, row), (product.depth, k))).expr(product.left))
-        if batch != 1 or left.op != "read" or not ix.is_multiple(columns, _MERGED_MULTIPLE):
+        if batch != 1 or not ix.is_multiple(columns, _MERGED_MULTIPLE):
             return None
-        return left.attr, left.args, rows, depth, product.arithmetic, weights.constant.stored_type
+        operands = _spelling(left, with_reads=True), _spelling(_through_views(product.right), with_reads=False)
+        return operands, rows, depth, product.arithmetic, weights.constant.stored_type
 
     def can_join(group: Group, others: list[Group]) -> bool:
         buffers = sum(len(member.leaves) + len(member.open_ends) for member in (group, *others))
@@ -83,7 +94,8 @@ def contraction_of(
     if len(products) == 1:
         right = Rewriter({}, reader(mark_weights)).expr(first.right)
     else:
-        right = Expr("read", first.right.dtype, (), [_plain_weights(product) for product, _ in products])
+        views = [_plain_weights(product) for product, _ in products]
+        right = Rewriter({}, lambda tensor, _: Expr("read", tensor.dtype, (), views)).expr(_through_views(first.right))
     as_halves = first.arithmetic == "fp16" and right.op == "read" and all(map(_fits_half, right.attr))
 
     def stored_type(views: Sequence[Strided]) -> np.dtype:

@@ -43,6 +43,14 @@ def sentences():
     return MINILM.calls(refilled=False)[:3]
 
 
+def test_minilm_int8_merges_its_products_and_builds_once():
+    session, (first, second, _) = device_session(MODELS["minilm_int8"].path()), sentences()
+    session.run(None, first)
+    with opencl.trace() as counters:
+        session.run(None, second)
+    assert 0 < counters.dispatches <= 92 and counters.compilations == 0
+
+
 def test_minilm_int8():
     assert_as_close_as_the_cpu_provider(MINILM.path(), MODELS["minilm_int8"].path(), sentences())
 
