@@ -16,6 +16,7 @@ WIDEST_HEAD = 128
 _FEW_QUERIES = 4
 _CPU_BLOCK_ROWS = 128
 _WARPS = 4
+_MOST_STAGED_KEYS, _MOST_LOCAL_BYTES = 128, 40 * 1024
 Operand = Callable[[Index, Index, Index], Expr]
 
 
@@ -123,6 +124,8 @@ def _portable(attention: Attention, profile: Profile, enabled: Index, rows: int,
     _define_score(builder, "score", attention, 1)
     _define_store(builder, attention, width)
     blocks = ix.ceil_div(attention.rows, rows)
+    run, local_floats = 1 if rows == 1 else 4, min(profile.local_bytes, _MOST_LOCAL_BYTES) // 4
+    fitting = 1 << ((local_floats - 2 * rows * teams) // (depth + columns)).bit_length() - 1
     return builder.build(
         "attention_portable",
         attention.batch * blocks * enabled,
@@ -132,7 +135,9 @@ def _portable(attention: Attention, profile: Profile, enabled: Index, rows: int,
         rows=rows,
         teams=teams,
         blocks=blocks,
-        run=1 if rows == 1 else 4,
+        run=run,
+        local_floats=local_floats,
+        staged=0 if rows == 1 else min(fitting, _MOST_STAGED_KEYS) // run * run,
     )
 
 

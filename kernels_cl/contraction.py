@@ -6,7 +6,7 @@ Every tile step takes the same description and the same hooks, so a step knows n
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, b
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
-from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand, dense_loads
+from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
@@ -72,7 +72,7 @@ class Contraction:
         present = below(k, self.depth) & below(column, self.columns)
         return guarded(present, self.right(batch, column, k, packing), 0)
 
-    def define_store(self, builder: KernelBuilder, widest: int = 16, prefetches: bool = False) -> int:
+    def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
         """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
         width = min(vector_width(self.columns, builder.profile), widest)
         batch, row = ix.Var(self.batch, "batch"), ix.Var(self.rows, "row")
@@ -80,9 +80,6 @@ class Contraction:
         total = named("sum", self.result_type, lane)
         stores = self.stores(batch, row, vector * width + lane, total)
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
-        if prefetches:
-            loads = dense_loads([store.value for store in stores], row, lane)
-            builder.prefetch_hook("prefetch_epilogue", [batch, row, vector], loads, lane)
         return width
 
 
@@ -107,8 +104,6 @@ class Tile(ABC):
     depth: int
     splits: int
     """Work-groups that share the depth of one tile."""
-    prefetches: ClassVar[bool] = False
-    """Whether its template asks for operands and for the epilogue's inputs long before it reads them."""
 
     def count(self, sizes: Contraction | Problem) -> Index:
         return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
@@ -140,8 +135,6 @@ class Tile(ABC):
         step, quad = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // 4, "quad")
         lane = lane_of(4)
         value = operand(batch, line, step * self.depth + quad * 4 + lane)
-        if self.prefetches:
-            builder.prefetch_hook(f"prefetch_{name}", [batch, line, step, quad], dense_loads([value], line, lane), lane)
         return define_operand(builder, name, [batch, line, step, quad], line, value, lane)
 
     @abstractmethod

@@ -100,15 +100,6 @@ class KernelBuilder:
                 emitter.store(store)
         self._hooks.append(emitter.take())
 
-    def prefetch_hook(self, name: str, parameters: Sequence[ix.Var], loads: Sequence[Expr], lane: Index) -> None:
-        """Define `name(ARGS, parameters...)`, which asks the cache for what `loads` will read. It never faults."""
-        emitter = Emitter(self, lane)
-        with emitter.block(self._signature("void", name, parameters, (), emitter)):
-            for load in loads if self.profile.inline_ptx else ():
-                address = f"{self.buffer(load.attr)} + {emitter.index(load.args[0])}"
-                emitter.line(f'asm volatile("prefetch.global.L2 [%0];" :: "l"({address}));')
-        self._hooks.append(emitter.take())
-
     @staticmethod
     def _signature(
         result: str, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], emitter: Emitter

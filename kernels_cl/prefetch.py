@@ -37,12 +37,6 @@ def _guards_around(value: Expr, target: Expr) -> list[Expr] | None:
     return [] if [] in found else found[0] if len(found) == 1 else None
 
 
-def dense_loads(values: Sequence[Expr], line: ix.Var, lane: Index) -> list[Expr]:
-    """The loads that walk along `lane`, differ for each `line`, and whose address needs no other load."""
-    offsets = {node: node.args[0] for node in walk(*values) if node.op == "load" and {line, lane} <= node.free}
-    return [node for node, offset in offsets.items() if ix.free_in(offset - lane).isdisjoint((lane, "load"))]
-
-
 def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
     loads = [node for node in walk(value) if node.op == "load" and {line, lane} <= node.free]
     if len(loads) != 1 or loads[0].dtype.itemsize > 4 or loads[0].dtype.kind == "b":

@@ -55,7 +55,8 @@ class PortableTile(Tile):
         step += self.rows * self.depth * (problem.left_loads - 1) / 16
         busy = rounds * (steps * step + self.rows * self.columns * self.teams / 4)
         waiting = math.ceil(rounds / resident) * (steps + 2) * _LATENCY
-        return math.hypot(busy, waiting) + (_LAUNCH if self.splits > 1 else 0)
+        parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
+        return math.hypot(busy, waiting) + (_LAUNCH + parts / 2 if self.splits > 1 else 0)
 
     def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.splits == 1:

@@ -126,12 +126,11 @@ class TensorTile(Tile):
             run_steps=0 if run is None or ix.always_below(product.depth, run + 1) else max(run // self.depth, 1),
             left=left,
             right=right,
-            store_width=product.define_store(builder, widest=4, prefetches=self.prefetches),
+            store_width=product.define_store(builder, widest=4),
             partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
             arrivals=Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True),
             defer=(DEFER_BEGIN, DEFER_END),
             register_limit=REGISTER_LIMIT.format(self._register_limit),
-            variant=int(__import__("os").environ.get("V", 0)),
         )
         return [kernel]
 
@@ -170,7 +169,6 @@ class WarpGroupTile(TensorTile):
 
     template = "contraction_warp_groups"
     residencies = 2
-    prefetches = True
     costs = Costs(0.796, 13.7, 4.51, 1, 2.28, 93.1, 0.116, 422, 4080, 0.0297, 2.69)
 
     @property

@@ -33,6 +33,8 @@ def use_profile(device, monkeypatch):
     """Gives the device another profile. `tensor` is the real tensor cores where there are any, else their emulation."""
 
     def use(name, **changes):
+        if name == "cpu" and not device.info.is_cpu:
+            pytest.skip("a GPU has too little private memory for the CPU's kernels")
         if name == "tensor":
             name = "nvidia" if device.profile.inline_ptx else "tensor-emulated"
         monkeypatch.setattr(device, "profile", replace(profile_for(device.info, name), **changes))

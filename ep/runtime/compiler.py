@@ -21,6 +21,7 @@ from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 __all__ = ["BuildError", "build_programs", "prestart"]
 
 _PROGRAMS_KEPT = 2048
+_FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # NVIDIA creates contexts one at a time, in 0.2 s each
 _HOLDS_PROGRAMS = "a program was built for this cache"
 _lock = threading.Lock()
 _load_lock = threading.Lock()  # `catch_warnings` is not thread-safe
@@ -32,14 +33,15 @@ def build_programs(device: Device, sources: Sequence[str], options: Options) -> 
     compiler = _compiler_of(device)
     get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
     longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
-    programs = dict(zip(longest_first, map_on_threads(get, longest_first, options.compile_workers), strict=True))
+    workers = min(options.compile_workers, max(_FIRST_WORKERS, len(longest_first) // _BUILDS_WORTH_A_WORKER))
+    programs = dict(zip(longest_first, map_on_threads(get, longest_first, workers), strict=True))
     return [programs[source] for source in sources]
 
 
 def prestart(device: Device, options: Options) -> None:
     """Start the workers now, to overlap with planning, if builds are certain to follow."""
     if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None:
-        _compiler_of(device).pool.start(options.compile_workers)
+        _compiler_of(device).pool.start(min(options.compile_workers, _FIRST_WORKERS))
 
 
 def build_flags(handle: cl.Device) -> list[str]:

@@ -89,14 +89,6 @@ INLINE void meet(bool is_due) {
 {% endif %}
 }
 
-// Registers hold only the next step, which hides the cache's latency but not the memory's.
-INLINE void prefetch_step(PARAMS, int batch, int first_row, int first_column, int step) {
-    UNROLL for (int line = get_local_id(0); line < {{ tile.rows + tile.columns }}; line += {{ group_size }}) {
-        if (line < {{ tile.rows }}) UNROLL for (int quad = 0; quad < {{ 4 * chunks }}; quad += {{ 16 if left.is_half else 8 }}) prefetch_left(ARGS, batch, first_row + line, step, quad);
-        else prefetch_right(ARGS, batch, first_column + line - {{ tile.rows }}, step, line % {{ chunks }} * 4);
-    }
-}
-
 // Each four warps compute 64 rows, and in turn prepare a step's operands and multiply them. Where there are two such
 // sets, one meets the barrier before it multiplies and the other after, so the tensor cores always have work.
 KERNEL {
@@ -113,14 +105,6 @@ KERNEL {
 
     FETCH_RIGHT(first_step)
     FETCH_LEFT(first_step)
-{% if variant % 2 %}
-    NO_UNROLL for (int step = first_step + 1; step < min(first_step + 4, last_step); step++) prefetch_step(ARGS, batch, first_row, first_column, step);
-{% endif %}
-{% if store_width == 4 and variant >= 2 %}
-{% set lines = -(-tile.columns // 32) %}
-    NO_UNROLL for (int at = item; at < {{ tile.rows * lines }}; at += {{ group_size }})
-        prefetch_epilogue(ARGS, batch, min(first_row + at / {{ lines }}, {{ size(product.rows) }} - 1), first_column / 4 + at % {{ lines }} * 8);
-{% endif %}
 {% if tile.rows > 64 %}
     if (lead) {
         SHARE_RIGHT(first_step)
@@ -138,9 +122,6 @@ KERNEL {
         UNROLL for (int i = 0; i < {{ 2 * chunks * words }}; i++) lefts[i / {{ words }}].at[i % {{ words }}] ^= get_group_id(1);
 {% endif %}
         FETCH_LEFT(step + 1)
-{% if variant % 2 %}
-        if (step + 4 < last_step) prefetch_step(ARGS, batch, first_row, first_column, step + 4);
-{% endif %}
         const int in_run = {{ "(step - first_step) %% %d" % run_steps if run_steps else 1 }};
 {% if run_steps %}
         if (in_run == 0) EACH_SUM totals[i] += convert_{{ sum_type }}(sums[i]);

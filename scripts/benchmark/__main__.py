@@ -108,7 +108,7 @@ def _first_results(arguments: argparse.Namespace, case: Case, peer: str) -> dict
         caches = {variable: str(Path(folder, variable)) for variable in _CACHE_VARIABLES}
         for key in ("first_cold_s", "first_warm_s"):
             answer = Job(arguments, caches, action="first", case=case.name, peer=peer).finish()
-            found |= {key: answer["seconds"]} if "seconds" in answer else answer
+            found |= {key: answer["seconds"], "import_s": answer["import_s"]} if "seconds" in answer else answer
     return found
 
 

@@ -1,5 +1,6 @@
 """One process of the benchmark, so that no peer can disturb or crash another. It answers in JSON lines."""
 
+import importlib
 import itertools
 import json
 import os
@@ -69,15 +70,18 @@ def _measure(case: Case, prepared: peers.Prepared, seconds: float) -> dict[str, 
     }
 
 
-def _first_result(case: Case, peer: str) -> float:
-    """Seconds from importing the engine, with onnxruntime already loaded, to its first output."""
+def _first_result(case: Case, peer: str) -> dict[str, float]:
+    """Seconds from importing the engine, with onnxruntime already loaded, to its first output; and the import's share."""
     engine, *variants = peer.split(":")
     feeds = case.load().calls[0]
     start = time.perf_counter()
+    if engine == "opencl":
+        importlib.import_module("onnxruntime_ep_opencl").register()
+    importing = time.perf_counter() - start
     prepared = getattr(peers, engine)(case, feeds, *variants)
     if engine != "opencl":  # which has run once, to prove its placement
         prepared.settings["default"](feeds)
-    return time.perf_counter() - start
+    return {"seconds": time.perf_counter() - start, "import_s": importing}
 
 
 def main() -> None:
@@ -93,7 +97,7 @@ def main() -> None:
         case.record(task["skeletons"] and Path(task["skeletons"]), task["threads"])
         reply()
     elif task["action"] == "first":
-        reply(seconds=_first_result(case, task["peer"]))
+        reply(**_first_result(case, task["peer"]))
     else:
         prepared = _prepare(case, task["peer"])
         reply()

@@ -30,7 +30,7 @@ def _times_slower(results: Results, peer: str, baseline: str) -> str:
 
 
 def _details(model: str, peer: str, result: dict[str, Any]) -> list[str]:
-    seconds = [f"{result[key]:.2f}" if key in result else "" for key in ("first_cold_s", "first_warm_s")]
+    seconds = [f"{result[key]:.2f}" if key in result else "" for key in ("first_cold_s", "first_warm_s", "import_s")]
     mebibytes = [f"{result[key] / 2**20:.0f}" for key in ("peak_device_bytes", "file_bytes")]
     counts = [str(result[key]) for key in ("dispatches", "waits", "compilations")]
     return [model, peer, f"{result['error']:.1e}", *counts, *mebibytes, *seconds]
@@ -44,7 +44,19 @@ def render(results: Results, peers: list[str]) -> str:
     ]
     parts = [_table("Median milliseconds", ["", *results, f"geometric mean / {peers[0]}"], timings)]
     if details := [_details(*entry) for entry in every if "dispatches" in entry[2]]:
-        header = ["", "", "error", "launches", "waits", "builds", "peak MiB", "file MiB", "cold s", "warm s"]
+        header = [
+            "",
+            "",
+            "error",
+            "launches",
+            "waits",
+            "builds",
+            "peak MiB",
+            "file MiB",
+            "cold s",
+            "warm s",
+            "import s",
+        ]
         parts.append(_table("This provider", header, details))
     parts.append("Devices: " + "; ".join(sorted({result["device"] for *_, result in every if "device" in result})))
     parts += [f"{model}, {peer}: {result['failure']}" for model, peer, result in every if "failure" in result]
