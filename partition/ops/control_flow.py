@@ -47,7 +47,9 @@ def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value, axis: int 
 
 
 def _carried(tensor: Tensor) -> Tensor:
-    """Stored, so that expressions do not grow with every turn."""
+    """Stored, so that expressions do not grow with every turn. A counter is not compiled in."""
+    if isinstance(tensor, Constant) and tensor.size == 1 and tensor.dtype.kind == "i" and tensor.fetch().item() >= 0:
+        return Known(tensor.shape, tensor.dtype, [from_index(opaque(tensor.fetch().item()), tensor.dtype)])
     if not isinstance(tensor, Map):
         return tensor
     return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, stored=True)
@@ -77,7 +79,7 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
             body, [counter, algebra.full(going.shape, 1, BOOL), *state], then, [t for row in history for t in row]
         )
 
-    return turn(node, condition or algebra.scalar(True, BOOL), initial, [])
+    return turn(node, condition or algebra.scalar(True, BOOL), [_carried(tensor) for tensor in initial], [])
 
 
 def _keeps_condition(body: ir.Graph) -> bool:

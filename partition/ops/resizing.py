@@ -62,6 +62,11 @@ class _Axis:
 
     def source(self, place: Index) -> Expr:
         """Where an output lies in the input."""
+        if self.transform == "tf_crop_and_resize":
+            return self._transformed(place)
+        return where(equal(self.scale, 1), _real(place), self._transformed(place))
+
+    def _transformed(self, place: Index) -> Expr:
         at, last, steps = _real(place), _real(self.before - 1), _real(ix.maximum(self.after - 1, 1))
         centred, is_single = quotient(at + 0.5, self.scale), _real(self.after) < 2
         match self.transform:
@@ -219,8 +224,9 @@ def resize(
         region = [cast(value, FLOAT32) for value in node.values(roi)]
     resized, widest = [], FLOAT64 if node.profile.has_double else FLOAT32
     for number, (size, scale), start, end in zip(chosen, targets, region, region[len(chosen) :], strict=False):
-        is_whole = node.assume.holds(equal(start, 0) & equal(end, 1))
-        if not (is_whole and node.assume.holds(equal(scale, 1))):
+        # Only leaving an axis alone is an assumption: resizing it is right for a scale of 1 too.
+        is_same = equal(start, 0) & equal(end, 1) & equal(scale, 1)
+        if not (node.assume.peek(host_index(cast(is_same, INT64))) and node.assume.holds(is_same)):
             has_source = node.assume.at_least(x.shape[number], 1) or node.assume.equal(size, 0)
             node.require(has_source, f"axis {number} of {{}} is empty", x.shape)
             resized.append(_Axis(number, x.shape[number], node.size(size), scale, (start, end), transform, widest))

@@ -20,8 +20,10 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.rows import identity
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
 from onnxruntime_ep_opencl.partition.ops.convolution import convolve, with_bias
 from onnxruntime_ep_opencl.partition.ops.resizing import cubic_weight
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
@@ -189,3 +191,31 @@ def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int =
         return total
 
     return Map((images, *spatial, len(spatial)), element)
+
+
+@lowers("MaxRoiPool")
+def max_roi_pool(
+    node: Node, x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    fits = x.rank == 4 and regions.rank == len(pooled_shape) == 2 and min(pooled_shape) > 0
+    node.require(fits, "cannot pool {} bins from {}", pooled_shape, x.shape)
+    node.require_shape(regions, (regions.shape[0], 5), "the tensor of regions")
+
+    def span(region: Index, axis: int, place: Index) -> tuple[Index, Index]:
+        scaled = [regions[region, number - axis] * spatial_scale for number in (2, 4)]
+        first, last = (call("trunc", corner + call("copysign", 0.5, corner)) for corner in scaled)
+        step, extent = quotient(call("max", last - first + 1, 1), const(pooled_shape[axis], x.dtype)), x.shape[2 + axis]
+        ends = (call("floor", from_index(place, x.dtype) * step), call("ceil", from_index(place + 1, x.dtype) * step))
+        start, stop = (ix.minimum(ix.maximum(to_index(cast(first + end, INT32)), 0), extent) for end in ends)
+        return start, ix.maximum(stop - start, 0)
+
+    def element(region: Index, channel: Index, row: Index, column: Index) -> Expr:
+        image = node.index_into(node.checked(cast(regions[region, 0], INT32), x.shape[0]), x.shape[0], regions.size)
+        (top, height), (left, width) = span(region, 0, row), span(region, 1, column)
+
+        def line(down: Index, best: Expr) -> list[Expr]:
+            return fold(width, [best], lambda n, so_far: [call("max", so_far, x[image, channel, top + down, left + n])])
+
+        return where(from_index(height * width) > 0, fold(height, [identity("max", x.dtype)], line)[0], 0)
+
+    return Map((regions.shape[0], x.shape[1], *pooled_shape), element, stored=True)

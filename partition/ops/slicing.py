@@ -33,10 +33,12 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
 
 
 def _bound(node: Node, position: Index, extent: Index, low: Index, high: Index) -> Index:
-    """A start or end of Slice. Which side is hit is assumed rather than computed, so that the sizes stay simple."""
+    """A start or end of Slice. Its sign is assumed, so that sizes stay simple, unless they cannot be simple anyway."""
     if isinstance(position, int) and abs(position) >= _BEYOND_ANY_AXIS:
         return high if position > 0 else low
-    if not node.assume.at_least(position, 0):
+    if isinstance(position, ix.Value):
+        position = position + extent * ix.at_least(-1, position)
+    elif not node.assume.at_least(position, 0):
         position = position + extent
     return ix.minimum(ix.maximum(position, low), high)
 

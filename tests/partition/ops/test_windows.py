@@ -127,6 +127,7 @@ test_sampling = comparing_with_cpu(
     ),
     case("GridSample", VOLUME, random_array(1, 2, 3, 4, 3), padding_mode="reflection"),
     case("GridSample", IMAGE, GRID, mode="bilinear", version=16),
+    case("MaxRoiPool", IMAGE, np.insert(REGIONS, 0, [0, 1, 1, 0], axis=1), pooled_shape=[2, 3], spatial_scale=0.9),
     case("AffineGrid", random_array(2, 2, 3), ints(2, 3, 4, 5)),
     *(
         case(
