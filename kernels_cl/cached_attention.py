@@ -58,8 +58,10 @@ class CachedAttention:
     """How many positions of the past are in use, by batch. The new tokens follow them."""
     length: Callable[[Index], Expr]
     """How many positions can be attended to, by batch."""
+    dropped: Callable[[Index], Expr] | None
+    """How many of the oldest positions the present leaves out, by batch."""
     is_sound: Callable[[Index], Expr]
-    """False where those two stand in for values out of range. The cache is then left alone."""
+    """False where those stand in for values out of range. The cache is then left alone."""
     window: int
     """How many positions a token sees, itself included; all earlier ones if this is not positive."""
     score: Callable[[Index, Index, Index, Index, Expr], Expr]
@@ -75,7 +77,7 @@ def fits_head(channels: int, profile: Profile) -> bool:
 
 def cached_attention_kernels(task: CachedAttention, profile: Profile) -> list[Kernel]:
     """A long prompt is attended to in tiles, by a second launch that reads the present."""
-    can_tile = task.sink is None and task.channels <= WIDEST_HEAD
+    can_tile = task.sink is None and task.dropped is None and task.channels <= WIDEST_HEAD
     many = ix.at_least(task.tokens, _FEW_TOKENS + 1) if can_tile else 0
     tiled = [] if many == 0 else attention_kernels(_over_present(task), profile)
     return [_extending(task, profile, 1 - many), *(replace(kernel, groups=kernel.groups * many) for kernel in tiled)]
@@ -145,6 +147,7 @@ def _extending(task: CachedAttention, profile: Profile, attends: Index) -> Kerne
         if past.op == "load" and past.attr.dtype == cache.present.dtype:
             pasts.append((past.attr, cache.present))
     builder.load_hook("cached_positions", [batch], task.cached(batch))
+    builder.load_hook("dropped_positions", [batch], task.dropped(batch) if task.dropped else const(0, INT32))
     builder.load_hook("is_sound", [batch], task.is_sound(batch))
     builder.load_hook("visible_positions", [batch], task.length(batch))
     score = task.score(batch, head, token, position, product)

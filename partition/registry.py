@@ -47,6 +47,7 @@ def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
 
 
 Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline"
+InPlace: TypeAlias = Callable[[ir.Node], Mapping[int, int]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Operator:
     """None if it takes any."""
     moves_data: bool
     raw_types: bool
-    in_place: Mapping[int, int]
+    in_place: InPlace | None
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
@@ -64,13 +65,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Lowered])
 
 
 def lowers(
-    *op_types: str, moves_data: bool = False, raw_types: bool = False, in_place: Mapping[int, int] | None = None
+    *op_types: str, moves_data: bool = False, raw_types: bool = False, in_place: InPlace | None = None
 ) -> Callable[[_Function], _Function]:
     """Register `function(node, *inputs, **attributes)` for operators named `Add` or `com.microsoft.Gelu`.
 
     Omitted inputs are None. A node with an attribute that the function does not name stays on the CPU.
     With `raw_types`, the function is also given types that kernels cannot read, and must refuse those it can't handle.
-    `in_place` gives, for an output, the input whose memory it may share.
+    `in_place(node)` gives, for an output, the input whose memory it may share.
     """
 
     def register(function: _Function) -> _Function:
@@ -80,7 +81,7 @@ def lowers(
         for op_type in op_types:
             domain, _, name = op_type.rpartition(".")
             OPERATORS[domain, name] = Operator(
-                function, None if takes_any else names, moves_data, raw_types, in_place or {}
+                function, None if takes_any else names, moves_data, raw_types, in_place
             )
         return function
 

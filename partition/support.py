@@ -38,9 +38,10 @@ def in_place_pairs(graph: ir.Graph) -> dict[int, int]:
     pairs, inputs = {}, {value: number for number, value in enumerate(graph.inputs)}
     for number, value in enumerate(graph.outputs):
         node = value.producer()
-        operator = node and OPERATORS.get((node.domain, node.op_type))
-        if node is None or operator is None or (place := operator.in_place.get(value.index() or 0)) is None:
+        operator = None if node is None else OPERATORS.get((node.domain, node.op_type))
+        if node is None or operator is None or operator.in_place is None:
             continue
+        place = operator.in_place(node).get(value.index() or 0, len(node.inputs))
         source = node.inputs[place] if place < len(node.inputs) else None
         if source is not None and source in inputs and len(source.uses()) == 1 and not source.is_graph_output():
             pairs[number] = inputs[source]

@@ -11,7 +11,7 @@ INLINE void extend_cache(PARAMS, int first) {
         const int part = at % {{ parts }}, position = at / {{ parts }} % {{ size(task.capacity) }};
         const int row = at / {{ parts }} / {{ size(task.capacity) }};
         const int head = row % {{ task.cache_heads }}, batch = row / {{ task.cache_heads }};
-        const int token = position - cached_positions(ARGS, batch);
+        const int source = position + dropped_positions(ARGS, batch), token = source - cached_positions(ARGS, batch);
         {{ floats }} key = 0, value = 0;
         if (token >= 0 && token < {{ size(task.tokens) }} && is_sound(ARGS, batch)) {
             key = new_key(ARGS, batch, head, token, part);
@@ -19,8 +19,8 @@ INLINE void extend_cache(PARAMS, int first) {
         } else if (in_place) {
             continue;
         } else if (token < 0) {
-            key = past_key(ARGS, batch, head, position, part);
-            value = past_value(ARGS, batch, head, position, part);
+            key = past_key(ARGS, batch, head, source, part);
+            value = past_value(ARGS, batch, head, source, part);
         }
         store_key(ARGS, batch, head, position, part, key);
         store_value(ARGS, batch, head, position, part, value);

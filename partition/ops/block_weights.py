@@ -132,7 +132,7 @@ def matmul_bits(
             N,
             K,
             left=lambda row, k: read(left, (*ix.unflatten(row, outer), k)),
-            norm=normed and Norm(lambda k: read(normed.gain, [k]), normed.epsilon),
+            norm=Norm(lambda k: read(normed.gain, [k]), normed.epsilon) if normed else None,
             weights=_readers(tables, read, bits, block_size),
             stores=lambda row, column, value: stores((*ix.unflatten(row, outer), column), value),
             arithmetic=node.precision,  # type: ignore[arg-type]

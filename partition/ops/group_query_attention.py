@@ -1,7 +1,9 @@
 """Attention with a key-value cache, as decoder models for ONNX Runtime have it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.cached_attention import (
@@ -23,8 +25,9 @@ from onnxruntime_ep_opencl.partition.attention import (
 )
 from onnxruntime_ep_opencl.partition.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ops.rotary import listed_positions, rotated_at
+from onnxruntime_ep_opencl.partition.ops.transformer import rms_norm
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Tensor
+from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Map, Tensor
 
 _DEFAULTS = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
 """Of the attributes that are not implemented; the rest default to 0."""
@@ -48,20 +51,58 @@ def _with_channels(past: Tensor, channels: int) -> Tensor:
     return Formula(shape, lambda *at: past[0, 0, 0, ix.flatten(at, shape)])
 
 
-def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index) -> list[Tensor]:
-    """For each text: how many positions it has, how many of them come from the past, and whether both are valid."""
+class _Lengths(NamedTuple):
+    """One value for each text. `CachedAttention` describes all but the first."""
+
+    earlier: Tensor
+    """The tokens before this run."""
+    cached: Tensor
+    length: Tensor
+    dropped: Tensor
+    is_sound: Tensor
+
+
+def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index, window: int) -> _Lengths:
+    """With a `window`, the cache drops its oldest positions whenever it is full, down to the size of the window."""
     batch, _, tokens, _ = query.shape
     node.require(node.assume.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
     last = algebra.reshape(last_positions, [last_positions.size])
-    length = Formula([batch], lambda b: node.checked(last[b], total, "seqlens_k exceeds the total length") + 1)
 
-    claimed = Formula([batch], lambda b: call("max", length[b] - from_index(tokens), 0))
-    cached = Formula([batch], lambda b: node.checked(claimed[b], past + 1, "seqlens_k exceeds the past"))
-    is_sound = Formula([batch], lambda b: equal(length[b] - 1, cast(last[b], INT64)) & equal(cached[b], claimed[b]))
-    return [length, cached, is_sound]
+    def each(element: Callable[[Index], Expr]) -> Tensor:
+        return Formula([batch], element)
+
+    def evicted(count: Expr) -> Expr:
+        if not window:
+            return const(0, INT64)
+        step = from_index(past - window + 1)
+        return (call("max", count - from_index(past), 0) + step - 1) / step * step
+
+    whole = each(lambda b: node.checked(last[b], total, "seqlens_k exceeds the total length") + 1)
+    earlier = each(lambda b: call("max", whole[b] - from_index(tokens), 0))
+    claimed = each(lambda b: earlier[b] - evicted(earlier[b]))
+    cached = each(lambda b: node.checked(claimed[b], past + 1, "seqlens_k exceeds the past"))
+    return _Lengths(
+        earlier,
+        cached,
+        length=each(lambda b: whole[b] - evicted(earlier[b])),
+        dropped=each(lambda b: evicted(whole[b]) - evicted(earlier[b])),
+        is_sound=each(lambda b: equal(whole[b] - 1, cast(last[b], INT64)) & equal(cached[b], claimed[b])),
+    )
 
 
-@lowers("com.microsoft.GroupQueryAttention", in_place={1: 3, 2: 4})
+def _normalised(node: Node, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
+    if gain is None:
+        return x
+    normed = rms_norm(node, x, gain, epsilon=epsilon)[0]
+    return Map(x.shape, lambda *at: normed[at], stored=True)
+
+
+def _in_place(node: ir.Node) -> dict[int, int]:
+    """A cache that drops positions moves the others, which would overwrite what is still being read."""
+    return {} if node.attributes.get_int("sliding_window_cache") else {1: 3, 2: 4}
+
+
+@lowers("com.microsoft.GroupQueryAttention", in_place=_in_place)
 def group_query_attention(
     node: Node,
     query: Tensor,
@@ -76,6 +117,10 @@ def group_query_attention(
     position_ids: Tensor | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
     *other_inputs: Tensor | None,
     num_heads: int,
     kv_num_heads: int,
@@ -85,13 +130,19 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
     **others: Any,
 ) -> list[Tensor]:
     for name, setting in others.items():
-        if setting != _DEFAULTS.get(name, 0) and not name.endswith("epsilon"):
+        if setting != _DEFAULTS.get(name, 0):
             raise Unsupported(f"the attribute {name} is not implemented")
-    if any(other_inputs) or node.wants(3) or any(x and x.dtype != FLOAT32 for x in (query, past_key)):
-        raise Unsupported("a quantised cache, normalised heads and the scores as an output are not implemented")
+    if key_scale or value_scale or any(x and x.dtype != FLOAT32 for x in (query, past_key)):
+        raise Unsupported("a quantised cache is not implemented")
+    if any(other_inputs) or node.wants(3) or (sliding_window_cache and bias):
+        raise Unsupported("padded chunks, the scores as an output, and a bias on a windowed cache are not implemented")
     query, key, value = _heads(node, query, given_key, given_value, num_heads, kv_num_heads)
     heads_per_key(node, query, key, value)
     require_alike(node, query, value, (2, 3), "queries and values")
@@ -110,12 +161,23 @@ def group_query_attention(
     fits = node.assume.at_least(total, tokens) and node.assume.at_least(total, 1)
     node.require(fits, "a total length of {} does not fit queries of {}", [total], query.shape)
     capacity = ix.as_size(ix.maximum(total, past_key.shape[2]))
-    length, cached, is_sound = _lengths(node, last_positions, query, total, past_key.shape[2])
+    window = local_window_size if sliding_window_cache else 0
+    if sliding_window_cache:
+        capacity = past_key.shape[2]
+        fits = window > 0 and node.assume.at_least(capacity, window)
+        node.require(fits, f"a cache of {{}} does not hold a window of {window}", past_key.shape)
+    lengths = _lengths(node, last_positions, query, total, past_key.shape[2], window)
 
+    query = _normalised(node, query, query_gain, q_norm_epsilon or qk_norm_epsilon)
+    key = _normalised(node, key, key_gain, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cosines is None or sines is None:
             node.fail("do_rotary needs the cosines and the sines")
-        places = listed_positions(node, position_ids, query) if position_ids else lambda b, s: cached[b] + from_index(s)
+        places = (
+            listed_positions(node, position_ids, query)
+            if position_ids
+            else lambda b, s: lengths.earlier[b] + from_index(s)
+        )
         query, key = (rotated_at(node, x, places, cosines, sines, 0, rotary_interleaved) for x in (query, key))
     if bias is not None:
         fits = bias.rank == 4 and node.assume.at_least(bias.shape[3], total)
@@ -143,19 +205,20 @@ def group_query_attention(
             query=elements(query),
             keys=Cache(elements(past_key), elements(key), buffers[1]),
             values=Cache(elements(past_value), elements(value), buffers[2]),
-            cached=elements(cached),
-            length=elements(length),
-            is_sound=elements(is_sound),
+            cached=elements(lengths.cached),
+            length=elements(lengths.length),
+            dropped=elements(lengths.dropped) if window else None,
+            is_sound=elements(lengths.is_sound),
             window=local_window_size,
             score=score,
-            sink=sinks and elements(sinks),
+            sink=elements(sinks) if sinks else None,
             output=buffers[0],
             arithmetic=node.precision,  # type: ignore[arg-type]
         )
         return cached_attention_kernels(task, node.profile)
 
     present = ((batch, kv_num_heads, capacity, channels), node.declared_type(0) or FLOAT32)
-    operands = [query, key, value, past_key, past_value, length, cached, *filter(None, [bias, sinks])]
+    operands = [query, key, value, past_key, past_value, *lengths, *filter(None, [bias, sinks])]
     return list(
         Launch(operands, [((batch, tokens, num_heads * channels), FLOAT32), present, present], generate).results
     )

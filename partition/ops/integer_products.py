@@ -59,7 +59,7 @@ def matmul_to_float(
 ) -> Tensor:
     sums = matmul_integer(node, left, right, left_zero, right_zero)
     factor = _matrix_scales(node, sums, left_scale, right_scale)
-    return rescaled(sums, factor, bias and parameter(node, bias, sums, -1))
+    return rescaled(sums, factor, parameter(node, bias, sums, -1) if bias else None)
 
 
 @lowers("com.microsoft.DynamicQuantizeMatMul")
@@ -115,7 +115,7 @@ def conv_integer(
     weights_zero: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    geometry = {name: attributes.get(name) for name in ("pads", "strides", "dilations")}
+    geometry: dict[str, Any] = {name: attributes.get(name) for name in ("pads", "strides", "dilations")}
     geometry["auto_pad"] = attributes.get("auto_pad", "NOTSET")
     for zero, most_axes in ((x_zero, 0), (weights_zero, 1)):
         fits = zero is None or zero.rank <= most_axes or node.assume.equal(zero.size, 1)

@@ -6,7 +6,7 @@ from one_node import Weight, assert_node_matches_cpu, node_model, random_integer
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import onnxruntime_ep_opencl as opencl
-from helpers import assert_matches_cpu, device_session, random_array
+from helpers import assert_matches_cpu, assert_same, cpu_session, device_session, random_array
 
 I32, F32 = np.int32, np.float32
 
@@ -128,6 +128,37 @@ def test_group_query_attention_with_positions_a_bias_and_sinks(profile, use_prof
     use_profile(profile)
     more = *angles(12, 8), np.int64([[3], [11]]), random_array(2, 1, 1, 6), Weight(random_array(4))
     assert_matches_cpu(*cached_model(cached_inputs(1, [6, 4], 5), *more, do_rotary=1))
+
+
+@pytest.mark.parametrize("profile", [None, "gpu"])
+def test_a_windowed_cache_drops_its_oldest_positions(profile, use_profile):
+    use_profile(profile)
+    settings = {"do_rotary": 1, "local_window_size": 4, "sliding_window_cache": 1}
+    model, feeds = cached_model(cached_inputs(1, [1], 6), *angles(99, 8), **settings)
+    session, reference, total = device_session(model, device_tensors=True), cpu_session(model), 0
+    past = [feeds["in3"], feeds["in4"]]
+    for tokens in (3, 1, 1, 1, 1, 1, 70, 1, 2):
+        total += tokens
+        inputs = cached_inputs(tokens, [total], 6)
+        feeds = cached_model([*inputs[:3], *past, *inputs[5:]])[1]
+        binding, caches = bound_in_place(session, feeds)
+        session.run_with_iobinding(binding)
+        expected, *past = reference.run(None, feeds)
+        kept = total if total <= 6 else 4 + (total - 7) % 3
+        results = [binding.get_outputs()[0].numpy(), *(opencl.to_host(cache)[:, :, :kept] for cache in caches)]
+        assert_same(results, [expected, *(cache[:, :, :kept] for cache in past)])
+
+
+def test_heads_are_normalised_before_they_are_rotated():
+    """The CPU provider refuses the gains as inputs, so it is given heads that are normalised already."""
+    inputs, gains = cached_inputs(3, [7], 4), [random_array(16, seed=seed) for seed in range(2)]
+    more = *angles(9, 8), *[None] * 5, *map(Weight, gains)
+    model, feeds = cached_model(inputs, *more, do_rotary=1, qk_norm_epsilon=0.1)
+    for number, gain in enumerate(gains):
+        heads = inputs[number].reshape(1, 3, -1, 16)
+        inputs[number] = (heads / np.sqrt(np.mean(heads**2, axis=3, keepdims=True) + 0.1) * gain).reshape(1, 3, -1)
+    plain, plain_feeds = cached_model(inputs, *more[:2], do_rotary=1)
+    assert_same(device_session(model).run(None, feeds), cpu_session(plain).run(None, plain_feeds))
 
 
 def test_a_float16_cache_is_written_by_the_same_launch():
