@@ -25,7 +25,7 @@ class _Tile:
     vectors: int
 
     def cycles(self, rows: int, vectors: int) -> float:
-        """For one k of the whole product. A core starts two multiply-adds and two loads a cycle, and needs 8 under way."""
+        """For one k of the whole product. A core starts two multiply-adds a cycle, and needs eight under way."""
         loads = self.rows + 2 * self.vectors  # weights come from further away
         return -(-rows // self.rows) * -(-vectors // self.vectors) * (max(self.rows * self.vectors, 8) + loads / 4) / 2
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+
 from helpers import assert_matches_cpu, parse_model, random_array
 
 LOWEST = np.finfo(np.float32).min
@@ -20,8 +21,10 @@ def feeds_for(batch, rows, keys, depth, columns):
     return {name: random_array(batch, *shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
 
 
-@pytest.mark.oclgrind
-@pytest.mark.parametrize("profile", ["cpu", "gpu", "tensor"])
+# Oclgrind picks the wrong lane in the tensor kernel's path for infinite values; the next test covers that kernel.
+@pytest.mark.parametrize(
+    "profile", [*(pytest.param(name, marks=pytest.mark.oclgrind) for name in ("cpu", "gpu")), "tensor"]
+)
 def test_attention_is_one_launch_at_every_length(use_profile, profile):
     use_profile(profile)
     feeds = [feeds_for(*sizes, 24, 40) for sizes in [(2, 37, 45), (1, 1, 150), (1, 70, 3), (1, 6, 1)]]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+
 from helpers import assert_matches_cpu, parse_model, random_array
 
 pytestmark = pytest.mark.oclgrind

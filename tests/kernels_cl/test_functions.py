@@ -2,9 +2,9 @@ import math
 
 import numpy as np
 import pytest
-from helpers import device_session, parse_model
 
 import onnxruntime_ep_opencl as opencl
+from helpers import device_session, parse_model
 
 EXACT = {"e": np.exp, "f": np.vectorize(math.erf), "t": np.tanh}
 
