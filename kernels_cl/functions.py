@@ -44,12 +44,13 @@ def _divide(left: Any, right: Any) -> Any:
     return (left - np.fmod(left, right)) // right
 
 
-_BUILTINS = {"log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sqrt": np.sqrt}
+_BUILTINS: dict[str, Callable[..., Any]] = {"log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sqrt": np.sqrt}
 _BUILTINS |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh}
 _BUILTINS |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 _BUILTINS |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 _BUILTINS |= {"sinpi": lambda x: np.sin(np.pi * np.float64(x)), "cospi": lambda x: np.cos(np.pi * np.float64(x))}
-_OWN_ON_CPU = {"exp": np.exp, "erf": math.erf, "tanh": np.tanh}  # CPU drivers' versions are several times slower
+_OWN_ON_CPU: dict[str, Callable[..., Any]] = {"exp": np.exp, "erf": math.erf, "tanh": np.tanh}
+"""CPU drivers' versions are several times slower."""
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "rint": np.rint, "trunc": np.trunc}
 
 FUNCTIONS: dict[str, Function] = {
