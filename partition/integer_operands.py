@@ -18,7 +18,9 @@ def _factors(operand: Expr) -> tuple[Expr, Expr] | None:
         operand = Rewriter(dict(zip(view.vars, operand.args, strict=True))).expr(view.body)
     if operand.op == "guard" and operand.args[2].op == "const" and operand.args[2].attr == 0:
         inner = _factors(operand.args[1])
-        return inner and (guarded(operand.args[0], inner[0], 0), inner[1])
+        if inner is None or not inner[1].free.isdisjoint(operand.args[0].free):  # there is no scale for the padding
+            return None
+        return guarded(operand.args[0], inner[0], 0), inner[1]
     return operand.args if operand.op == "call" and operand.attr == "scaled_byte" else None
 
 

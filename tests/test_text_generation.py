@@ -52,7 +52,8 @@ def on_the_cpu(model):
 
 
 @pytest.mark.parametrize(
-    ("int4", "launches_per_layer", "profile"), [(False, 8, None), (True, 6, None), (True, 6, "gpu")]
+    ("int4", "launches_per_layer", "profile"),
+    [(False, 8, None), (True, 6, None), pytest.param(True, 6, "gpu", marks=pytest.mark.slow)],
 )
 def test_greedy_decoding_gives_the_cpu_providers_tokens(int4, launches_per_layer, profile, use_profile):
     use_profile(profile)

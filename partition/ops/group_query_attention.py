@@ -145,6 +145,8 @@ def group_query_attention(
         raise Unsupported("padded chunks, the scores as an output, and a bias on a windowed cache are not implemented")
     query, key, value = _heads(node, query, given_key, given_value, num_heads, kv_num_heads)
     heads_per_key(node, query, key, value)
+    if not node.assume.equal(key.shape[2], query.shape[2]):
+        raise Unsupported("another number of new keys than of queries is not implemented")
     require_alike(node, query, value, (2, 3), "queries and values")
     batch, _, tokens, _ = query.shape
     channels, factor = node.assume.fixed(query.shape[3]), scale_or_default(node, scale or None, query)

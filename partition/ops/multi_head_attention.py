@@ -24,13 +24,13 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _kept_by(node: Node, mask: Tensor, shape: Shape) -> Callable[[Position], Expr]:
-    """A mask is the lengths, the ends followed by the starts, or a flag for each key or each pair."""
+    """A mask is the lengths (which offsets may follow), the ends and then the starts, or flags for keys or pairs."""
     batch, _, queries, keys = shape
     node.require(1 <= mask.rank <= 3, "a mask of {} does not fit scores of {}", mask.shape, shape)
     if mask.rank > 1:
         flags = algebra.aligned(node, mask, (batch, keys) if mask.rank == 2 else (batch, queries, keys))
         return lambda at: flags[(at[0], *at[5 - mask.rank :])] > 0
-    if node.assume.equal(mask.shape[0], batch):
+    if node.assume.equal(mask.shape[0], batch) or node.assume.equal(mask.shape[0], 3 * batch + 2):
         return lambda at: from_index(at[3], mask.dtype) < mask[at[0]]
     node.require(node.assume.equal(mask.shape[0], 2 * batch), "a mask of {} does not fit {}", mask.shape, shape)
     return lambda at: (
@@ -58,8 +58,8 @@ def _adjustment(
         score = product * factor + algebra.broadcast_read(bias, at) if bias else product * factor
         if is_kept:
             score = where(is_kept(at), score, score + mask_filter_value)
-        if unidirectional and query.shape[2] != 1:
-            is_past = below(at[3], at[2] + 1 + (past.shape[-2] if past else 0)) | below(query.shape[2], 2)
+        if unidirectional:  # as on the CPU, the last query sees every key, even if there are more keys than queries
+            is_past = below(at[3], at[2] + 1 + (past.shape[-2] if past else 0)) | below(query.shape[2] - 2, at[2])
             score = where(is_past, score, _LOWEST)
         return score
 

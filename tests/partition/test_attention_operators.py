@@ -61,6 +61,14 @@ def test_multi_head_attention():
     assert_node_matches_cpu("com.microsoft.MultiHeadAttention", query, *past, Weight(random_array(48)), num_heads=2)
 
 
+def test_one_way_attention_to_more_keys_than_queries():
+    inputs = random_array(2, 2, 16), random_array(2, 4, 16), random_array(2, 4, 16, seed=1), None
+    lengths_and_offsets = I32([4, 3, 0, 2, 4, 0, 4, 8])
+    assert_node_matches_cpu(
+        "com.microsoft.MultiHeadAttention", *inputs, lengths_and_offsets, num_heads=2, unidirectional=1
+    )
+
+
 def angles(rows, pairs):
     return [Weight(function(random_array(rows, pairs) * 3)) for function in (np.cos, np.sin)]
 

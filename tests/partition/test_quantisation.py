@@ -124,6 +124,16 @@ def test_a_dynamically_quantised_convolution_to_one_channel():
     assert_matches_cpu(parse_model(graph, stored), {"x": random_array(1, 256, 80)}, rtol=0, atol=0)
 
 
+@pytest.mark.oclgrind
+@pytest.mark.parametrize("axis", range(4))
+def test_a_qdq_convolution_with_a_scale_along_any_axis(axis):
+    graph = f"""g (uint8[4,4,4,4] q) => (float[4,4,6,6] y) {{
+        x = DequantizeLinear<axis={axis}>(q, scale)  real = DequantizeLinear<axis={axis % 2}>(w, scale)
+        y = Conv<pads=[1,1,1,1]>(x, real) }}"""
+    model = parse_model(graph, {"w": random_integers(I8, 4, 4, 1, 1), "scale": scales(4)})
+    assert_matches_cpu(model, {"q": random_integers(U8, 4, 4, 4, 4)}, atol=1e-4)
+
+
 def qdq_layers(count):
     nodes, stored = [], {}
     for layer in range(count):
