@@ -4,7 +4,7 @@
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #else
-#define PREFETCH(address) prefetch((global const uchar *)(address), 1)
+#define PREFETCH(address)  // the standard prefetch() can be a real call, which pushes the tile out of its registers
 #endif
 
 INLINE void prefetch_right(PARAMS, int batch, int panel, int vector, int k) {
