@@ -1,12 +1,12 @@
 """Products with weights that are quantised in blocks along k. One copy of the weights serves any number of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic, Contraction
+from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic, Contraction, Packing
 from onnxruntime_ep_opencl.kernels_cl.expr import (
     FLOAT32,
     Buffer,
@@ -74,8 +74,9 @@ class BlockProduct:
     depth: int
     left: Callable[[Index, Index], Expr]
     norm: Norm | None
-    weights: BlockWeights
-    stores: Callable[[Index, Index, Expr], list[Store]]
+    weights: Sequence[BlockWeights]
+    """Matrices of one form, such as the gate and the up projection. `stores` takes a sum for each."""
+    stores: Callable[[Index, Index, Sequence[Expr]], list[Store]]
     arithmetic: Arithmetic
 
 
@@ -94,18 +95,23 @@ def _tiled_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
     def left(_: Index, row: Index, k: Index) -> Expr:
         return product.left(row, k) * load(inverses, row) * norm.gain(k) if norm else product.left(row, k)
 
-    described = Contraction(
-        1,
-        product.rows,
-        product.columns,
-        product.depth,
-        left=left,
-        right=lambda _, column, k, packing: product.weights.at(column, k),
-        stores=lambda _, row, column, value: product.stores(row, column, value),
-        arithmetic=product.arithmetic,
-        depth_run=product.depth,
-    )
-    kernels = contraction_kernels(described, profile)
+    earlier = [Buffer(FLOAT32, product.rows * product.columns) for _ in product.weights[1:]]
+
+    def multiply(number: int) -> list[Kernel]:
+        def stores(_: Index, row: Index, column: Index, value: Expr) -> list[Store]:
+            offset = row * product.columns + column
+            if number < len(earlier):
+                return [Store(earlier[number], offset, value)]
+            return product.stores(row, column, [*(load(buffer, offset) for buffer in earlier), value])
+
+        def right(_: Index, column: Index, k: Index, packing: Packing) -> Expr:
+            return product.weights[number].at(column, k)
+
+        sizes = product.rows, product.columns, product.depth
+        described = Contraction(1, *sizes, left, right, stores, product.arithmetic, depth_run=product.depth)
+        return contraction_kernels(described, profile)
+
+    kernels = [kernel for number in range(len(product.weights)) for kernel in multiply(number)]
     if norm is None:
         return kernels
     squares = Rows(
@@ -120,9 +126,9 @@ def _tiled_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
 
 
 def _streaming(product: BlockProduct, profile: Profile, enabled: Index) -> Kernel:
-    builder, weights, norm = KernelBuilder(profile), product.weights, product.norm
+    builder, form, norm = KernelBuilder(profile), product.weights[0], product.norm
     width = TILE if profile.is_cpu else 4
-    unit_size, per_word = min(weights.block_size, _UNIT), 32 // weights.bits
+    unit_size, per_word = min(form.block_size, _UNIT), 32 // form.bits
     units, tiles, across = -(-product.depth // unit_size), -(-product.columns // TILE), TILE // width
     row, tile, part = ix.Var(product.rows, "row"), ix.Var(tiles, "tile"), ix.Var(across, "part")
     quad, lane = ix.Var(units * unit_size // 4, "quad"), lane_of(4)
@@ -131,14 +137,15 @@ def _streaming(product: BlockProduct, profile: Profile, enabled: Index) -> Kerne
     if norm:
         builder.load_hook("gain", [quad], guarded(below(k, product.depth), norm.gain(k), 0), lane)
     word, unit, lane = ix.Var(units * unit_size // per_word, "word"), ix.Var(units, "unit"), lane_of(width)
-    builder.load_hook("words", [tile, word, part], weights.words(tile, word, part * width + lane), lane)
-    in_blocks = tile, unit * unit_size // weights.block_size, part * width + lane
-    zeros = weights.zeros(*in_blocks)
-    builder.load_hook("scales", [tile, unit, part], weights.scales(*in_blocks), lane)
-    builder.load_hook("zeros", [tile, unit, part], zeros, lane)
-    column, total, squares = ix.Var(product.columns, "column"), named("sum", FLOAT32), named("squares", FLOAT32)
-    result = total * norm.inverse(squares, product.depth) if norm else total
-    builder.store_hook("store", [row, column], [total, squares], product.stores(row, column, result))
+    in_blocks = tile, unit * unit_size // form.block_size, part * width + lane
+    for number, weights in enumerate(product.weights):
+        builder.load_hook(f"words{number}", [tile, word, part], weights.words(tile, word, part * width + lane), lane)
+        builder.load_hook(f"scales{number}", [tile, unit, part], weights.scales(*in_blocks), lane)
+        builder.load_hook(f"zeros{number}", [tile, unit, part], weights.zeros(*in_blocks), lane)
+    column, squares = ix.Var(product.columns, "column"), named("squares", FLOAT32)
+    sums = [named(f"sum{number}", FLOAT32) for number in range(len(product.weights))]
+    results = [total * norm.inverse(squares, product.depth) for total in sums] if norm else sums
+    builder.store_hook("store", [row, column], [*sums, squares], product.stores(row, column, results))
 
     turns = -(-units * across // profile.group_size)
     team = 1 if profile.is_cpu else max(-(-units // turns), width)
@@ -155,5 +162,6 @@ def _streaming(product: BlockProduct, profile: Profile, enabled: Index) -> Kerne
         unit_size=unit_size,
         tiles=tiles,
         tiles_per_group=tiles_per_group,
-        whole_zeros=zeros.op in ("const", "cast"),
+        bits=form.bits,
+        whole_zeros=[weights.zeros(*in_blocks).op in ("const", "cast") for weights in product.weights],
     )

@@ -7,7 +7,7 @@ A map that cannot join is inlined into its readers, unless that would repeat cos
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
@@ -78,6 +78,7 @@ class Fusion:
         self._costs: dict[Tensor, float] = {}
         self._index_work: dict[Tensor, int] = {}
         self._read: set[Tensor] = set()
+        self._without_twin: dict[Hashable, Anchor] = {}
         self.is_settled = True
         """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
         for tensor in tensors:
@@ -94,6 +95,11 @@ class Fusion:
             self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.DEAREST_OPERAND)])
         elif self._join(tensor):
             return
+        if isinstance(tensor, Anchor) and tensor.kin is not None:
+            if twin := self._without_twin.pop(tensor.kin, None):
+                group = self.homes[twin]
+                return self._add(group, tensor, group.members[twin], per_row=False)
+            self._without_twin[tensor.kin] = tensor
         if isinstance(tensor, Map):
             self.layouts.follow_inputs(tensor)
             self._latest[tensor] = self._latest_read(tensor)

@@ -169,10 +169,13 @@ class Schedule:
             return []
         stores = partial(self._stores, group, wanted)
         if isinstance(first, Anchor):
-            names = group.members[first]
-            return first.generate(
-                self.reader(), lambda at, value: stores(dict(zip(names, at, strict=True)), {first: value})
-            )
+            names, anchors = group.members[first], [member for member in group.members if isinstance(member, Anchor)]
+            self._nodes.update(dict.fromkeys(anchors))
+
+            def stores_at(at: Sequence[Index], *values: Expr) -> list[Store]:
+                return stores(dict(zip(names, at, strict=True)), dict(zip(anchors, values, strict=True)))
+
+            return first.generate(self.reader(), stores_at, *anchors[1:])
         if group.frames:
             return [self._rows(group, wanted)]
         shape = extents(group.vars)

@@ -23,6 +23,7 @@ class _Writer:
         self.lines: list[str] = []
         self.names: dict[Index, str] = {}
         self.namespace: dict[str, Any] = {}
+        self._tuples: dict[str, str] = {}
 
     def name(self, index: Index) -> str:
         if not isinstance(index, ix.Poly):
@@ -48,7 +49,11 @@ class _Writer:
 
     def nested(self, results: Any) -> str:
         if isinstance(results, list | tuple):
-            return f"({''.join(self.nested(part) + ', ' for part in results)})"
+            code = f"({''.join(self.nested(part) + ', ' for part in results)})"
+            if code not in self._tuples:  # layers repeat their sizes
+                self._tuples[code] = f"u{len(self._tuples)}"
+                self.lines.append(f"{self._tuples[code]} = {code}")
+            return self._tuples[code]
         return self.name(results)
 
 

@@ -17,7 +17,6 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     Buffer,
     Expr,
     Rewriter,
-    Store,
     below,
     computed_as,
     const,
@@ -153,7 +152,7 @@ class _Data(Constant):
 
 
 def as_data(tensor: Tensor) -> Tensor:
-    """A small constant is compiled in. This one is read from memory, so that layers that differ in it share a kernel."""
+    """A small constant is compiled in. This one is read from memory, so layers that differ in it share a kernel."""
     if isinstance(tensor, Constant) and tensor.is_small:
         return _Data(tensor.key, [*map(int, tensor.shape)], tensor.stored_type, tensor.fetch, tensor.order)  # type: ignore[arg-type]
     return tensor
@@ -297,12 +296,16 @@ class Anchor(Tensor):
     `order` lists the axes as they should be stored, slowest first.
     """
 
+    kin: Hashable = None
+    """Two anchors of one kin have the same shape and read the same values, weights aside. They share a kernel:
+    `generate(read, stores, twin)` of the first, which calls `stores(position, value, twin's value)`."""
+
     def __init__(
         self,
         shape: Sequence[Index],
         dtype: np.dtype,
         operands: Sequence[Tensor],
-        generate: Callable[[Callable[[Tensor, Sequence[Index]], Expr], Callable[..., list[Store]]], list[Kernel]],
+        generate: Callable[..., list[Kernel]],
         order: Sequence[int] | None = None,
     ) -> None:
         super().__init__(shape, dtype)

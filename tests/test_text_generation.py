@@ -53,7 +53,7 @@ def on_the_cpu(model):
 
 @pytest.mark.parametrize(
     ("int4", "launches_per_layer", "profile"),
-    [(False, 8, None), (True, 6, None), pytest.param(True, 6, "gpu", marks=pytest.mark.slow)],
+    [(False, 8, None), (True, 5, None), pytest.param(True, 5, "gpu", marks=pytest.mark.slow)],
 )
 def test_greedy_decoding_gives_the_cpu_providers_tokens(int4, launches_per_layer, profile, use_profile):
     use_profile(profile)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -84,7 +85,7 @@ class _Call:
 
     def place(self, index: int, shape: Sequence[int]) -> Tensor:
         shape = tuple(shape)
-        if status := self._get_output(self._context, index, ffi.new("int64_t[]", shape), len(shape), self._value):
+        if status := self._get_output(self._context, index, _as_dimensions(shape), len(shape), self._value):
             raise error_from(status)
         tensor = self._view(shape, self._output_types[index], _refuse_output)
         if type(tensor) is DeviceTensor and self._would_clobber(index, tensor):
@@ -97,7 +98,7 @@ class _Call:
     def _would_clobber(self, index: int, output: DeviceTensor) -> bool:
         sharers = self._by_buffer.get(output.buffer, ())
         if len(sharers) == 1 and index in self._in_place and self._tensors[self._in_place[index]] is sharers[0]:
-            return output != sharers[0] and overlap(output, sharers[0])
+            return output is not sharers[0] and output != sharers[0] and overlap(output, sharers[0])
         return any(overlap(output, other) for other in sharers)
 
     def _view(self, shape: tuple[int, ...], dtype: np.dtype, if_elsewhere: Callable[[Tensor], Tensor]) -> Tensor:
@@ -105,6 +106,9 @@ class _Call:
         if status := self._get_address(self._value[0], self._address):
             raise error_from(status)
         address = self._address[0]
+        known = device_memory.recent.get(address)
+        if known and known.shape == shape and known.dtype is dtype and known.buffer.device is self._subgraph.device:
+            return known
         view = self._views.get((address, shape, dtype))
         if view is not None:
             return view
@@ -119,6 +123,11 @@ class _Call:
         memory = ffi.buffer(ffi.cast("char *", address), math.prod(shape) * dtype.itemsize)
         view = self._views[address, shape, dtype] = np.ndarray(shape, dtype, memory)
         return view
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED_VIEWS)
+def _as_dimensions(shape: tuple[int, ...]) -> object:
+    return ffi.new("int64_t[]", shape)
 
 
 def _refuse_output(tensor: Tensor) -> Tensor:

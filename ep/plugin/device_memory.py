@@ -41,6 +41,8 @@ class _Uploads(threading.local):
 
 
 _allocations: dict[int, _Allocation] = {}
+recent: dict[int, DeviceTensor] = {}
+"""By address, the tensor that last began an allocation. Bound tensors come back on every run."""
 _new_numbers = itertools.count(_FIRST_NUMBER)
 _free_numbers: list[int] = []
 _binding = threading.RLock()
@@ -77,10 +79,13 @@ def tensor_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Dev
     number, offset = divmod(address, 1 << _OFFSET_BITS)
     allocation = _allocations[number]
     if allocation.buffer is None:
-        buffer = DeviceBuffer(device or _upload_device(), allocation.nbytes)
+        buffer = DeviceBuffer(device or _upload_device(), allocation.nbytes, recycled=True)
         with _binding:
             allocation.buffer = allocation.buffer or buffer
-    return DeviceTensor(allocation.buffer, offset, shape, dtype)
+    tensor = DeviceTensor(allocation.buffer, offset, shape, dtype)
+    if not offset:
+        recent[address] = tensor
+    return tensor
 
 
 @cache
@@ -103,6 +108,7 @@ def _allocate(this: int, nbytes: int) -> int:
 @callback("v hh")
 def _free(this: int, address: int) -> None:
     if allocation := _allocations.pop(address >> _OFFSET_BITS, None):
+        recent.pop(address, None)
         _free_numbers.append(address >> _OFFSET_BITS)
         if allocation.buffer is not None:
             allocation.buffer.release()

@@ -143,7 +143,8 @@ class Executor:
             for e, target in zip(plan.exports, targets, strict=True)
             if e.buffer not in plan.inherited
         ]
-        replay.place({buffer: t.buffer for buffer, t in lent if type(t) is DeviceTensor and t.offset_bytes == 0})
+        borrowed = {buffer: t.buffer for buffer, t in lent if type(t) is DeviceTensor and t.offset_bytes == 0}
+        replay.place(borrowed)
         for number, buffer in plan.inputs:
             source = inputs[number]
             if type(source) is not DeviceTensor:
@@ -158,7 +159,7 @@ class Executor:
                 if target.nbytes:
                     transfers.download(replay.addresses[export.buffer], target)
                     downloads += 1
-            elif (replay.memory(export.buffer) is not target.buffer or target.offset_bytes) and target.nbytes:
+            elif (borrowed.get(export.buffer) is not target.buffer or target.offset_bytes) and target.nbytes:
                 self._copy(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
         if plan.checks_indices:
             transfers.download(replay.error_flag, self._flag)

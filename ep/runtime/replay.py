@@ -7,7 +7,7 @@ import struct
 import sys
 import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pyopencl as cl
@@ -25,6 +25,11 @@ from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
 _POINTER_BYTES = driver.ffi.sizeof("uintptr_t")
+
+
+@lru_cache(maxsize=16)
+def _packed(scalars: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(scalars)}q", *scalars)
 
 
 class Replay:
@@ -53,7 +58,9 @@ class Replay:
             self._point(buffer, memory.handle.int_ptr)
         self._numbers: Sequence[int] | None = None
         self._version = -1
-        self._scalars: Sequence[Any] = [()] * len(self.kernels)
+        self._scalars: list[Any] = [()] * len(self.kernels)
+        self._active: list[int] = []
+        """The kernels that have any work at these sizes."""
         self._groups: Sequence[int] = ()
         self._slot_bytes = [0] * len(plan.slots)
         self._calls: list[tuple] = []
@@ -76,8 +83,11 @@ class Replay:
         if self._version != self._arena.version or borrowed.keys() != self._borrowed:
             self._version, self._borrowed = -1, set(borrowed)
             self._place_buffers()
+        last_homes = self._last_homes
         for buffer, memory in borrowed.items():
-            self._house(buffer, memory)
+            if buffer not in last_homes or last_homes[buffer]() is not memory:
+                self._house(buffer, memory)
+        self._homes.update(borrowed)
         if self.parent:
             for buffer in self.plan.inherited:
                 if buffer in self.parent.addresses:
@@ -88,23 +98,20 @@ class Replay:
         if max(elements, default=0) > _MOST_ELEMENTS:
             raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
         self.shapes = shapes
-        before, self._scalars = self._scalars, [None] * len(scalars)
-        for number, values in enumerate(scalars):
-            if values != before[number]:
-                packed = struct.pack(f"{len(values)}q", *values) if values else b""
-                place = len(self.plan.kernels[number].buffers)
-                if packed:
-                    driver.check(
-                        driver.set_argument(self._handles[number], place, len(packed), packed), "setting sizes"
-                    )
-        self._scalars = scalars
         if groups != self._groups:
             self._groups, self._calls = (), []
-            for handle, count, items, size in zip(self._handles, groups, self._items, self._group_sizes, strict=True):
-                if count > 0:
-                    items[0] = count * size[0]
-                    self._calls.append((self._queue, handle, 1, 0, items, size, 0, 0, 0))
+            self._active = [number for number, count in enumerate(groups) if count > 0]
+            for number in self._active:
+                items, size = self._items[number], self._group_sizes[number]
+                items[0] = groups[number] * size[0]
+                self._calls.append((self._queue, self._handles[number], 1, 0, items, size, 0, 0, 0))
             self._groups = groups
+        current = self._scalars
+        for number in [number for number in self._active if scalars[number] != current[number]]:
+            current[number], packed = None, _packed(scalars[number])
+            place = len(self.plan.kernels[number].buffers)
+            driver.check(driver.set_argument(self._handles[number], place, len(packed), packed), "setting sizes")
+            current[number] = scalars[number]
         needed = list(map(max, slots))
         if any(map(int.__gt__, needed, self._slot_bytes)):
             self._version = -1

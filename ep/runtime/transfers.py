@@ -76,18 +76,22 @@ class Transfers:
         self._used += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         return start
 
-    def upload(self, array: np.ndarray, buffer: int) -> None:
+    def upload(self, array: np.ndarray, buffer: int, first: int = 0) -> None:
         source, staging = _as_bytes(array), self._staging
         if staging is None:
-            driver.check(driver.write(self._queue, buffer, 1, 0, source.size, source.ctypes.data, 0, 0, 0), "an upload")
+            status = driver.write(self._queue, buffer, 1, first, source.size, source.ctypes.data, 0, 0, 0)
+            driver.check(status, "an upload")
         elif source.size < _SHARED_BYTES:
-            self._send(source, self._reserve(source.size), buffer, 0)
+            self._send(source, self._reserve(source.size), buffer, first)
         else:
             for offset in range(0, source.size, staging.size):
                 part = source[offset : offset + staging.size]
                 start, pieces = self._reserve(part.size), _pieces(part.size)
                 self._helpers.run(
-                    [partial(self._send, part[at : at + pieces.step], start + at, buffer, offset + at) for at in pieces]
+                    [
+                        partial(self._send, part[at : at + pieces.step], start + at, buffer, first + offset + at)
+                        for at in pieces
+                    ]
                 )
 
     def _send(self, source: np.ndarray, start: int, buffer: int, offset: int) -> None:
@@ -96,10 +100,10 @@ class Transfers:
         status = driver.write(self._queue, buffer, 0, offset, source.size, self._address + start, 0, 0, 0)
         driver.check(status, "an upload")
 
-    def download(self, buffer: int, array: np.ndarray) -> None:
+    def download(self, buffer: int, array: np.ndarray, first: int = 0) -> None:
         target, staging = _as_bytes(array), self._staging
         if staging is None:
-            status = driver.read(self._queue, buffer, 1, 0, target.size, target.ctypes.data, 0, 0, driver.ffi.NULL)
+            status = driver.read(self._queue, buffer, 1, first, target.size, target.ctypes.data, 0, 0, driver.ffi.NULL)
             driver.check(status, "a read-back")
             return
         pieces = _pieces(target.size)
@@ -107,7 +111,7 @@ class Transfers:
             part = target[offset : offset + pieces.step]
             start = self._reserve(part.size)
             event = driver.ffi.new("uintptr_t *") if len(pieces) > 1 else driver.ffi.NULL
-            status = driver.read(self._queue, buffer, 0, offset, part.size, self._address + start, 0, 0, event)
+            status = driver.read(self._queue, buffer, 0, first + offset, part.size, self._address + start, 0, 0, event)
             driver.check(status, "a read-back")
             if event:
                 arrival = cl.Event.from_int_ptr(event[0], retain=False)

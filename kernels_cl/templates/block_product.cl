@@ -1,13 +1,18 @@
-{% set floats, per_word, tile_columns = "float%d" % width, 32 // product.weights.bits, across * width %}
+{% set floats, per_word, tile_columns = "float%d" % width, 32 // bits, across * width %}
+{% set matrices, shared = range(product.weights | length), "local " if team > 1 else "" %}
 // A field below the bits of 2^23 is that float plus the field, which saves a slow conversion.
-#define FIELD(word, number) as_{{ floats }}((word) >> {{ product.weights.bits }} * (number) & {{ 2 ** product.weights.bits - 1 }}u | 0x4b000000u)
+#define FIELD(word, number) as_{{ floats }}((word) >> {{ bits }} * (number) & {{ 2 ** bits - 1 }}u | 0x4b000000u)
 
-// The products of {{ width }} columns with {{ unit_size }} neighbouring values of a row.
-INLINE {{ floats }} unit_sum(PARAMS, int row, int tile, int unit, int part, float4 *squares) {
-    const {{ floats }} zero = zeros(ARGS, tile, unit, part);
-    {{ floats }} sums[2] = {0, 0};
+// Adds the products of {{ width }} columns of each matrix with {{ unit_size }} neighbouring values of a row.
+INLINE void add_unit(PARAMS, int row, int tile, int unit, int part, {{ floats }} *sums, float4 *squares) {
+{% for m in matrices %}
+    const {{ floats }} zero{{ m }} = zeros{{ m }}(ARGS, tile, unit, part);
+    {{ floats }} halves{{ m }}[2] = {0, 0};
+{% endfor %}
     UNROLL for (int w = 0; w < {{ unit_size // per_word }}; w++) {
-        const uint{{ width }} word = words(ARGS, tile, unit * {{ unit_size // per_word }} + w, part);
+{% for m in matrices %}
+        const uint{{ width }} word{{ m }} = words{{ m }}(ARGS, tile, unit * {{ unit_size // per_word }} + w, part);
+{% endfor %}
         UNROLL for (int quad = 0; quad < {{ per_word // 4 }}; quad++) {
             const int at = unit * {{ unit_size // 4 }} + w * {{ per_word // 4 }} + quad;
             float4 x = left(ARGS, row, at);
@@ -15,41 +20,48 @@ INLINE {{ floats }} unit_sum(PARAMS, int row, int tile, int unit, int part, floa
             *squares += x * x;
             x *= gain(ARGS, at);
 {% endif %}
+{% for m in matrices %}
 {% for lane in range(4) %}
-            sums[{{ lane % 2 }}] += x.s{{ lane }} * (FIELD(word, 4 * quad + {{ lane }}) - {{ "(0x1p23f + zero)" if whole_zeros else "0x1p23f - zero" }});
+            halves{{ m }}[{{ lane % 2 }}] += x.s{{ lane }} * (FIELD(word{{ m }}, 4 * quad + {{ lane }}) - {{ ("(0x1p23f + zero%d)" if whole_zeros[m] else "0x1p23f - zero%d") % m }});
+{% endfor %}
 {% endfor %}
         }
     }
-    return (sums[0] + sums[1]) * scales(ARGS, tile, unit, part);
+{% for m in matrices %}
+    sums[{{ m }}] += (halves{{ m }}[0] + halves{{ m }}[1]) * scales{{ m }}(ARGS, tile, unit, part);
+{% endfor %}
 }
+
+#define EACH_MATRIX UNROLL for (int m = 0; m < {{ matrices | length }}; m++)
 
 // {{ team }} work-items share the length of a row, and {{ across }} of them the {{ tile_columns }} columns of a tile.
 KERNEL {
     const int item = get_local_id(0), row = get_group_id(0) % {{ size(product.rows) }};
     const int first_tile = get_group_id(0) / {{ size(product.rows) }} * {{ tiles_per_group }};
-    {{ "local " if team > 1 }}{{ floats }} partial[{{ group_size }}];
-    {{ "local " if team > 1 }}float partial_squares[{{ group_size }}];
+    {{ shared }}{{ floats }} partial[{{ matrices | length }}][{{ group_size }}];
+    {{ shared }}float partial_squares[{{ group_size }}];
 {% if tiles_per_group > 1 %}
     for (int tile = first_tile; tile < min(first_tile + {{ tiles_per_group }}, {{ tiles }}); tile++) {
 {% else %}
     {
         const int tile = first_tile;
 {% endif %}
-        {{ floats }} sum = 0;
+        {{ floats }} sums[{{ matrices | length }}];
+        EACH_MATRIX sums[m] = 0;
         float4 squares = 0;
-        for (int unit = item / {{ across }}; unit < {{ units }}; unit += {{ team }}) sum += unit_sum(ARGS, row, tile, unit, item % {{ across }}, &squares);
-        partial[item] = sum;
+        for (int unit = item / {{ across }}; unit < {{ units }}; unit += {{ team }}) add_unit(ARGS, row, tile, unit, item % {{ across }}, sums, &squares);
+        EACH_MATRIX partial[m][item] = sums[m];
         partial_squares[item] = squares.x + squares.y + squares.z + squares.w;
 {% if team > 1 %}
         barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
         for (int place = item; place < min({{ tile_columns }}, {{ product.columns }} - tile * {{ tile_columns }}); place += {{ group_size }}) {
-            float total = 0, all_squares = 0;
+            float totals[{{ matrices | length }}] = {0}, all_squares = 0;
             UNROLL for (int member = 0; member < {{ team }}; member++) {
-                total += (({{ "local " if team > 1 }}const float *)partial)[member * {{ tile_columns }} + place];
+                EACH_MATRIX totals[m] += (({{ shared }}const float *)partial[m])[member * {{ tile_columns }} + place];
                 all_squares += partial_squares[member * {{ across }}];
             }
-            store(ARGS, row, tile * {{ tile_columns }} + place, total, all_squares);
+            store(ARGS, row, tile * {{ tile_columns }} + place, {% for m in matrices %}totals[{{ m }}], {% endfor %}all_squares);
         }
     }
 }

@@ -101,6 +101,10 @@ def _readers(tables: Sequence[Tensor], read: Callable[..., Expr], bits: int, blo
     )
 
 
+class _Projection(Anchor):
+    tables: Sequence[Tensor]
+
+
 @lowers("com.microsoft.MatMulNBits")
 def matmul_bits(
     node: Node,
@@ -126,21 +130,23 @@ def matmul_bits(
     normed = x if isinstance(x, RootMeanSquareNormed) else None
     outer, left = x.shape[:-1], normed.x if normed else x
 
-    def generate(read: Callable[..., Expr], stores: Callable[[Sequence[Index], Expr], list[Store]]) -> list[Kernel]:
+    def generate(read: Callable[..., Expr], stores: Callable[..., list[Store]], *twins: _Projection) -> list[Kernel]:
         product = BlockProduct(
             ix.product(outer),
             N,
             K,
             left=lambda row, k: read(left, (*ix.unflatten(row, outer), k)),
             norm=Norm(lambda k: read(normed.gain, [k]), normed.epsilon) if normed else None,
-            weights=_readers(tables, read, bits, block_size),
-            stores=lambda row, column, value: stores((*ix.unflatten(row, outer), column), value),
+            weights=[_readers(each.tables, read, bits, block_size) for each in (result, *twins)],
+            stores=lambda row, column, sums: stores((*ix.unflatten(row, outer), column), *sums),
             arithmetic=node.precision,  # type: ignore[arg-type]
         )
         return block_product_kernels(product, node.profile)
 
     operands = [left, *tables, *([normed.gain] if normed else [])]
-    return plus(node, Anchor((*outer, N), FLOAT32, operands, generate), bias)
+    result = _Projection((*outer, N), FLOAT32, operands, generate)
+    result.tables, result.kin = tables, (x, N, bits, block_size)
+    return plus(node, result, bias)
 
 
 def _fields(packed: Tensor, bits: int, length: Index) -> Tensor:

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import onnxruntime_ep_opencl as opencl
+from onnxruntime_ep_opencl.runtime import memory
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.runtime.transfers import Transfers
+
+
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["direct", "staged"])
+@pytest.mark.parametrize("count", [3, 700_001])
+def test_copies_at_an_offset(device, monkeypatch, is_cpu, count):
+    monkeypatch.setattr(device, "info", replace(device.info, is_cpu=is_cpu))
+    transfers = Transfers(device)
+    monkeypatch.setattr(memory, "transfers_for", lambda _: transfers)
+    buffer, values = DeviceBuffer(device, 8 * count), np.arange(2 * count, dtype=np.int32)
+    halves = [DeviceTensor(buffer, 4 * count * half, (count,), values.dtype) for half in range(2)]
+    result = np.empty_like(values)
+    with device.lock:
+        for half, part in zip(halves[::-1], np.split(values, 2)[::-1], strict=True):
+            memory.upload(device, part, half)
+        for half, part in zip(halves, np.split(result, 2), strict=True):
+            memory.download(device, half, part)
+    transfers.close()
+    np.testing.assert_array_equal(result, values)
+
+
+def test_a_small_buffer_is_recycled_but_never_shared(device):
+    before = opencl.device_bytes()
+    first = DeviceBuffer(device, 1000, recycled=True)
+    first.release()
+    assert opencl.device_bytes() <= before
+    second, third = (DeviceBuffer(device, 900, recycled=True) for _ in range(2))
+    assert second.handle is first.handle is not third.handle
