@@ -76,6 +76,10 @@ class TensorTile(Tile):
     def staged_bytes(self, arithmetic: Arithmetic) -> int:
         return 0
 
+    def _run_steps(self, arithmetic: Arithmetic) -> int:
+        """Truncation shrinks every float sum a little, which adds up over layers, so those leave after each step."""
+        return EXACT_RUN // self.depth if arithmetic == "exact" else 1
+
     def _turns(self, depth: int) -> int:
         return math.ceil(math.ceil(math.ceil(depth / self.depth) / self.splits) / self.team_count)
 
@@ -123,7 +127,9 @@ class TensorTile(Tile):
             **self.geometry(product),
             arithmetic=product.arithmetic,
             words=WORDS[product.arithmetic],
-            run_steps=0 if run is None or ix.always_below(product.depth, run + 1) else max(run // self.depth, 1),
+            run_steps=0
+            if run is None or ix.always_below(product.depth, run + 1)
+            else self._run_steps(product.arithmetic),
             left=left,
             right=right,
             store_width=product.define_store(builder, widest=4),

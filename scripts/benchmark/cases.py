@@ -1,7 +1,6 @@
 """A case on disk: the model, the inputs of each call, and the CPU provider's outputs for them."""
 
 import pickle
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,22 +24,14 @@ class Recording:
     calls: list[Feeds]
     expected: list[np.ndarray]
     tolerance: float = 0
-    by_spectrum: bool = False
 
     def error(self, call: int, output: np.ndarray) -> float:
         """Relative L2 distance from the CPU provider's output."""
         expected = self.expected[call]
         if output.shape != expected.shape:
             return float("inf")
-        if self.by_spectrum:
-            output, expected = spectrum(output), spectrum(expected)
         expected = expected.astype(np.float64)
         return float(np.sqrt(np.square(output - expected).sum() / np.square(expected).sum()))
-
-
-def spectrum(waveform: np.ndarray) -> np.ndarray:
-    frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 1024)[::256]
-    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
 @dataclass(frozen=True)
@@ -71,16 +62,13 @@ class Case:
     def record(self, skeletons: Path | None, threads: int) -> None:
         import onnxruntime as ort
 
-        tolerance, by_spectrum = 0.0, False
+        tolerance = 0.0
         if self.is_published:
             from scripts.benchmark import published
 
             entry = published.MODELS[self.name]
-            if skeletons:
-                self.model.write_bytes(published.refill(self.name, skeletons).SerializeToString())
-            else:
-                shutil.copyfile(entry.path(), self.model)
-            calls, tolerance, by_spectrum = entry.calls(refilled=bool(skeletons)), entry.tolerance, entry.by_spectrum
+            self.model.write_bytes(published.load(self.name, skeletons).SerializeToString())
+            calls, tolerance = entry.calls(refilled=bool(skeletons)), entry.tolerance
         else:
             from scripts.benchmark import architectures
 
@@ -95,5 +83,5 @@ class Case:
         session = ort.InferenceSession(self.model, options, providers=["CPUExecutionProvider"])
         expected = [session.run(None, feeds)[0] for feeds in calls]
         partial = self.recording.with_suffix(".partial")
-        partial.write_bytes(pickle.dumps(Recording(calls, expected, tolerance, by_spectrum)))
+        partial.write_bytes(pickle.dumps(Recording(calls, expected, tolerance)))
         partial.replace(self.recording)

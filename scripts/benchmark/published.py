@@ -64,11 +64,14 @@ class Published:
     feeds: Callable[[np.random.Generator, int], Feeds]
     tolerance: float = 0
     """Set where the CPU provider differs from itself by more than rounding."""
-    by_spectrum: bool = False
+    checked_value: str = ""
+    """Compared in place of the output, if that turns on the sign of rounding noise. The whole model is still timed."""
     small: bool = False
     """Its skeleton keeps every weight, rounded."""
     refilled_feeds: Feeds = field(default_factory=dict)
     """Random weights predict other durations; these inputs bring the audio back to its real length."""
+    refilled_weights: Feeds = field(default_factory=dict)
+    """Random weights predict silence, whose normalisation only magnifies rounding; these give the voice a pitch."""
 
     def path(self) -> Path:
         if "/" not in self.source:
@@ -94,9 +97,9 @@ MODELS = {
         _KOKORO,
         "onnx/model.onnx",
         _kokoro_feeds,
-        tolerance=0.3,
-        by_spectrum=True,
+        checked_value="/decoder/decoder/Concat_4_output_0",
         refilled_feeds={"speed": np.array([8], np.float32)},
+        refilled_weights={"encoder.predictor.F0_proj.bias": np.array([150], np.float32)},
     ),
     "ocr_detector": Published("rapidocr", "rapidocr/models/PP-OCRv6_det_small.onnx", _page_feeds, small=True),
     "ocr_recogniser": Published("rapidocr", "rapidocr/models/PP-OCRv6_rec_small.onnx", _line_feeds, small=True),
@@ -136,6 +139,16 @@ def refill(name: str, folder: Path) -> onnx.ModelProto:
             values = (mean + deviation * random.standard_normal(tuple(tensor.dims), np.float32)).clip(lowest, highest)
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             tensor.raw_data = (values if dtype == np.float32 else values.round()).astype(dtype).tobytes()
+        elif tensor.name in MODELS[name].refilled_weights:
+            tensor.CopyFrom(numpy_helper.from_array(MODELS[name].refilled_weights[tensor.name], tensor.name))
+    return model
+
+
+def load(name: str, skeletons: Path | None) -> onnx.ModelProto:
+    entry = MODELS[name]
+    model = refill(name, skeletons) if skeletons else onnx.load(entry.path())
+    if entry.checked_value:
+        model.graph.output.insert(0, onnx.helper.make_empty_tensor_value_info(entry.checked_value))
     return model
 
 

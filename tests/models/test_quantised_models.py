@@ -7,11 +7,15 @@ from huggingface_hub import hf_hub_download
 
 import onnxruntime_ep_opencl as opencl
 from helpers import cpu_session, device_session, relative_error
-from scripts.benchmark.cases import spectrum
 from scripts.benchmark.published import MODELS
 from scripts.benchmark.quantised import FORMATS, quantise
 
 MINILM, KOKORO = MODELS["minilm_published"], MODELS["kokoro"]
+
+
+def spectrum(waveform):
+    frames = np.lib.stride_tricks.sliding_window_view(waveform.ravel(), 1024)[::256]
+    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
 def device_outputs(model, calls, **options):
