@@ -28,8 +28,8 @@ live_buffers: weakref.WeakSet[DeviceBuffer] = weakref.WeakSet()
 def _spares_of(device: Device) -> Spares:
     """Small buffers that wait to be used again: a driver takes longer to make and free one than to run a kernel."""
     if device not in _spares:
-        _spares[device] = spares = defaultdict(list)
-        device.on_close.append(spares.clear)
+        _spares[device] = defaultdict(list)
+        device.on_close.append(_spares[device].clear)
     return _spares[device]
 
 
