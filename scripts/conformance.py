@@ -134,7 +134,8 @@ def table(outcomes: Sequence[Outcome]) -> str:
     device = open_device(Options.resolve().device)
     lines = [
         f"Written by `python scripts/conformance.py --write` with onnx {onnx.__version__} and ONNX Runtime "
-        f"{ort.__version__}, on {device.info.name.strip()} (profile `{device.profile.name}`). Only cases whose outputs "
+        f"{ort.__version__}, on {device.info.name.strip()} with the driver {device.listed.handle.platform.name} "
+        f"(profile `{device.profile.name}`). Only cases whose outputs "
         "are tensors of NumPy's numeric types count. Each has its own tolerance, with an absolute floor of 1e-6.\n",
         summary(outcomes) + "\n",
         "| Operator | On the device | Cases | Why the others stay on the CPU |",

@@ -29,31 +29,51 @@ def shrink(x: Expr, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     return where(x < -lambd, x + bias, where(x > lambd, x - bias, const(0, x.dtype)))
 
 
+def leaky_relu(x: Expr, alpha: float = 0.01) -> Expr:
+    return where(x < 0, alpha * x, x)
+
+
+def thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
+    return where(x > alpha, x, 0)
+
+
+def celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return call("max", x, 0) + call("min", alpha * call("expm1", x / alpha), 0)
+
+
+def selu(x: Expr, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Expr:
+    return gamma * elu(x, alpha)
+
+
+def swish(x: Expr, alpha: float = 1.0) -> Expr:
+    return x * logistic(alpha * x)
+
+
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Relu": lambda x: call("max", x, 0),
     "Sigmoid": logistic,
     "Tanh": lambda x: call("tanh", x),
     "Softplus": softplus,
     "Softsign": lambda x: x / (1 + call("abs", x)),
-    "LeakyRelu": lambda x, alpha=0.01: where(x < 0, alpha * x, x),
-    "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0),
+    "LeakyRelu": leaky_relu,
+    "ThresholdedRelu": thresholded_relu,
     "Elu": elu,
-    "Celu": lambda x, alpha=1.0: call("max", x, 0) + call("min", alpha * call("expm1", x / alpha), 0),
-    "Selu": lambda x, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: gamma * elu(x, alpha),
+    "Celu": celu,
+    "Selu": selu,
     "HardSigmoid": hard_sigmoid,
     "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6, 0.5),
     "Mish": lambda x: x * call("tanh", softplus(x)),
-    "Swish": lambda x, alpha=1.0: x * logistic(alpha * x),
+    "Swish": swish,
     "Shrink": shrink,
-    "Affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * call("tanh", beta * x),
+    "Affine": lambda x, alpha, beta: alpha * x + beta,
+    "ScaledTanh": lambda x, alpha, beta: alpha * call("tanh", beta * x),
 }
 
 
-@lowers(*ACTIVATIONS)
+@lowers(*ACTIVATIONS.keys() - {"Affine", "ScaledTanh"})  # these two exist only inside recurrent layers
 def activate(node: Node, x: Tensor, **parameters: float) -> Tensor:
     node.require_kind(x, "fi" if node.op_type == "Relu" else "f")
-    parameters.pop("consumed_inputs", None)
+    parameters.pop("consumed_inputs", None)  # a hint to optimisers, before opset 6
     return pointwise(node, lambda value: ACTIVATIONS[node.op_type](value, **parameters), x)
 
 

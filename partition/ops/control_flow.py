@@ -27,8 +27,8 @@ def branch(node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch:
 
 def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value, axis: int = 0) -> Tensor:
     if not turns:
-        shape = [extent if isinstance(extent, int) else 0 for extent in declared.shape or ()]
-        return algebra.full([0, *shape], 0, (declared.dtype or ir.DataType.FLOAT).numpy())
+        extents = [extent if isinstance(extent, int) else 0 for extent in declared.shape or ()]
+        return algebra.full([0, *extents], 0, (declared.dtype or ir.DataType.FLOAT).numpy())
     shape, axis = list(turns[0].shape), node.axis(axis, turns[0].rank + 1)
     for turn in turns:
         node.require_shape(turn, shape, "the output of one turn")

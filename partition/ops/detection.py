@@ -1,6 +1,5 @@
 """NonMaxSuppression."""
 
-import math
 from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
@@ -41,12 +40,17 @@ def _box(numbers: list[Expr], is_centred: int) -> _Box:
     return [(call("min", *ends), call("max", *ends)) for ends in pairs]
 
 
+def _area(box: _Box) -> Expr:
+    height, width = (call("max", high - low, 0) for low, high in box)
+    return height * width
+
+
 def _overlap_exceeds(first: _Box, second: _Box, threshold: Expr) -> Expr:
     shared = [
         (call("max", one[0], other[0]), call("min", one[1], other[1])) for one, other in zip(first, second, strict=True)
     ]
-    areas = [math.prod(call("max", high - low, 0) for low, high in box) for box in (shared, first, second)]
-    return (areas[0] > 0) & (quotient(areas[0], areas[1] + areas[2] - areas[0]) > threshold)
+    overlap = _area(shared)
+    return (overlap > 0) & (quotient(overlap, _area(first) + _area(second) - overlap) > threshold)
 
 
 @lowers("NonMaxSuppression")

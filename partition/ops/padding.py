@@ -88,10 +88,8 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
     fits = x.rank == 4 and blocksize > 0 and node.assume.equal(x.shape[1] % blocksize**2, 0)
     node.require(fits, f"the channels of {{}} do not make blocks of {blocksize}", x.shape)
     images, channels, height, width = algebra.replaced(x.shape, 1, ix.as_size(x.shape[1] // blocksize**2))
-    if mode == "DCR":
-        blocks, order = (blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)
-    else:
-        blocks, order = (channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    blocks = (blocksize, blocksize, channels) if mode == "DCR" else (channels, blocksize, blocksize)
+    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     moved = algebra.transpose(algebra.reshape(x, (images, *blocks, height, width)), order)
     return algebra.reshape(moved, (images, channels, height * blocksize, width * blocksize))
 

@@ -1,6 +1,6 @@
 """Resize, one axis after the other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -31,7 +31,7 @@ from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor
 
 _TIE = 1e-6  # so near to a half, a coordinate is a tie that rounding has moved
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "round_prefer_floor": lambda x: where(x - call("floor", x) > 0.5 + _TIE, call("ceil", x), call("floor", x)),
     "round_prefer_ceil": lambda x: where(x - call("floor", x) < 0.5 - _TIE, call("floor", x), call("ceil", x)),
     "floor": partial(call, "floor"),

@@ -37,7 +37,7 @@ def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) 
         cosines = np.cos(2 * math.pi / steps * np.arange(steps))
         cosines[[steps // 4, 3 * steps // 4]] = 0
         sample, given, frequency, wanted = np.indices([ix.typical(extent) for extent in shape], sparse=True)
-        return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * length) % steps]
+        return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * (steps // 4)) % steps]
 
     def element(sample: Index, given: Index, frequency: Index, wanted: Index) -> Expr:
         turn = to_index(call("fmod", from_index(sample) * from_index(frequency), from_index(length)), length)

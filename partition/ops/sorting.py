@@ -102,7 +102,8 @@ def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
 
     def results(node: Node, count: Index, start_of: Callable[[Index], Index]) -> list[Tensor]:
         starts = Map([count], lambda at: from_index(start_of(at)))
-        counts = Map([count], lambda at: guarded(below(at + 1, count), starts[at + 1], from_index(length)) - starts[at])
+        ends = Map([count], lambda at: guarded(below(at + 1, count), starts[at + 1], from_index(length)))
+        counts: Tensor = Map([count], lambda at: ends[at] - starts[at])
         firsts, distinct = _picked(places, starts), _picked(values, starts)
         seen = running(node, Map([length], lambda at: cast(is_first[at], INT32)), 0, "add")
         groups: Tensor = Map([length], lambda at: cast(seen[at], INT64) - 1)

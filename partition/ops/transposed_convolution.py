@@ -25,7 +25,7 @@ def _spread(weights: Tensor, dilations: Sequence[int], size: Sequence[int]) -> T
     def on_host(values: np.ndarray) -> np.ndarray:
         result = np.zeros((*values.shape[:2], *size), values.dtype)
         taps = (slice(0, extent * step, step) for extent, step in zip(values.shape[2:], dilations, strict=True))
-        result[(..., *taps)] = values
+        result[(slice(None), slice(None), *taps)] = values
         return result
 
     def element(*at: Index) -> Expr:
