@@ -80,6 +80,8 @@ FUNCTIONS: dict[str, Function] = {
     "pow": Function(np.power, {"f": "pow({0}, {1})"}, cost=30),
     "atan2": Function(np.arctan2, {"f": "atan2({0}, {1})"}, cost=20),
     "abs": Function(np.abs, {"f": "fabs({0})", "iu": "abs({0})"}),
+    "fmax": Function(np.fmax, {"f": "fmax({0}, {1})"}),
+    "fmin": Function(np.fmin, {"f": "fmin({0}, {1})"}),
     "copysign": Function(np.copysign, {"f": "copysign({0}, {1})"}),
     # These two pass NaN on, unlike fmax and fmin.
     "max": Function(np.maximum, {"f": "{0} > {1} || {0} != {0} ? {0} : {1}", "iub": "{0} > {1} ? {0} : {1}"}),

@@ -104,11 +104,34 @@ def dequantised(
 def saturated(value: Expr, zero: Expr, dtype: np.dtype) -> Expr:
     """Round ties to even, add the zero point, and clamp. NaN becomes the lowest integer, as on the CPU."""
     limits = np.iinfo(dtype)
-    lowest, highest = limits.min - zero, limits.max - zero
-    above = where(value > lowest, value, lowest)
     # The clamp comes first, so that no product in `value` can be fused with the addition that rounds.
-    rounded = where(above < highest, above, highest) + _UNITS
-    return cast(bitcast(rounded + zero, INT32), dtype)
+    rounded = call("fmin", call("fmax", value, limits.min - zero), limits.max - zero) + _UNITS
+    return cast(bitcast(rounded if zero.op == "const" and zero.attr == 0 else rounded + zero, INT32), dtype)
+
+
+def _division_by(
+    node: Node, scale: Tensor, x: Tensor, axis: int | None = None, block_size: int = 0
+) -> Callable[[Expr, Sequence[Index]], Expr]:
+    """Divides a value by the scale at a position, correctly rounded."""
+    divisor = parameter(node, scale, x, axis, block_size)
+    if not (node.profile.step == "tensor" and isinstance(scale, Constant) and _is_moderate(scale.fetch())):
+        return lambda value, at: quotient(value, divisor(at))
+    # Such a GPU divides with a branch. Given the rounded reciprocal, one step with the exact remainder has the same
+    # result, as long as nothing overflows; a quotient that large saturates anyway.
+    inverses = scale.transformed("inverse", scale.shape, lambda array: 1 / array.astype(FLOAT32), FLOAT32)  # type: ignore[arg-type]
+    inverse = parameter(node, inverses, x, axis, block_size)
+
+    def divide(value: Expr, at: Sequence[Index]) -> Expr:
+        rough = value * inverse(at)
+        refined = call("fma", call("fma", -rough, divisor(at), value), inverse(at), rough)
+        return where(call("abs", rough) < 2**24, refined, rough)
+
+    return divide
+
+
+def _is_moderate(scales: np.ndarray) -> bool:
+    magnitudes = np.abs(scales.astype(FLOAT32))
+    return bool(np.all((magnitudes > 2.0**-60) & (magnitudes < 2.0**60)))
 
 
 def quantised(
@@ -120,10 +143,10 @@ def quantised(
     axis: int | None = None,
     block_size: int = 0,
 ) -> Tensor:
-    divisor, zero = (parameter(node, values, x, axis, block_size) for values in (scale, zero_point))
+    divide, zero = _division_by(node, scale, x, axis, block_size), parameter(node, zero_point, x, axis, block_size)
 
     def element(*at: Index) -> Expr:
-        return saturated(quotient(cast(x[at], FLOAT32), divisor(at)), zero(at), dtype)
+        return saturated(divide(cast(x[at], FLOAT32), at), zero(at), dtype)
 
     return Map(x.shape, element, stored=True)
 
@@ -141,10 +164,10 @@ def rescaled(sums: Tensor, factor: Parameter, bias: Parameter | None = None) -> 
 def requantised(node: Node, sums: Tensor, factor: Parameter, scale: Tensor, zero_point: Tensor) -> Tensor:
     """An exact product in another scale. The scales are combined first, as on the CPU."""
     assert sums.dtype == INT32
-    divisor, zero = parameter(node, scale, sums), parameter(node, zero_point, sums)
+    divide, zero = _division_by(node, scale, sums), parameter(node, zero_point, sums)
 
     def element(*at: Index) -> Expr:
-        value = cast(sums[at], FLOAT32) * quotient(factor(at), divisor(at))
+        value = cast(sums[at], FLOAT32) * divide(factor(at), at)
         return saturated(value, zero(at), zero_point.dtype)
 
     return Map(sums.shape, element, stored=True)

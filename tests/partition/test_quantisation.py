@@ -45,6 +45,20 @@ def test_quantisation_rounds_ties_to_even_and_saturates(dtype):
     np.testing.assert_array_equal(device_session(model).run(None, feeds)[0], expected, strict=True)
 
 
+@pytest.mark.parametrize("profile", [None, "tensor"])
+def test_every_float_next_to_a_tie_rounds_as_a_true_division_does(profile, use_profile):
+    use_profile(profile)
+    scale = np.exp2(np.random.default_rng(0).uniform(-40, 40, 512)).astype(F32)
+    scale[:3] = np.nextafter(F32([1, 2, 0.5]), F32([0, 9, 0]))
+    ties = (np.arange(-129, 128, dtype=F32) + F32(0.5))[:, None] * scale
+    near = (ties.view(np.int32) + np.arange(-3, 4, dtype=np.int32)[:, None, None]).view(F32).reshape(-1, 512)
+    x = np.concatenate([near, np.tile(F32([0, 3e38, -np.inf, 1e-44])[:, None], 512)])
+    model, feeds = node_model("QuantizeLinear", x, Weight(scale), Weight(np.zeros(512, I8)), axis=1)
+    with np.errstate(over="ignore"):
+        expected = np.clip(np.rint(x / scale), -128, 127).astype(I8)
+    np.testing.assert_array_equal(device_session(model).run(None, feeds)[0], expected, strict=True)
+
+
 @pytest.mark.parametrize(("shape", "attributes"), [((10,), {"axis": -2}), ((2, 3, 4), {"axis": 1, "block_size": 4})])
 def test_axes_and_blocks(shape, attributes):
     parameters = scales(*shape), random_integers(I8, *shape)
