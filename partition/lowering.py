@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.partition import host_values, ops
 from onnxruntime_ep_opencl.partition.assumptions import Assumptions
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.extract import is_constant, values_read
 from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Lowered, Node, Operator
@@ -203,7 +203,7 @@ class Lowering:
             return [const(value, tensor.dtype) for value in tensor.fetch().ravel()]
         shape = [self.assumptions.fixed(extent) for extent in tensor.shape]
         if np.prod(shape) > MOST_HOST_ELEMENTS:
-            raise Unsupported(f"the shape of a result depends on more than {MOST_HOST_ELEMENTS:,} values")
+            raise InputError(f"a tensor of shape {shape} is too large to give sizes, axes or a condition")
         if 0 in shape:
             return []
         on_host = self._host_copy(tensor, any_size=True)

@@ -22,3 +22,10 @@ def test_a_long_chain_of_slices_of_unknown_size_is_one_kernel():
     model = build_model(nodes, {"v0": (np.float32, [None])}, weights={"start": ints(1), "end": ints(-1)})
     counters = assert_matches_cpu(model, [{"v0": random_array(length)} for length in (500, 10, 401)])
     assert (counters.dispatches, counters.compilations) == (1, 0)
+
+
+def test_a_shape_whose_own_rank_is_unknown_is_supported():
+    model = build_model(
+        [make_node("Reshape", ["x", "shape"], ["y"])], {"x": (np.float32, None), "shape": (np.int64, None)}
+    )
+    assert_matches_cpu(model, [{"x": random_array(4, 6), "shape": shape} for shape in (ints(24), ints(2, 3, -1))])
