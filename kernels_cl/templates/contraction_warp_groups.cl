@@ -18,10 +18,10 @@
     UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) next_left[i] = fetch_left(LEFT_QUAD(step));
 #define FETCH_RIGHT(step) if ((step) < last_step) EACH_JOB next_right[turn] = fetch_right(RIGHT_QUAD(step)); }
 #define STAGE(step) (shared + ((step) - first_step) % 2 * {{ stage_quads }})
-// The fence waits for every load in flight, so fetches are best started just after it.
-#define SHARE_RIGHT(step) \
-    if ((step) < last_step) EACH_JOB share(STAGE(step), column, chunk, right_words(RIGHT_QUAD(step), next_right[turn])); } \
-    {{ 'asm volatile("%s fence.proxy.async.shared::cta; %s" ::: "memory");' % defer if profile.inline_ptx }}
+// The fence waits for every load in flight. Fetches start just after it, and the branch keeps them there.
+#define SHARE_RIGHT(step) if ((step) < last_step) { \
+    EACH_JOB share(STAGE(step), column, chunk, right_words(RIGHT_QUAD(step), next_right[turn])); } \
+    {{ 'asm volatile("%s fence.proxy.async.shared::cta; %s" ::: "memory");' % defer if profile.inline_ptx }} }
 
 INLINE void share(local float4 *stage, int column, int chunk, Words words) {
     const int lane = get_local_id(0) % 32;
@@ -96,7 +96,7 @@ KERNEL {
     local int arrived;
     EXCHANGE({{ 2 * chunks }});
     FIND_TILE;
-    const int row = item / 32 * 16 + g, lead = {{ "item / 128" if tile.rows > 64 else 0 }};
+    const int row = item / 32 * 16 + g, lead = item / 128;
     {{ left.type }} next_left[{{ 2 * chunks }}];
     {{ right.type }} next_right[{{ turns }}];
     float sums[{{ count }}];
@@ -122,7 +122,12 @@ KERNEL {
         UNROLL for (int i = 0; i < {{ 2 * chunks * words }}; i++) lefts[i / {{ words }}].at[i % {{ words }}] ^= get_group_id(1);
 {% endif %}
         FETCH_LEFT(step + 1)
+{% if run_steps == 1 %}
+        // Always 0, but if the assembler knew, it would copy the sums in order to add them during the next product.
+        const int in_run = get_group_id(1);
+{% else %}
         const int in_run = {{ "(step - first_step) %% %d" % run_steps if run_steps else 1 }};
+{% endif %}
 {% if run_steps %}
         if (in_run == 0) EACH_SUM totals[i] += convert_{{ sum_type }}(sums[i]);
 {% endif %}

@@ -1,6 +1,8 @@
 """The engines that run ONNX files. Each is set up at its best, and proves where it runs."""
 
+import json
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,11 +71,12 @@ def opencl(case: Case, feeds: Feeds, *variants: str) -> Prepared:
     return Prepared({"default": run}, f"{device.info.name} ({device.profile.name})", precision, facts)
 
 
-def webgpu_session(model: Path, variant: str = "") -> tuple[ort.InferenceSession, Any]:
+def webgpu_session(model: Path, variant: str = "", profile: Path | None = None) -> tuple[ort.InferenceSession, Any]:
     """The variant `capture` replays a captured graph, and `nchw` keeps the model's own layout."""
     import onnxruntime_ep_webgpu as plugin
 
-    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    if all(device.ep_name != plugin.get_ep_name() for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
     devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
     assert devices, "the WebGPU provider found no device"
     settings = {"validationMode": "disabled", "powerPreference": "high-performance"}
@@ -83,17 +86,27 @@ def webgpu_session(model: Path, variant: str = "") -> tuple[ort.InferenceSession
         "capture": {"enableGraphCapture": "1", "enableInt64": "1"},
     }[variant]
     options = ort.SessionOptions()
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     options.add_provider_for_devices(devices[:1], settings)
     session = ort.InferenceSession(model, options)
     session.disable_fallback()
     return session, devices[0]
 
 
+def _webgpu_placement(case: Case, feeds: Feeds) -> list[str]:
+    """The provider of each node that ran. ONNX Runtime's record of assignments misses most nodes of this plugin."""
+    with tempfile.TemporaryDirectory() as folder:
+        session, _ = webgpu_session(case.model, profile=Path(folder, "profile"))
+        session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    return [event["args"]["provider"] for event in events if "provider" in event.get("args", {})]
+
+
 def webgpu(case: Case, feeds: Feeds, variant: str = "") -> Prepared:
     session, device = webgpu_session(case.model, variant)
-    providers = [part.ep_name for part in session.get_provider_graph_assignment_info() for _ in part.get_nodes()]
-    placed = providers.count(device.ep_name)
+    providers = _webgpu_placement(case, feeds)
+    placed = sum(provider != "CPUExecutionProvider" for provider in providers)
     assert placed, "no node runs on the WebGPU provider"
     run = _captured(session, device, feeds, case.load().expected[0]) if variant == "capture" else None
     return Prepared(
