@@ -71,12 +71,13 @@ def sliding_window(
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
     ceil_mode: int = 0,
+    is_pool: bool = False,
 ) -> Window:
-    rank = len(size)
+    rank, misfit = len(size), "a window of {} does not fit an input of {}"
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
     fits = x.rank == rank + 2 and len(strides) == len(dilations) == rank and len(pads) == 2 * rank
-    node.require(fits, "a window of {} does not fit an input of {}", size, x.shape)
+    node.require(fits, misfit, size, x.shape)
     node.require(all(step > 0 for step in (*strides, *dilations)), "strides and dilations must be positive")
     before: list[Index] = list(pads[:rank])
     after: list[Index] = list(pads[rank:])
@@ -90,9 +91,12 @@ def sliding_window(
             after[axis] = padding - before[axis]
         else:
             room = extent + before[axis] + after[axis] - reach
-            count = (ix.ceil_div(room, stride) if ceil_mode else room // stride) + 1
+            node.require(is_pool or node.assume.at_least(room, 0), misfit, size, x.shape)
+            # The CPU provider and ONNX's shape inference round towards zero, so a pool may overhang a short input.
+            rounds_up = ceil_mode or (stride > 1 and not node.assume.at_least(room, 0))
+            count = (ix.ceil_div(room, stride) if rounds_up else room // stride) + 1
             if ceil_mode:  # a window must start inside the input or the padding before it
                 count = ix.minimum(count, ix.ceil_div(extent + before[axis], stride))
-        node.require(node.assume.at_least(count, 0), "a window of {} does not fit an input of {}", size, x.shape)
+        node.require(node.assume.at_least(count, 0), misfit, size, x.shape)
         output.append(ix.as_size(count))
     return Window(tuple(size), strides, dilations, before, after, x.shape[2:], tuple(output))

@@ -31,7 +31,7 @@ def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr
 def max_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **geometry: Any
 ) -> list[Tensor]:
-    window = sliding_window(node, x, kernel_shape, **geometry)
+    window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
     result = _pooled(x, window, "max")
     if not node.wants(1):
         return [result]
@@ -63,7 +63,7 @@ def _taps_counted(window: Window, output: Sequence[Index], with_padding: bool) -
 def average_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
-    window = sliding_window(node, x, kernel_shape, **geometry)
+    window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
     total = _pooled(x, window, "add")
 
     def element(*at: Index) -> Expr:
@@ -83,7 +83,7 @@ def _root(total: Tensor, p: int) -> Tensor:
 @lowers("LpPool")
 def lp_pool(node: Node, x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **geometry: Any) -> Tensor:
     node.require(p > 0, "p must be positive")
-    window = sliding_window(node, x, kernel_shape, **geometry)
+    window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
     return _root(_pooled(x, window, "add", lambda value: _raised(value, p)), p)
 
 

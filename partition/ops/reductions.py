@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] | None = None) -> Tensor:
     total = algebra.reduce(x, axes, "add", term)
-    count = from_index(ix.product(x.shape[axis] for axis in axes), total.dtype)
+    count = from_index(ix.maximum(ix.product(x.shape[axis] for axis in axes), 1), total.dtype)
     return Map(total.shape, lambda *at: total[at] / count)
 
 

@@ -38,6 +38,7 @@ def mistake(operator, inputs, number, wrong, message, slow=False, **attributes):
             "Reshape", [X, ints(2, -1)], 1, [ints(5, -1), ints(3, 3), ints(-1, -1), ints(-2, 16)], "cannot reshape"
         ),
         mistake("Add", [X, X], 1, [X[:3], X[:, :2], X[:0]], "broadcast"),
+        mistake("Conv", [X[None], X[None, :, :3]], 0, [X[None, :, :2], X[None, :3]], "not fit", slow=True, strides=[2]),
         mistake("MatMul", [X, X.T], 1, [X], "do not multiply", slow=True),
         mistake("Concat", [X, X], 1, [X[:, :3]], "cannot join", slow=True, axis=0),
         mistake("Expand", [X, ints(1, 8)], 1, [ints(3, 8), ints(-2, 8)], "broadcast|negative", slow=True),

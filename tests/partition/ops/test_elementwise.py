@@ -85,6 +85,7 @@ test_one_node = comparing_with_cpu(
     *(case(f"Reduce{name}", (X * 3).astype(np.int32), ints(1)) for name in ("Sum", "Mean", "Prod", "Max", "L1")),
     case("ReduceSum", random_array(2, 70001), ints(1), atol=1e-3),
     case("ReduceLogSumExp", floats(-np.inf, -np.inf, 1000, 1000, -np.inf, 3).reshape(3, 2), ints(1), quick=True),
+    case("ReduceMean", X[:, :0], Weight(ints(1)), dynamic=True),
     case("ArgMin", X.round(), axis=2, select_last_index=1, keepdims=0),
     case("Hardmax", X, axis=1, version=11),
     case("Softmax", X, axis=1, version=11),

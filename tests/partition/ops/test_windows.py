@@ -57,6 +57,11 @@ test_pooling = comparing_with_cpu(
     ),
     *(case("AveragePool", LINE, kernel_shape=[3], dilations=[2], pads=[2, 1], count_include_pad=n) for n in (0, 1)),
     *(case("AveragePool", IMAGE, kernel_shape=[2, 3], strides=[2, 2], auto_pad=mode) for mode in SAME),
+    *(
+        case(f"{kind}Pool", IMAGE[:, :, :1], kernel_shape=[2, 2], strides=[2, 2], dynamic=True)
+        for kind in ("Max", "Average")
+    ),
+    case("AveragePool", IMAGE[:, :, :2], kernel_shape=[3, 2], strides=[3, 2], count_include_pad=1),
     case("LpPool", IMAGE, p=3, **RAGGED),
     case("GlobalLpPool", IMAGE),
     case("GlobalMaxPool", VOLUME),
