@@ -104,8 +104,8 @@ def _webgpu_placement(case: Case, feeds: Feeds) -> list[str]:
 
 
 def webgpu(case: Case, feeds: Feeds, variant: str = "") -> Prepared:
-    session, device = webgpu_session(case.model, variant)
     providers = _webgpu_placement(case, feeds)
+    session, device = webgpu_session(case.model, variant)
     placed = sum(provider != "CPUExecutionProvider" for provider in providers)
     assert placed, "no node runs on the WebGPU provider"
     run = _captured(session, device, feeds, case.load().expected[0]) if variant == "capture" else None
