@@ -43,7 +43,7 @@ def _times(executor: Executor, inputs: Sequence[np.ndarray]) -> dict[tuple[str, 
 
 
 def trials(executor: Executor, inputs: Sequence[np.ndarray], ranks: Iterable[int]) -> Iterator[Trial]:
-    """For each rank, every product takes the tile at that place in the cost model's order. The first sets the answer."""
+    """For each rank, every product takes the tile at that place in the cost model's order. The first is trusted."""
     expected = None
     for rank in ranks:
         executor.replan(replace(executor.device.profile, trial=rank))

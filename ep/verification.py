@@ -21,7 +21,8 @@ _TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 5e-3}
 
 def _chain() -> tuple[ir.Model, np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
-    given = expected = random.standard_normal(_SIZES[:2], np.float32)
+    given = random.standard_normal(_SIZES[:2], np.float32)
+    expected: np.ndarray = given
     start = value = ir.val("x", ir.DataType.FLOAT, given.shape)
     nodes, weights = [], []
     for number, shape in enumerate(itertools.pairwise(_SIZES[1:])):

@@ -97,7 +97,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile(ABC):
-    """One way to compute a contraction on a GPU. A work-group takes `rows` by `columns` results, `depth` k at a time."""
+    """One way to contract on a GPU. A work-group takes `rows` by `columns` results, `depth` k at a time."""
 
     rows: int
     columns: int

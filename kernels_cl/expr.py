@@ -155,7 +155,7 @@ def bit_field(word: Expr, number: Index, bits: int) -> Expr:
 
 
 def to_index(value: Expr, extent: Index | None = None) -> Index:
-    """An integer value as an index. The caller promises that it fits 32 bits, and is in [0, extent) if that is given."""
+    """An integer as an index. The caller promises that it fits 32 bits, and is in [0, extent) if that is given."""
     if value.op == "const":
         return int(value.attr)
     return value.args[0] if value.op == "index" else ix.Value(value, extent)
@@ -224,7 +224,7 @@ def rebuilt(expr: Expr, args: list[Any]) -> Expr:
 
 
 class Rewriter:
-    """Replaces variables by indices, loads by values, and each read by what `on_read(source, position)` gives for it."""
+    """Replaces variables by indices, loads by values, and each read by `on_read(source, position)`."""
 
     def __init__(
         self, values: Mapping[Any, Any], on_read: Callable[[Any, tuple[Index, ...]], Expr] | None = None
@@ -265,7 +265,7 @@ class Rewriter:
             else:
                 result = guarded(condition, self.expr(expr.args[1]), self.expr(expr.args[2]))
         else:
-            args = [self.expr(arg) if isinstance(arg, Expr) else self.index(arg) for arg in expr.args]
+            args: list[Any] = [self.expr(arg) if isinstance(arg, Expr) else self.index(arg) for arg in expr.args]
             reads = expr.op == "read" and self._on_read
             result = reads(expr.attr, tuple(args)) if reads else rebuilt(expr, args)
         self._done[expr] = result

@@ -100,6 +100,9 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     emitter = Emitter(builder, lane)
     cached = isinstance(vectors, int) and vectors <= team * _CACHED_VECTORS and not profile.is_cpu
 
+    # Interleaved rows give a GPU few work-items, so each must have several loads in flight.
+    unrolled = '_Pragma("unroll 8") ' if rows.interleaved and not profile.is_cpu else ""
+
     def position_of(vector: Index) -> Position:
         return (*outer, *ix.unflatten(vector * element_width + element_lane, rows.inner))
 
@@ -114,7 +117,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
             yield from cached_positions
             return
         start = emitter.index(member)
-        with emitter.block(f"for (int vector = {start}; vector < {builder.size(vectors)}; vector += {team})"):
+        with emitter.block(f"{unrolled}for (int vector = {start}; vector < {builder.size(vectors)}; vector += {team})"):
             yield position_of(ix.Var(vectors, "vector")), TRUE
         if has_rest:
             length = ix.product(rows.inner)

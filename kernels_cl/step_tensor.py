@@ -21,6 +21,7 @@ WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
 _PACKING = Packing(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
+_ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
 _SMALL_PRODUCT = 250_000_000
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
@@ -134,7 +135,7 @@ class TensorTile(Tile):
             right=right,
             store_width=product.define_store(builder, widest=4),
             partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
-            arrivals=Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True),
+            arrivals=_ARRIVALS,
             defer=(DEFER_BEGIN, DEFER_END),
             register_limit=REGISTER_LIMIT.format(self._register_limit),
         )
@@ -206,8 +207,10 @@ _WARP_SHAPES = (
 
 
 def _shapes(problem: Problem, profile: Profile) -> Iterator[TensorTile]:
-    for (rows, columns, *warp), teams, depth in itertools.product(_WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)):
-        tile = WarpTile(rows, columns, depth, 1, 1, *warp, teams)
+    for (rows, columns, warp_rows, warp_columns), teams, depth in itertools.product(
+        _WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)
+    ):
+        tile = WarpTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, teams)
         if 64 <= tile.group_size <= 512 and depth * teams <= max(problem.depth + 8, 16):
             yield tile
     if profile.warp_groups and problem.left_loads == 1 and math.prod(problem[:4]) > _SMALL_PRODUCT:

@@ -37,7 +37,7 @@ def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile |
 
 @lru_cache(maxsize=1024)
 def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Problem, Tile, int]]:
-    """A few tiles that together suit any extent of `grown`: each with a typical problem, and the least results it takes."""
+    """A few tiles for any extent of `grown`: each with a typical problem, and the fewest results that it takes."""
     per_step = problem.batch * problem.rows * problem.columns // getattr(problem, grown)
     amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
     samples = [problem._replace(**{grown: -(-amount // per_step)}) for amount in amounts]  # type: ignore[arg-type]

@@ -9,8 +9,8 @@ from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Rewriter, below, call, cast, const, fold, guarded
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.rows import identity
-from onnxruntime_ep_opencl.partition.integer_operands import integer_operands
 from onnxruntime_ep_opencl.partition.attention_pattern import as_attention
+from onnxruntime_ep_opencl.partition.integer_operands import integer_operands
 from onnxruntime_ep_opencl.partition.registry import Node
 from onnxruntime_ep_opencl.partition.tensor import (
     Constant,
@@ -318,6 +318,6 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
         depth=[k],
         left=left_element,
         right=right_element,
-        arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
+        arithmetic=arithmetic or node.precision,
     )
     return as_attention(result, node.profile) if isinstance(result, Product) else result

@@ -1,7 +1,6 @@
 """Recognises product -> pointwise -> softmax -> product, however it was spelled, and makes it one kernel."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.attention import WIDEST_HEAD, Attention, attention_kernels
@@ -118,15 +117,22 @@ def as_attention(product: Product, profile: Profile) -> Tensor:
                 tuple(map(Rewriter(bound((outer, batch), ([row], i), ([column], j))).index, product.position)), value
             )
 
-        described: Sequence[Any] = (ix.product(extents(outer)), *extents([row, key]), *sizes)
-        hooks = (
-            operand(queries, row, first.depth[0]),
-            operand(keys, key, first.depth[0]),
-            operand(product.right, key, column),
+        rows, key_count = extents([row, key])
+        attention = Attention(
+            batch=ix.product(extents(outer)),
+            rows=rows,
+            keys=key_count,
+            depth=ix.typical(sizes[0]),
+            columns=ix.typical(sizes[1]),
+            query=operand(queries, row, first.depth[0]),
+            key=operand(keys, key, first.depth[0]),
+            value=operand(product.right, key, column),
+            score=score_at,
+            stores=stores_at,
+            zero_if_undefined=match[1],
+            arithmetic=product.arithmetic,
         )
-        return attention_kernels(
-            Attention(*described, *hooks, score_at, stores_at, match[1], product.arithmetic), profile
-        )
+        return attention_kernels(attention, profile)
 
     reads = [*reads_in(queries, keys, product.right), *(read for read in reads_in(score) if read != (first, at))]
     rank = product.rank

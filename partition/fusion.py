@@ -42,6 +42,8 @@ class Group:
     first: Tensor
     vars: list[ix.Var]
     """Slowest first."""
+    cost: float
+    """Of one element of its first tensor, if that is a map."""
     inner: frozenset[ix.Var] = frozenset()
     """The variables that its reductions run over."""
     members: dict[Tensor, Position] = field(default_factory=dict)
@@ -146,7 +148,7 @@ class Fusion:
         return max(map(self._latest_of, tensor.sources), default=-1)
 
     def _start(self, tensor: Tensor) -> None:
-        group = Group(len(self.groups), tensor, [])
+        group = Group(len(self.groups), tensor, [], cost=self._costs.get(tensor, 0))
         self.groups.append(group)
         position: Position = ()
         if isinstance(tensor, Map | Reduction):
@@ -236,4 +238,5 @@ class Fusion:
         if group.frames:
             return inner == group.inner
         is_short = ix.typical(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
-        return isinstance(group.first, Map) and is_short and inner == frozenset(group.vars[-len(inner) :])
+        is_light = isinstance(group.first, Map) and group.cost <= costs.DEAREST_ROW_ELEMENT
+        return is_light and is_short and inner == frozenset(group.vars[-len(inner) :])

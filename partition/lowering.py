@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import Expr, const
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
@@ -74,7 +75,7 @@ def constant_for(value: ir.Value) -> Constant:
 class Lowering:
     """The state of one walk over a graph. After a read-back, a copy goes on from where this one stopped."""
 
-    def __init__(self, profile: Profile, precision: str) -> None:
+    def __init__(self, profile: Profile, precision: Arithmetic) -> None:
         self.profile, self.precision = profile, precision
         self.assumptions = Assumptions({})
         self.pattern: list[Index] = []

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
@@ -30,7 +31,7 @@ class Export:
 
 
 def first_plan(
-    model: ir.Model, shapes: Sequence[Sequence[int]], input_value: InputValue, profile: Profile, precision: str
+    model: ir.Model, shapes: Sequence[Sequence[int]], input_value: InputValue, profile: Profile, precision: Arithmetic
 ) -> Plan:
     lowering = Lowering(profile, precision)
     lowering.start(model, shapes)

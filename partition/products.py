@@ -48,6 +48,13 @@ def _fits_half(view: Strided) -> bool:
     return values.dtype == FLOAT32 and max(values.max(), -values.min()) <= np.finfo(FLOAT16).max
 
 
+def _loads(value: Expr, rows: Position) -> set[Expr]:
+    """The loads that one element makes for its row. Of the parts of a concatenation, only one is read."""
+    if value.op == "guard":
+        return max((_loads(side, rows) for side in value.args[1:]), key=len)
+    return {node for node in walk(value) if node.op == "load" and not node.free.isdisjoint(rows)}
+
+
 def merged_groups(fusion: Fusion) -> list[list[Group]]:
     """The groups in launch order. Those in one list are products that run as one, where the first of them stood."""
     launches: list[list[Group]] = []
@@ -122,6 +129,6 @@ def contraction_of(
 
     batch, rows, _, depth = _sizes(first)
     columns = ix.total(_sizes(product)[2] for product, _ in products)
-    loads = sum(node.op == "load" and not node.free.isdisjoint(first.rows) for node in walk(left))
+    loads = len(_loads(left, first.rows))
     run = next((extent for extent in reversed(extents(first.depth)) if extent != 1), 1)
     return Contraction(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, max(loads, 1))

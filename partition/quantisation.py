@@ -118,7 +118,7 @@ def _division_by(
         return lambda value, at: quotient(value, divisor(at))
     # Such a GPU divides with a branch. Given the rounded reciprocal, one step with the exact remainder has the same
     # result, as long as nothing overflows; a quotient that large saturates anyway.
-    inverses = scale.transformed("inverse", scale.shape, lambda array: 1 / array.astype(FLOAT32), FLOAT32)  # type: ignore[arg-type]
+    inverses = scale.transformed("inverse", scale.shape, lambda array: 1 / array.astype(FLOAT32), FLOAT32)
     inverse = parameter(node, inverses, x, axis, block_size)
 
     def divide(value: Expr, at: Sequence[Index]) -> Expr:

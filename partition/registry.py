@@ -80,9 +80,7 @@ def lowers(
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         for op_type in op_types:
             domain, _, name = op_type.rpartition(".")
-            OPERATORS[domain, name] = Operator(
-                function, None if takes_any else names, moves_data, raw_types, in_place
-            )
+            OPERATORS[domain, name] = Operator(function, None if takes_any else names, moves_data, raw_types, in_place)
         return function
 
     return register

@@ -81,7 +81,7 @@ def _signature(node: ir.Node, opsets: dict[str, int], profile: Profile) -> Hasha
             weight.tobytes() if weight is not None and weight.dtype == ir.DataType.BOOL and weight.size == 1 else b""
         )
         extents = None if value.shape is None else tuple(n if isinstance(n, int) else None for n in value.shape)
-        return type(value.type), value.dtype, extents, weight is not None, flags
+        return type(value.type).__name__, value.dtype, extents, weight is not None, flags
 
     attributes = tuple(
         (name, repr(item.value)) for name, item in node.attributes.items() if item.type != ir.AttributeType.GRAPH

@@ -103,6 +103,8 @@ class Input(Tensor):
 class Constant(Tensor):
     """A weight. Constants with equal keys have equal values, and share device memory between plans."""
 
+    shape: tuple[int, ...]
+
     def __init__(
         self,
         key: Hashable,
@@ -121,7 +123,7 @@ class Constant(Tensor):
         return cls((array.dtype, array.shape, array.tobytes()), array.shape, array.dtype, lambda: array)
 
     def in_order(self, order: Sequence[int]) -> Constant:
-        return Constant(self.key, [*map(int, self.shape)], self.stored_type, self.fetch, order)  # type: ignore[arg-type]
+        return Constant(self.key, self.shape, self.stored_type, self.fetch, order)
 
     def transformed(
         self,
@@ -138,10 +140,9 @@ class Constant(Tensor):
         return self.fetch()
 
     def _element(self, position: Position) -> Expr:
-        if self.is_small and all(
-            isinstance(at, int) and 0 <= at < n for at, n in zip(position, self.shape, strict=True)
-        ):  # type: ignore[operator]
-            return const(self._values[position], self.dtype)  # type: ignore[index]
+        fixed = tuple(at for at, n in zip(position, self.shape, strict=True) if isinstance(at, int) and 0 <= at < n)
+        if len(fixed) == self.rank and self.is_small:
+            return const(self._values[fixed], self.dtype)
         return super()._element(position)
 
 
@@ -154,7 +155,7 @@ class _Data(Constant):
 def as_data(tensor: Tensor) -> Tensor:
     """A small constant is compiled in. This one is read from memory, so layers that differ in it share a kernel."""
     if isinstance(tensor, Constant) and tensor.is_small:
-        return _Data(tensor.key, [*map(int, tensor.shape)], tensor.stored_type, tensor.fetch, tensor.order)  # type: ignore[arg-type]
+        return _Data(tensor.key, tensor.shape, tensor.stored_type, tensor.fetch, tensor.order)
     return tensor
 
 

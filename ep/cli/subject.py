@@ -49,7 +49,7 @@ class Subject:
         return [node for node in self.model.graph if context_node.is_context_node(node)]
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Any:
         """A converted model brings its own."""
         if self.converted_nodes and not is_given("precision", self.provider_options):
             return context_node.read_subgraph(self.converted_nodes[0])[1]

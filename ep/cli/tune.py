@@ -22,6 +22,7 @@ def tune_model(subject: Subject, candidates: int) -> None:
     store_winners(subject.device, subject.options, {problem: tile for problem, (tile, _, _) in winners.items()})
     for reason in dict.fromkeys(trial.rejected.splitlines()[0] for trial in done if trial.rejected):
         say(f"Some candidates were rejected: {reason}", stderr=True)
-    after, before = (sum(times[place] for times in winners.values()) / 1e6 for place in (1, 2))
+    before = sum(default for _, _, default in winners.values()) / 1e6
+    after = sum(best for _, best, _ in winners.values()) / 1e6
     say(f"{counted(len(winners), 'product')} tuned on {subject.device.info.name}: {before:.3f} ms -> {after:.3f} ms.")
     say("New sessions on this device use the winners.")

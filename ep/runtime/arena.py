@@ -1,6 +1,6 @@
 """The device memory of one subgraph: its weights, and slots that all its plans share and that grow on demand."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 
 import numpy as np
 import pyopencl as cl
@@ -49,6 +49,10 @@ class Arena:
             self._slots[key] = buffer
         return buffer
 
+    def release_weights_except(self, keys: Container[Hashable]) -> None:
+        for key in [key for key in self._weights if key not in keys]:
+            self._weights.pop(key).release()
+
     def release_slots(self) -> None:
         self.version += 1
         while self._slots:
@@ -56,5 +60,4 @@ class Arena:
 
     def release(self) -> None:
         self.release_slots()
-        while self._weights:
-            self._weights.popitem()[1].release()
+        self.release_weights_except(())

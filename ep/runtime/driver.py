@@ -27,11 +27,12 @@ write = _library.clEnqueueWriteBuffer
 read = _library.clEnqueueReadBuffer
 finish = _library.clFinish
 flush = _library.clFlush
+_status_name: Any = cl.status_code.to_string
 
 
 class DriverError(RuntimeError):
     def __init__(self, action: str, status: int) -> None:
-        super().__init__(f"{action} failed: {cl.status_code.to_string(status, 'OpenCL status %d')}")
+        super().__init__(f"{action} failed: {_status_name(status, 'OpenCL status %d')}")
 
 
 def check(status: int, action: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -115,11 +115,23 @@ class Executor:
             shapes = [tensor.shape for tensor in inputs]
             plan = first_plan(self.model, shapes, input_value, self._profile, self.options.precision)
         replay = Replay(plan, parent, self.device, self._arena, self.options)
-        choices[:] = [replay, *choices[: MOST_PLANS - 1]]
+        choices.insert(0, replay)
+        if len(choices) > MOST_PLANS:
+            choices.pop()
+            self._arena.release_weights_except(self._weights_in_use())
         numbers = self._with_values(known, plan, inputs)
         if not replay.bind(numbers):
             raise RuntimeError("a new plan does not fit the run that it was made for")
         return replay, numbers
+
+    def _weights_in_use(self) -> set[Hashable]:
+        keys: set[Hashable] = set()
+        pending = [replay for choices in self._first.values() for replay in choices]
+        while pending:
+            replay = pending.pop()
+            keys.update(weight.key for weight in replay.plan.weights.values())
+            pending += replay.successors
+        return keys
 
     def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
         numbers = list(known)

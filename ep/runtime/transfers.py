@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
@@ -59,9 +59,9 @@ class Transfers:
         if not device.info.is_cpu:
             size = min(_STAGING_BYTES, device.info.max_allocation_bytes)
             pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, size)
-            flags = cl.map_flags.READ | cl.map_flags.WRITE
-            self._staging, _ = cl.enqueue_map_buffer(device.queue, pinned, flags, 0, (size,), np.uint8)
-            self._address = self._staging.ctypes.data
+            flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
+            mapped: Any = cl.enqueue_map_buffer(device.queue, pinned, flags, 0, (size,), np.dtype(np.uint8))
+            self._staging, self._address = mapped[0], mapped[0].ctypes.data
 
     def close(self) -> None:
         self._helpers.stop()

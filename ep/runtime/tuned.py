@@ -1,4 +1,4 @@
-"""The tiles that `ort-opencl tune` found fastest on a device. They live in its cache, as names that are only compared."""
+"""The tiles that `ort-opencl tune` found fastest on a device. Its cache holds them as names, never as code."""
 
 import json
 from collections.abc import Mapping

@@ -139,7 +139,7 @@ def matmul_bits(
             norm=Norm(lambda k: read(normed.gain, [k]), normed.epsilon) if normed else None,
             weights=[_readers(each.tables, read, bits, block_size) for each in (result, *twins)],
             stores=lambda row, column, sums: stores((*ix.unflatten(row, outer), column), *sums),
-            arithmetic=node.precision,  # type: ignore[arg-type]
+            arithmetic=node.precision,
         )
         return block_product_kernels(product, node.profile)
 

@@ -78,7 +78,7 @@ def convolve(
         depth=[*tap, channel],
         left=window.patch(x, (image, part * inputs + channel), place, tap, 0),
         right=weights[(output_channel, channel, *tap)],
-        arithmetic=arithmetic or node.precision,  # type: ignore[arg-type]
+        arithmetic=arithmetic or node.precision,
     )
 
 

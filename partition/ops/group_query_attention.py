@@ -215,7 +215,7 @@ def group_query_attention(
             score=score,
             sink=elements(sinks) if sinks else None,
             output=buffers[0],
-            arithmetic=node.precision,  # type: ignore[arg-type]
+            arithmetic=node.precision,
         )
         return cached_attention_kernels(task, node.profile)
 

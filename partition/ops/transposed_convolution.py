@@ -112,7 +112,7 @@ def _by_phases(node: Node, x: Tensor, weights: Tensor, window: Window, strides: 
         depth=[*tap, channel],
         left=window.patch(x, (image, part * inputs + channel), period, tap, 0),
         right=_tap_weight(weights, (part * inputs + channel, column), phase, tap, strides),
-        arithmetic=node.precision,  # type: ignore[arg-type]
+        arithmetic=node.precision,
     )
 
 

@@ -71,7 +71,7 @@ def _measure(case: Case, prepared: peers.Prepared, seconds: float) -> dict[str, 
 
 
 def _first_result(case: Case, peer: str) -> dict[str, float]:
-    """Seconds from importing the engine, with onnxruntime already loaded, to its first output; and the import's share."""
+    """Seconds from importing the engine, with onnxruntime already loaded, to its first output."""
     engine, *variants = peer.split(":")
     feeds = case.load().calls[0]
     start = time.perf_counter()

@@ -1,10 +1,13 @@
 """Plans stay right and small on graphs that strain fusion."""
 
+import gc
+
 import numpy as np
 from onnx.helper import make_node
 from operator_cases import ints
 
-from helpers import assert_matches_cpu, build_model, parse_model, random_array
+import onnxruntime_ep_opencl as opencl
+from helpers import assert_matches_cpu, build_model, device_session, parse_model, random_array
 
 
 def test_a_map_that_a_late_reader_wants_stored_is_ready_for_an_earlier_one():
@@ -29,3 +32,21 @@ def test_a_shape_whose_own_rank_is_unknown_is_supported():
         [make_node("Reshape", ["x", "shape"], ["y"])], {"x": (np.float32, None), "shape": (np.int64, None)}
     )
     assert_matches_cpu(model, [{"x": random_array(4, 6), "shape": shape} for shape in (ints(24), ints(2, 3, -1))])
+
+
+def test_the_weights_of_a_dropped_plan_leave_the_device(monkeypatch):
+    monkeypatch.setattr("onnxruntime_ep_opencl.runtime.executor.MOST_PLANS", 1)
+    model = parse_model(
+        """g (bool which, float[1,256] x) => (float[1,256] y) { y = If(which) <
+            then_branch = a () => (float[1,256] p) { p = MatMul(x, v) },
+            else_branch = b () => (float[1,256] q) { q = MatMul(x, w) }> }""",
+        {"v": random_array(256, 256, seed=1), "w": random_array(256, 256, seed=2)},
+    )
+    feeds = [{"which": np.array(which), "x": random_array(1, 256)} for which in (True, False, True)]
+    assert_matches_cpu(model, feeds, atol=1e-4)
+    gc.collect()
+    session, levels = device_session(model), []
+    for one_run in feeds:
+        session.run(None, one_run)
+        levels.append(opencl.device_bytes())
+    assert levels[2] == levels[1] <= levels[0]
