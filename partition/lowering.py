@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,15 @@ class Step:
     scope: Scope
     finishes: tuple[Inline, Scope] | None = None
     """Set once the node has been replaced by a graph, whose outputs this step waits for."""
+
+    @cached_property
+    def awaited(self) -> list[tuple[Scope, ir.Value]]:
+        """The computed values that it reads. Every plan after a read-back asks each pending step again."""
+        keys = [self.scope.key(value) for value in values_read(self.node)]
+        if self.finishes:
+            inline, scope = self.finishes
+            keys += [scope.key(value) for value in inline.graph.outputs]
+        return [key for key in keys if not is_constant(key[1])]
 
 
 def operator_for(node: ir.Node) -> Operator:
@@ -139,10 +150,11 @@ class Lowering:
         """Lower every pending step that does not wait for a read-back."""
         self._input_value = input_value
         steps, self.pending = self.pending[::-1], []
+        is_lowered = self._tensors.__contains__
         while steps:
             step = steps.pop()
             try:
-                if all(key in self._tensors or is_constant(key[1]) for key in self._keys_read(step)):
+                if all(map(is_lowered, step.awaited)):
                     steps += reversed(self._lower(step))
                     continue
             except NotOnHost as missing:
@@ -156,16 +168,9 @@ class Lowering:
 
     def alive(self) -> list[Tensor]:
         """What the pending steps and the graph's outputs will read."""
-        keys = [*self._outputs, *(key for step in self.pending for key in self._keys_read(step))]
+        keys = chain(self._outputs, *(step.awaited for step in self.pending))
         kept = [tensor for step in self.pending if step.finishes for tensor in step.finishes[0].keep]
         return list(dict.fromkeys([*kept, *filter(None, map(self._tensors.get, keys))]))
-
-    def _keys_read(self, step: Step) -> list[tuple[Scope, ir.Value]]:
-        keys = [step.scope.key(value) for value in values_read(step.node)]
-        if step.finishes:
-            inline, scope = step.finishes
-            keys += [scope.key(value) for value in inline.graph.outputs]
-        return keys
 
     def _tensor(self, key: tuple[Scope, ir.Value]) -> Tensor | None:
         if key not in self._tensors:
