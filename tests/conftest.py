@@ -1,6 +1,7 @@
 import os
 from dataclasses import replace
 
+import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
@@ -33,7 +34,7 @@ def use_profile(device, monkeypatch):
     """Gives the device another profile. `tensor` is the real tensor cores where there are any, else their emulation."""
 
     def use(name, **changes):
-        if name == "cpu" and not device.info.is_cpu:
+        if name == "cpu" and not device.listed.handle.type & cl.device_type.CPU:
             pytest.skip("a GPU has too little private memory for the CPU's kernels")
         if name == "tensor":
             name = "nvidia" if device.profile.inline_ptx else "tensor-emulated"
