@@ -171,6 +171,8 @@ def below(index: Index, limit: Index) -> Expr:
     slack = limit - index - 1
     for lanes in (16, 8, 4):
         rounded = slack // lanes
+        if isinstance(rounded, int):
+            return TRUE if rounded >= 0 else FALSE
         if len(ix.free_in(rounded)) < len(ix.free_in(slack)):
             return Expr("test", BOOL, (rounded,))
     return Expr("test", BOOL, (slack,))

@@ -8,6 +8,8 @@ from operator_cases import ints
 
 import onnxruntime_ep_opencl as opencl
 from helpers import assert_matches_cpu, build_model, device_session, parse_model, random_array
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import FALSE, below
 
 
 def test_a_map_that_a_late_reader_wants_stored_is_ready_for_an_earlier_one():
@@ -50,3 +52,8 @@ def test_the_weights_of_a_dropped_plan_leave_the_device(monkeypatch):
         session.run(None, one_run)
         levels.append(opencl.device_bytes())
     assert levels[2] == levels[1] <= levels[0]
+
+
+def test_a_comparison_that_only_rounding_settles_is_a_constant():
+    size = ix.Symbol()
+    assert below(3, ix.Var(4 * size) // size) is FALSE
