@@ -39,12 +39,15 @@ def _kokoro_feeds(random: np.random.Generator, call: int) -> Feeds:
     }
 
 
+def page(height: int, width: int) -> np.ndarray:
+    """Lines of marks, which the detector takes for text."""
+    noise = np.random.default_rng([height, width]).standard_normal((1, 1, height // 2, width // 2))
+    marks = (noise > 0.3) & (np.arange(height // 2) % 16 < 7)[:, None]
+    return np.where(marks, -1, 1).astype(np.float32).repeat(3, axis=1).repeat(2, axis=2).repeat(2, axis=3)
+
+
 def _page_feeds(random: np.random.Generator, call: int) -> Feeds:
-    height, width = 736 + 32 * (call % 5), 736 + 32 * (call // 5)
-    marks = random.random((1, 1, height // 4, width // 4)) < 0.3
-    lines = (np.arange(height // 4) % 12 < 5)[:, None]
-    page = np.where(marks & lines, -1, 1).astype(np.float32)
-    return {"x": page.repeat(3, axis=1).repeat(4, axis=2).repeat(4, axis=3)}
+    return {"x": page(736 + 32 * (call % 5), 736 + 32 * (call // 5))}
 
 
 def _line_feeds(random: np.random.Generator, call: int) -> Feeds:

@@ -8,7 +8,7 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from helpers import cpu_session, device_session, random_array, relative_error
-from scripts.benchmark.published import MODELS
+from scripts.benchmark.published import MODELS, page
 
 pytestmark = pytest.mark.slow
 SIZES = range(21)
@@ -21,8 +21,8 @@ def packaged(package, file):
         pytest.skip(f"the model is in the package {package}")
 
 
-def assert_matches_on_every_size(model, calls):
-    """The error is over all calls: on some single sentences, the CPU provider itself is nearly 1e-4 from float64."""
+def assert_matches_on_every_size(model, calls, each_call=True):
+    """Speech meets the bound only over all calls: on some sentences the CPU provider is nearly 1e-4 from float64."""
     session, reference = device_session(model), cpu_session(model)
     pairs = []
     for number, feeds in enumerate(calls):
@@ -34,8 +34,9 @@ def assert_matches_on_every_size(model, calls):
     for output in zip(*pairs, strict=True):
         assert all(result.shape == expected.shape for result, expected in output)
         error = relative_error(*(np.concatenate(side, axis=None) for side in zip(*output, strict=True)))
-        print(f"error {error:.2g}; in the worst call {max(relative_error(*pair) for pair in output):.2g}")
-        assert error < 1e-4
+        worst = max(relative_error(*pair) for pair in output)
+        print(f"error {error:.2g}; in the worst call {worst:.2g}")
+        assert (worst if each_call else error) < 1e-4
 
 
 def tokens(length):
@@ -45,7 +46,7 @@ def tokens(length):
 def test_piper():
     quiet = np.float32([0, 1, 0])
     calls = [{"input": tokens(n + 2), "input_lengths": np.array([n + 2]), "scales": quiet} for n in SIZES]
-    assert_matches_on_every_size(MODELS["piper"].path(), calls)
+    assert_matches_on_every_size(MODELS["piper"].path(), calls, each_call=False)
 
 
 def kokoro_feeds(length):
@@ -58,7 +59,7 @@ def test_kokoro_up_to_its_phases():
     names = ["/decoder/decoder/generator/m_source/l_sin_gen/Resize_1_output_0", "/decoder/decoder/Concat_4_output_0"]
     model.graph.ClearField("output")
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-    assert_matches_on_every_size(model, [kokoro_feeds(n + 3) for n in SIZES])
+    assert_matches_on_every_size(model, [kokoro_feeds(n + 3) for n in SIZES], each_call=False)
 
 
 def test_kokoro_from_the_same_spectrum():
@@ -73,13 +74,7 @@ def test_kokoro_from_the_same_spectrum():
     model.graph.output.pop()
     model.graph.input.append(onnx.helper.make_tensor_value_info(transform.output[0], 1, [1, None, 11, 2]))
     transform.output[0] = "unused"
-    assert_matches_on_every_size(model, calls)
-
-
-def page(height, width):
-    """Lines of marks, which the detector takes for text."""
-    marks = (random_array(1, 1, height // 2, width // 2) > 0.3) & (np.arange(height // 2) % 16 < 7)[:, None]
-    return np.where(marks, -1, 1).astype(np.float32).repeat(3, axis=1).repeat(2, axis=2).repeat(2, axis=3)
+    assert_matches_on_every_size(model, calls, each_call=False)
 
 
 @pytest.mark.parametrize(
