@@ -41,6 +41,11 @@ class LaunchTime:
     tuning: tuple[str, str] | None = None
 
 
+def _is_worth_sharing(output: np.ndarray) -> bool:
+    """Whether a CPU device should write straight into this array. Kernels expect their widest vectors to be aligned."""
+    return output.nbytes >= 2 << 20 and output.ctypes.data % (16 * max(output.itemsize, 4)) == 0
+
+
 class Executor:
     def __init__(self, model: ir.Model, device: Device, options: Options) -> None:
         self.model, self.device, self.options = model, device, options
@@ -156,6 +161,10 @@ class Executor:
             if e.buffer not in plan.inherited
         ]
         borrowed = {buffer: t.buffer for buffer, t in lent if type(t) is DeviceTensor and t.offset_bytes == 0}
+        if self.device.info.is_cpu and plan.is_last:
+            for buffer, target in lent[len(plan.inputs) :]:
+                if isinstance(target, np.ndarray) and _is_worth_sharing(target):
+                    borrowed[buffer] = memory.DeviceBuffer(self.device, target.nbytes, host=target)
         replay.place(borrowed)
         for number, buffer in plan.inputs:
             source = inputs[number]

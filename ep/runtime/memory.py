@@ -44,7 +44,8 @@ def _free(handle: cl.Buffer, nbytes: int, spares: list[cl.Buffer] | None) -> Non
 class DeviceBuffer:
     """Device memory that counts towards `device_bytes()` until it is released or collected."""
 
-    def __init__(self, device: Device, nbytes: int, recycled: bool = False) -> None:
+    def __init__(self, device: Device, nbytes: int, recycled: bool = False, host: np.ndarray | None = None) -> None:
+        """With `host`, the device may work in that array itself. A download into it is still needed, but is free."""
         device.check_usable()
         self.device = device
         self.nbytes = max(nbytes, _SMALLEST_BYTES)
@@ -58,7 +59,8 @@ class DeviceBuffer:
         try:
             self.handle = (spares or []).pop()
         except IndexError:
-            self.handle = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, room)
+            flags = cl.mem_flags.READ_WRITE | (0 if host is None else cl.mem_flags.USE_HOST_PTR)
+            self.handle = cl.Buffer(device.context, flags, room, host)
         tracing.record_allocation(self.nbytes)
         self.release = weakref.finalize(self, _free, self.handle, self.nbytes, spares)
         self.release.atexit = False

@@ -115,3 +115,14 @@ def test_names_change_nothing():
     ]
     model = build_model(nodes, {names[0]: (np.float32, [names[1], 8])}, weights={names[2]: random_array(8, 8)})
     assert assert_matches_cpu(model, {names[0]: X["x"]}).compilations == 0
+
+
+def test_large_outputs_outlive_later_runs_of_other_sizes():
+    """A CPU device writes them straight into the caller's arrays."""
+    session = device_session(parse_model("g (float[N,16] x) => (float[N,16] y) { y = Neg(x) }"))
+    inputs = [random_array(rows, 16, seed=seed) for seed, rows in enumerate([40_000, 40_000, 3, 50_000, 30_000])]
+    with opencl.trace() as counters:
+        results = [session.run(None, {"x": x})[0] for x in inputs]
+    assert counters.dispatches == len(inputs)
+    for result, x in zip(results, inputs, strict=True):
+        np.testing.assert_array_equal(result, -x)
