@@ -4,6 +4,7 @@ import json
 import sys
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from scripts.benchmark.report import Results
 
@@ -19,10 +20,16 @@ def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
+def _times(row: dict[str, Any], peer: str) -> list[float]:
+    """WebGPU's variants are settings of one engine; those of the others are other precisions."""
+    variants = [name for name in row if name == peer or (peer == "webgpu" and name.startswith(peer))]
+    return [row[name]["ms"] for name in variants if row[name].get("correct")]
+
+
 def draw(results: Results) -> str:
     parts, y = [_text(_LEFT, 20, "Runs a second at float32, relative to the fastest; longer is better")], 32
     for model, row in results.items():
-        times = {peer: row[peer]["ms"] for peer in _ENGINES if row.get(peer, {}).get("correct")}
+        times = {peer: min(found) for peer in _ENGINES if (found := _times(row, peer))}
         parts.append(_text(_LEFT - 8, y + 12, model, "end"))
         for peer, time in times.items():
             (name, colour), length = _ENGINES[peer], _LONGEST * min(times.values()) / time
