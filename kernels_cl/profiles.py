@@ -40,7 +40,7 @@ class Profile:
         return "cl_khr_fp64" in self.info.extensions
 
 
-_NVIDIA_LOCAL_BYTES = 96 * 1024  # the driver reports 48 KB, but grants this much to arrays declared in a kernel
+_HOPPER = {"warp_groups": True, "local_bytes": 224 * 1024}  # it reports 48 KB, but grants more to arrays in a kernel
 _SETTINGS: dict[str, dict] = {
     "cpu": {"step": "cpu", "group_size": 1, "lanes": 16},
     "gpu": {},
@@ -49,10 +49,10 @@ _SETTINGS: dict[str, dict] = {
     "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
     "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "flush_every": 16},
     "nvidia-portable": {"local_bytes": 48 * 1024},
-    "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": _NVIDIA_LOCAL_BYTES},
-    "tensor-emulated": {"step": "tensor", "warp_groups": True, "local_bytes": 224 * 1024},
+    "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": 48 * 1024},
+    "tensor-emulated": {"step": "tensor", **_HOPPER},
 }
-_BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): {"warp_groups": True, "local_bytes": 224 * 1024}}
+_BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): _HOPPER}
 _BY_VENDOR = {
     "advanced micro": "amd",
     "amd": "amd",
