@@ -14,6 +14,11 @@ StoresAt: TypeAlias = Callable[[Sequence[Index]], list[Store]]
 _CPU_CHUNK = 4096  # elements for each work-item, so that a CPU driver's cost per group vanishes
 
 
+def innermost(shape: Sequence[Index]) -> Index:
+    """The extent that neighbouring elements run along: the last that is not 1."""
+    return next((extent for extent in reversed(shape) if extent != 1), 1)
+
+
 def vector_width(extent: Index, profile: Profile) -> int:
     """The widest vector that divides `extent`."""
     return next((width for width in (16, 8, 4) if width <= profile.lanes and ix.is_multiple(extent, width)), 1)

@@ -12,7 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.emitter import Emitter, c_type, runs_as_ve
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, TRUE, Expr, Store, below, call, const, named, where
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
-from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+from onnxruntime_ep_opencl.kernels_cl.pointwise import innermost, vector_width
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Position: TypeAlias = Sequence[Index]
@@ -44,10 +44,6 @@ class Rows:
 
 def power_of_two_from(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
-
-
-def _last(shape: Sequence[Index]) -> Index:
-    return next((extent for extent in reversed(shape) if extent != 1), 1)
 
 
 def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
@@ -84,7 +80,7 @@ def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
 
 
 def row_kernel(rows: Rows, profile: Profile) -> Kernel:
-    width = vector_width(_last(rows.outer if rows.interleaved else rows.inner), profile)
+    width = vector_width(innermost(rows.outer if rows.interleaved else rows.inner), profile)
     if width > 1 and ((rows.interleaved and not profile.is_cpu) or not _is_vectorisable(rows)):
         width = 1
     has_rest = width == 1 and _can_leave_a_rest(rows, profile)

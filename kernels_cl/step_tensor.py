@@ -77,9 +77,13 @@ class TensorTile(Tile):
     def staged_bytes(self, arithmetic: Arithmetic) -> int:
         return 0
 
-    def _run_steps(self, arithmetic: Arithmetic) -> int:
-        """Truncation shrinks every float sum a little, which adds up over layers, so those leave after each step."""
-        return EXACT_RUN // self.depth if arithmetic == "exact" else 1
+    def _run_steps(self, product: Contraction) -> int:
+        """After how many steps the sums leave the tensor cores; 0 if only at the end."""
+        run = _RUNS.get(product.arithmetic)
+        if run is None or ix.always_below(product.depth, run + 1):
+            return 0
+        # Truncation shrinks every float sum a little, which adds up over layers, so those leave after each step.
+        return run // self.depth if product.arithmetic == "exact" else 1
 
     def _turns(self, depth: int) -> int:
         return math.ceil(math.ceil(math.ceil(depth / self.depth) / self.splits) / self.team_count)
@@ -119,7 +123,6 @@ class TensorTile(Tile):
         columns = ix.ceil_div(product.columns, self.columns) * self.columns
         left = self.define_left(product, builder)
         right = self.define_quads(builder, "right", product, partial(product.right_at, packing=_PACKING), columns)
-        run = _RUNS.get(product.arithmetic)
         tiles = self.count(product) * enabled
         kernel = builder.build(
             self.template,
@@ -128,9 +131,7 @@ class TensorTile(Tile):
             **self.geometry(product),
             arithmetic=product.arithmetic,
             words=WORDS[product.arithmetic],
-            run_steps=0
-            if run is None or ix.always_below(product.depth, run + 1)
-            else self._run_steps(product.arithmetic),
+            run_steps=self._run_steps(product),
             left=left,
             right=right,
             store_width=product.define_store(builder, widest=4),

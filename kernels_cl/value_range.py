@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Buffer, Expr, Store, named, walk
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
-from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
+from onnxruntime_ep_opencl.kernels_cl.pointwise import innermost, vector_width
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 _TALLY = Buffer(INT32, 3, zeroed=True)
@@ -45,7 +45,7 @@ def range_kernel(
         position = ix.unflatten(vector * width + lane, walked)
         return vector, lane, element([position[order.index(axis)] for axis in range(len(shape))])
 
-    width = vector_width(next((extent for extent in reversed(walked) if extent != 1), 1), profile)
+    width = vector_width(innermost(walked), profile)
     width = width if runs_as_vectors(vector_of(1)[2]) else 1
     vector, lane, value = vector_of(width)
     builder = KernelBuilder(profile)

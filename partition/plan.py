@@ -41,7 +41,7 @@ def first_plan(
 
 class Plan:
     """`sizes(numbers)` is None if a run does not fit. Otherwise it gives, in this order: each launch's groups, each
-    launch's scalars, the bytes of each buffer in each slot, the largest number of elements, and each export's shape.
+    launch's scalars, the bytes of each buffer in each slot, the elements of each buffer, and each export's shape.
     """
 
     def __init__(

@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Packing
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.pointwise import innermost
 from onnxruntime_ep_opencl.partition import costs
 from onnxruntime_ep_opencl.partition.fusion import Fusion, Group
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Product, Tensor, bound, extents, reads_in
@@ -130,5 +131,5 @@ def contraction_of(
     batch, rows, _, depth = _sizes(first)
     columns = ix.total(_sizes(product)[2] for product, _ in products)
     loads = len(_loads(left, first.rows))
-    run = next((extent for extent in reversed(extents(first.depth)) if extent != 1), 1)
+    run = innermost(extents(first.depth))
     return Contraction(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, max(loads, 1))

@@ -159,7 +159,7 @@ class Replay:
 
     def launches(self) -> list[tuple[int, int]]:
         """Each launch of this run: its number in the plan, and its work-groups."""
-        return [(number, count) for number, count in enumerate(self._groups) if count > 0]
+        return [(number, self._groups[number]) for number in self._active]
 
     def enqueue(self) -> int:
         """Returns the number of launches."""
