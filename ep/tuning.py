@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxruntime_ep_opencl.compare import distance
 from onnxruntime_ep_opencl.runtime.compiler import BuildError
 from onnxruntime_ep_opencl.runtime.driver import DriverError
 from onnxruntime_ep_opencl.runtime.executor import Executor
@@ -24,14 +25,9 @@ class Trial:
 
 
 def _agree(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float) -> bool:
-    for result, wanted in zip(results, expected, strict=True):
-        finite = np.isfinite(wanted)
-        if result.shape != wanted.shape or not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
-            return False
-        reference = wanted[finite].astype(np.float64)
-        if not np.linalg.norm(result[finite] - reference) <= tolerance * np.linalg.norm(reference):
-            return False
-    return True
+    """Integers count as numbers, since another order of summation may round a quantised value the other way."""
+    pairs = zip(results, expected, strict=True)
+    return all(distance(result.astype(float), wanted.astype(float)) <= tolerance for result, wanted in pairs)
 
 
 def _times(executor: Executor, inputs: Sequence[np.ndarray]) -> dict[tuple[str, str], int]:

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.compare import distance
 from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime.cache import cache_for
@@ -43,8 +44,7 @@ def _fault(device: Device, options: Options) -> str:
         return str(error).splitlines()[0]
     finally:
         executor.close()
-    is_right = np.linalg.norm(result - expected) <= _TOLERANCE[options.precision] * np.linalg.norm(expected)
-    return "" if is_right else "a small product came out wrong"
+    return "" if distance(result, expected) <= _TOLERANCE[options.precision] else "a small product came out wrong"
 
 
 def verify_tensor_cores(device: Device, options: Options) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from onnxruntime_ep_opencl import tracing
-from onnxruntime_ep_opencl.cli.compare import distance, distance_text
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, size_text
 from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
+from onnxruntime_ep_opencl.compare import distance, distance_text
 
 _FEWEST_RUNS = 5
 

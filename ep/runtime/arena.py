@@ -1,10 +1,13 @@
 """The device memory of one subgraph: its weights, and slots that all its plans share and that grow on demand."""
 
-from collections.abc import Container, Hashable, Mapping
+import itertools
+import os
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
 
+from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
 from onnxruntime_ep_opencl.partition.weights import Weight
 from onnxruntime_ep_opencl.runtime.devices import Device
@@ -12,7 +15,17 @@ from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
 from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
-_PACKING_THREADS = 4
+_PACKING_THREADS = min(16, os.cpu_count() or 1)
+_PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a few temporary copies
+
+
+def _nbytes(buffer: Buffer) -> int:
+    return ix.typical(buffer.size) * buffer.dtype.itemsize
+
+
+def _packing_threads(largest_first: Sequence[Buffer]) -> int:
+    totals = itertools.accumulate(map(_nbytes, largest_first[:_PACKING_THREADS]))
+    return max(2, sum(total <= _PACKING_BYTES for total in totals))
 
 
 class Arena:
@@ -24,9 +37,10 @@ class Arena:
         """Changes whenever a slot has moved."""
 
     def weights(self, wanted: Mapping[Buffer, Weight]) -> dict[Buffer, DeviceBuffer]:
-        missing = [weight for weight in wanted.values() if weight.key not in self._weights]
-        for weight, buffer in zip(missing, map_on_threads(self._upload, missing, _PACKING_THREADS), strict=True):
-            self._weights[weight.key] = buffer
+        missing = [buffer for buffer, weight in wanted.items() if weight.key not in self._weights]
+        missing.sort(key=_nbytes, reverse=True)  # so that no long one starts last
+        uploaded = map_on_threads(self._upload, [wanted[buffer] for buffer in missing], _packing_threads(missing))
+        self._weights.update({wanted[buffer].key: memory for buffer, memory in zip(missing, uploaded, strict=True)})
         return {buffer: self._weights[weight.key] for buffer, weight in wanted.items()}
 
     def _upload(self, weight: Weight) -> DeviceBuffer:

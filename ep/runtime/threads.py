@@ -1,5 +1,7 @@
 """Work on several threads. `concurrent.futures` refuses work once the main thread has ended, while others still run."""
 
+from __future__ import annotations
+
 import contextlib
 import queue
 import threading
@@ -13,41 +15,28 @@ Result = TypeVar("Result")
 
 def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread_count: int) -> list[Result]:
     """The results in order, started in order. A failure or Ctrl-C is raised once the work in progress has ended."""
-    pending = list(enumerate(items))[::-1]
     results: dict[int, Result] = {}
-    failures: list[BaseException] = []
 
-    def drain() -> None:
-        while not failures:
-            try:
-                place, item = pending.pop()
-            except IndexError:
-                return
-            try:
-                results[place] = work(item)
-            except BaseException as failure:
-                failures.append(failure)
+    def job(place: int) -> None:
+        results[place] = work(items[place])
 
-    helpers = [threading.Thread(target=drain, name="opencl") for _ in range(min(thread_count, len(items)) - 1)]
+    helpers = Helpers(thread_count - 1)
     try:
-        for helper in helpers:
-            helper.start()
-        drain()
+        helpers.run([partial(job, place) for place in range(len(items))])
+        return [results[place] for place in range(len(items))]
     finally:
-        pending.clear()
-        for helper in helpers:
-            if helper.is_alive():
-                helper.join()
-    if failures:
-        failures.sort(key=lambda failure: isinstance(failure, Exception))  # Ctrl-C comes first
-        del failures[1:]
-        results.clear()
-        raise failures.pop()  # popped, or its traceback and this frame would keep each other alive
-    return [results[place] for place in range(len(items))]
+        helpers.stop()
+        results.clear()  # a failure's traceback would keep them alive
+
+
+def _wait_for(locks: Sequence[threading.Lock]) -> None:
+    for lock in locks:
+        with lock:
+            pass
 
 
 class Helpers:
-    """Threads that wait for jobs too short to start a thread for."""
+    """Threads that stay between calls, for jobs too short to start a thread for."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -76,25 +65,28 @@ class Helpers:
             with lock:
                 try:
                     drain()
-                except Exception as failure:
+                except BaseException as failure:
+                    pending.clear()
                     failures.append(failure)
 
         with contextlib.suppress(RuntimeError):  # no thread starts once the interpreter is exiting
             while len(self._threads) < len(busy):
-                thread = threading.Thread(target=self._serve, name="opencl-copy", daemon=True)
+                thread = threading.Thread(target=self._serve, name="opencl", daemon=True)
                 thread.start()
                 self._threads.append(thread)
         try:
             for lock in busy[: len(self._threads)]:
                 self._calls.put(partial(assist, lock))
             drain()
-        finally:
+        except BaseException:
             pending.clear()
-            for lock in busy:
-                with lock:
-                    pass
+            _wait_for(busy)
+            failures.clear()
+            raise
+        _wait_for(busy)
         if failures:
-            raise failures.pop()
+            del failures[1:]
+            raise failures.pop()  # popped, or its traceback and this frame would keep each other alive
 
     def stop(self) -> None:
         while self._threads:
