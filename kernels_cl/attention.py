@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.attention_tiles import FOR_FEW_ROWS, FOR_MANY_ROWS, AttentionTile
 from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Store, below, guarded, named
 from onnxruntime_ep_opencl.kernels_cl.index import Index
@@ -16,7 +17,7 @@ WIDEST_HEAD = 128
 _FEW_QUERIES = 4
 _CPU_BLOCK_ROWS = 128
 _WARPS = 4
-_MOST_STAGED_KEYS, _MOST_LOCAL_BYTES = 128, 40 * 1024
+_MOST_LOCAL_BYTES = 40 * 1024
 Operand = Callable[[Index, Index, Index], Expr]
 
 
@@ -42,15 +43,19 @@ def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
         return [_on_cpu(attention, profile)]
     many = ix.at_least(attention.rows, _FEW_QUERIES + 1)
-    group_size = min(profile.group_size, 128)
-    kernels = [] if many == 1 else [_portable(attention, profile, 1 - many, rows=1, teams=group_size)]
-    if many != 0 and profile.step == "tensor":
-        is_full = ix.at_least(attention.batch * ix.ceil_div(attention.rows, 16), _WARPS * profile.info.compute_units)
+    is_full = ix.at_least(attention.batch * ix.ceil_div(attention.rows, 16), _WARPS * profile.info.compute_units)
+    kernels = [] if many == 1 else [_row_by_row(attention, profile, 1 - many)]
+    if profile.step == "tensor":
         choices = {1: many * is_full, _WARPS: many * (1 - is_full)}
-        kernels += [_on_tensor_cores(attention, profile, on, teams) for teams, on in choices.items() if on != 0]
-    elif many != 0:
-        kernels.append(_portable(attention, profile, many, rows=group_size // 4, teams=4))
-    return kernels
+        return kernels + [_on_tensor_cores(attention, profile, on, teams) for teams, on in choices.items() if on != 0]
+    large, small = (
+        next((tile for tile in tiles if tile.fits(attention.depth, attention.columns, profile)), None)
+        for tiles in (FOR_MANY_ROWS, FOR_FEW_ROWS)
+    )
+    if large is None or small is None:
+        return [_row_by_row(attention, profile, 1)]
+    tiles = {large: many} if large == small else {large: many * is_full, small: many * (1 - is_full)}
+    return kernels + [_in_tiles(attention, profile, on, tile) for tile, on in tiles.items() if on != 0]
 
 
 def _define_operand(
@@ -114,7 +119,7 @@ def _on_cpu(attention: Attention, profile: Profile) -> Kernel:
     )
 
 
-def _portable(attention: Attention, profile: Profile, enabled: Index, rows: int, teams: int) -> Kernel:
+def _row_by_row(attention: Attention, profile: Profile, enabled: Index) -> Kernel:
     builder = KernelBuilder(profile)
     depth, columns = attention.depth, attention.columns
     width = 4 if depth % 4 == columns % 4 == 0 else 1
@@ -123,31 +128,22 @@ def _portable(attention: Attention, profile: Profile, enabled: Index, rows: int,
     _define_operand(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
     _define_score(builder, "score", attention, 1)
     _define_store(builder, attention, width)
-    blocks = ix.ceil_div(attention.rows, rows)
-    run, local_floats = 1 if rows == 1 else 4, min(profile.local_bytes, _MOST_LOCAL_BYTES) // 4
-    fitting = 1 << ((local_floats - 2 * rows * teams) // (depth + columns)).bit_length() - 1
     return builder.build(
-        "attention_portable",
-        attention.batch * blocks * enabled,
-        rows * teams,
+        "attention_row",
+        attention.batch * attention.rows * enabled,
+        min(profile.group_size, 128),
         attention=attention,
         width=width,
-        rows=rows,
-        teams=teams,
-        blocks=blocks,
-        run=run,
-        local_floats=local_floats,
-        staged=0 if rows == 1 else min(fitting, _MOST_STAGED_KEYS) // run * run,
+        local_floats=min(profile.local_bytes, _MOST_LOCAL_BYTES) // 4,
     )
 
 
-def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, teams: int) -> Kernel:
-    builder = KernelBuilder(profile)
-    chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
+def _define_quads(builder: KernelBuilder, attention: Attention, depth: int, columns: int) -> int:
+    """Define the hooks on vectors of four, for heads padded to `depth` and `columns`. Returns the width of stores."""
     batch_size, rows, keys = attention.batch, attention.rows, attention.keys
-    _define_operand(builder, "query", attention.query, (batch_size, rows, attention.depth), 16 * chunks, 4)
-    _define_operand(builder, "key", attention.key, (batch_size, keys, attention.depth), 16 * chunks, 4)
-    _define_operand(builder, "value", attention.value, (batch_size, keys, attention.columns), 32 * slabs, 4)
+    _define_operand(builder, "query", attention.query, (batch_size, rows, attention.depth), depth, 4)
+    _define_operand(builder, "key", attention.key, (batch_size, keys, attention.depth), depth, 4)
+    _define_operand(builder, "value", attention.value, (batch_size, keys, attention.columns), columns, 4)
     batch, row, quad = ix.Var(batch_size, "batch"), ix.Var(rows, "row"), ix.Var(ix.ceil_div(keys, 4), "quad")
     lane = lane_of(4)
     product = named("product", FLOAT32, lane)
@@ -155,12 +151,36 @@ def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, tea
     builder.load_hook("score", [batch, row, quad], score, lane, [product])
     store_width = 1 if attention.columns % 4 else 4
     _define_store(builder, attention, store_width)
-    blocks = ix.ceil_div(rows, 16 * _WARPS // teams)
+    return store_width
+
+
+def _in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
+    builder = KernelBuilder(profile)
+    store_width = _define_quads(builder, attention, -(-attention.depth // 4) * 4, -(-attention.columns // 4) * 4)
+    blocks = ix.ceil_div(attention.rows, tile.rows)
+    return builder.build(
+        "attention_portable",
+        attention.batch * blocks * enabled,
+        tile.group_size,
+        product=attention,
+        tile=tile,
+        layout=tile.layout(attention.depth, attention.columns),
+        blocks=blocks,
+        store_width=store_width,
+        sum_type="float",
+    )
+
+
+def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, teams: int) -> Kernel:
+    builder = KernelBuilder(profile)
+    chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
+    store_width = _define_quads(builder, attention, 16 * chunks, 32 * slabs)
+    blocks = ix.ceil_div(attention.rows, 16 * _WARPS // teams)
     # Scores feed an exponential and may pass float16's range, so they get at least tf32.
     arithmetic = "tf32" if attention.arithmetic == "fp16" else attention.arithmetic
     return builder.build(
         "attention_tensor",
-        batch_size * blocks * enabled,
+        attention.batch * blocks * enabled,
         32 * _WARPS,
         product=attention,
         arithmetic=arithmetic,

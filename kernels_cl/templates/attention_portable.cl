@@ -1,102 +1,118 @@
-{% set vector = "float4" if width == 4 else "float" %}
-{% set parts = [".x", ".y", ".z", ".w"] if width == 4 else [""] %}
-{% set depth, columns = attention.depth, attention.columns %}
-// A work-item holds one row, and walks over its share of the keys {{ run }} at a time.
-// It keeps the largest score so far, and scales what it has summed whenever that grows.
-{% set slab = [(local_floats // group_size - 3) // width, columns // width] | min %}
-{% set key_vectors, value_vectors = depth // width, columns // width %}
-KERNEL {
-    local {{ vector }} shared[{{ [staged * (key_vectors + value_vectors), slab * (group_size + 1)] | max }}];
-    const int item = get_local_id(0), team = item / {{ rows }};
-    const int batch = get_group_id(0) / {{ size(blocks) }};
-    const int wanted = get_group_id(0) % {{ size(blocks) }} * {{ rows }} + item % {{ rows }};
-    const int row = min(wanted, {{ size(attention.rows) }} - 1), keys = {{ size(attention.keys) }};
-    float queries[{{ depth }}], sums[{{ columns }}], largest = -INFINITY, total = 0;
-    UNROLL for (int d = 0; d < {{ depth // width }}; d++) {
-        const {{ vector }} part = query(ARGS, batch, row, d);
-{% for part in parts %}
-        queries[{{ width }} * d + {{ loop.index0 }}] = part{{ part }};
-{% endfor %}
-    }
-    UNROLL for (int c = 0; c < {{ columns }}; c++) sums[c] = 0;
+{% include "store_quad.cl" %}
 
-{% if staged %}
-    // All rows need the same keys and values, so the group fetches {{ staged }} of them at a time.
-    NO_UNROLL for (int start = 0; start < keys; start += {{ staged }}) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-{% for name, count, offset in [("key", key_vectors, 0), ("value", value_vectors, staged * key_vectors)] %}
-        _Pragma("unroll 4") for (int at = item; at < {{ staged * count }}; at += {{ group_size }}) {
-            const {{ vector }} part = {{ name }}(ARGS, batch, min(start + at / {{ count }}, keys - 1), at % {{ count }});
-            shared[{{ offset }} + at] = start + at / {{ count }} < keys ? part : 0;
-        }
-{% endfor %}
-        barrier(CLK_LOCAL_MEM_FENCE);
-#define KEY(j, d) shared[(first - start + j) * {{ key_vectors }} + d]
-#define VALUE(j, c) shared[{{ staged * key_vectors }} + (first - start + j) * {{ value_vectors }} + c]
-        const int stop = min(start + {{ staged }}, keys);
+{% set across, down, key_quads = tile.across, tile.down, tile.keys // 4 // tile.across %}
+{% set depth_quads, value_quads = -(-product.depth // 4), -(-product.columns // 4) %}
+{% set column_quads = -(-value_quads // across) %}
+{% set pitch, weight_pitch = layout.pitch, layout.weight_pitch %}
+{% macro shared_out(lines, quads) %}
+UNROLL for (uint turn = 0; turn < {{ -(-lines * quads // group_size) }}; turn++) {
+{% if group_size % quads %}
+            const int line = (item + turn * {{ group_size }}) / {{ quads }}, quad = (item + turn * {{ group_size }}) % {{ quads }};
 {% else %}
-    {
-        const int start = 0, stop = keys;
-#define KEY(j, d) key(ARGS, batch, first, d)
-#define VALUE(j, c) value(ARGS, batch, first, c)
+            const int line = item / {{ quads }} + turn * {{ group_size // quads }}, quad = item % {{ quads }};
 {% endif %}
-        NO_UNROLL for (int first = start + team * {{ run }}; first < stop; first += {{ teams * run }}) {
-            float scores[{{ run }}], grown = largest;
-            UNROLL for (int j = 0; j < {{ run }}; j++) scores[j] = 0;
-            UNROLL for (int d = 0; d < {{ depth // width }}; d++)
-                UNROLL for (int j = 0; j < {{ run }}; j++) {
-                    const {{ vector }} part = KEY(j, d);
-{% for part in parts %}
-                    scores[j] += queries[{{ width }} * d + {{ loop.index0 }}] * part{{ part }};
+{% if lines * quads % group_size %}
+            if (line >= {{ lines }}) continue;
+{% endif %}
+            {{ caller() | trim }}
+        }
+{% endmacro %}
+#define EACH_ROW UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++)
+#define ROW (r * {{ down }} + y)
+
+// A group takes {{ tile.rows }} rows, and walks over the keys {{ tile.keys }} at a time. A work-item holds {{ tile.item_rows }} of the rows, with
+// {{ 4 * key_quads }} scores and {{ 4 * column_quads }} results of each. Whenever a row's largest score grows, what has been summed is scaled down.
+KERNEL {
+    local float4 queries[{{ layout.queries }}], values[{{ layout.values }}];
+    local float4 keys_or_weights[{{ layout.keys_or_weights }}];
+    local float of_row[{{ tile.rows }}][{{ across + 1 }}];
+    const uint item = get_local_id(0), group = get_group_id(0);
+    const int x = item / 2 % {{ across }}, y = item % 2 + item / {{ 2 * across }} * 2;  // neighbours share what they read
+    const int batch = group / {{ size(blocks) }}, first_row = group % {{ size(blocks) }} * {{ tile.rows }};
+    const int last_row = {{ size(product.rows) }} - 1, keys = {{ size(product.keys) }};
+    float4 sums[{{ tile.item_rows }}][{{ column_quads }}];
+    float largest[{{ tile.item_rows }}], totals[{{ tile.item_rows }}];
+    EACH_ROW {
+        largest[r] = -INFINITY;
+        totals[r] = 0;
+        UNROLL for (int c = 0; c < {{ column_quads }}; c++) sums[r][c] = 0;
+    }
+    {%+ call shared_out(tile.rows, depth_quads) %}
+        queries[line * {{ pitch }} + quad] = query(ARGS, batch, min(first_row + line, last_row), quad);
+    {% endcall %}
+
+    NO_UNROLL for (int start = 0; start < keys; start += {{ tile.keys }}) {
+        // Every fourth key lies together, so that an item's neighbouring keys do not share a bank with the next item's.
+        {%+ call shared_out(tile.keys, depth_quads) %}
+            keys_or_weights[(line % 4 * {{ tile.keys // 4 }} + line / 4) * {{ pitch }} + quad] = key(ARGS, batch, min(start + line, keys - 1), quad);
+        {% endcall %}
+        {%+ call shared_out(tile.keys, value_quads) %}
+            const float4 part = value(ARGS, batch, min(start + line, keys - 1), quad);
+            values[line * {{ value_quads }} + quad] = start + line < keys ? part : 0;
+        {% endcall %}
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        float4 scores[{{ tile.item_rows }}][{{ key_quads }}];
+        EACH_ROW UNROLL for (int j = 0; j < {{ key_quads }}; j++) scores[r][j] = 0;
+        _Pragma("unroll 4") for (int d = 0; d < {{ depth_quads }}; d++) {
+            float4 rows[{{ tile.item_rows }}];
+            EACH_ROW rows[r] = (queries + y * {{ pitch }} + d)[r * {{ down * pitch }}];
+            UNROLL for (int j = 0; j < {{ key_quads }}; j++) {
+{% for lane in range(4) %}
+                const float4 key{{ lane }} = (keys_or_weights + x * {{ pitch }} + d)[({{ lane * tile.keys // 4 }} + j * {{ across }}) * {{ pitch }}];
 {% endfor %}
-                }
-            UNROLL for (int j = 0; j < {{ run }}; j++) {
-                const float own = score(ARGS, batch, row, min(first + j, keys - 1), scores[j]);
-                scores[j] = first + j < keys ? own : -INFINITY;
-                grown = fmax(grown, scores[j]);
-            }
-            const float shift = grown == -INFINITY ? 0 : grown, scale = exp(largest - shift);
-            largest = grown;
-            total *= scale;
-            UNROLL for (int j = 0; j < {{ run }}; j++) total += scores[j] = exp(scores[j] - shift);
-            UNROLL for (int c = 0; c < {{ columns // width }}; c++) {
-                float sum[{{ width }}];
-                UNROLL for (int i = 0; i < {{ width }}; i++) sum[i] = sums[{{ width }} * c + i] * scale;
-                UNROLL for (int j = 0; j < {{ run }}; j++) {
-                    const {{ vector }} part = VALUE(j, c);
-{% for part in parts %}
-                    sum[{{ loop.index0 }}] += scores[j] * part{{ part }};
+{% for part in "xyzw" %}
+                EACH_ROW scores[r][j] += rows[r].{{ part }} * (float4)(key0.{{ part }}, key1.{{ part }}, key2.{{ part }}, key3.{{ part }});
 {% endfor %}
-                }
-                UNROLL for (int i = 0; i < {{ width }}; i++) sums[{{ width }} * c + i] = sum[i];
             }
         }
+        EACH_ROW {
+            float4 own = largest[r];
+            UNROLL for (int j = 0; j < {{ key_quads }}; j++) {
+                const int quad = start / 4 + j * {{ across }} + x;
+                const float4 found = score(ARGS, batch, min(first_row + ROW, last_row), min(quad, (keys - 1) / 4), scores[r][j]);
+                scores[r][j] = 4 * quad + (int4)(0, 1, 2, 3) < keys ? found : -INFINITY;
+                own = fmax(own, scores[r][j]);
+            }
+            of_row[ROW][x] = fmax(fmax(own.x, own.y), fmax(own.z, own.w));
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        EACH_ROW {
+            float grown = of_row[ROW][0];
+            UNROLL for (int other = 1; other < {{ across }}; other++) grown = fmax(grown, of_row[ROW][other]);
+            const float shift = grown == -INFINITY ? 0 : grown, scale = exp(largest[r] - shift);
+            largest[r] = grown;
+            totals[r] *= scale;
+            UNROLL for (int c = 0; c < {{ column_quads }}; c++) sums[r][c] *= scale;
+            UNROLL for (int j = 0; j < {{ key_quads }}; j++) {
+                const float4 weights = exp(scores[r][j] - shift);
+                totals[r] += (weights.x + weights.y) + (weights.z + weights.w);
+                keys_or_weights[ROW * {{ weight_pitch }} + j * {{ across }} + x] = weights;
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        _Pragma("unroll 4") for (int j = 0; j < {{ tile.keys // 4 }}; j++) {
+            float4 weights[{{ tile.item_rows }}];
+            EACH_ROW weights[r] = (keys_or_weights + y * {{ weight_pitch }} + j)[r * {{ down * weight_pitch }}];
+            UNROLL for (int c = 0; c < {{ column_quads }}; c++) {
+                local const float4 *column = values + j * {{ 4 * value_quads }} + min(c * {{ across }} + x, {{ value_quads - 1 }});
+{% for lane in range(4) %}
+                EACH_ROW sums[r][c] += weights[r].s{{ lane }} * column[{{ lane * value_quads }}];
+{% endfor %}
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-#define NORMALISED(sum, total) ({{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }} ? 0 : (sum) / (total))
-    // The teams of a row bring their sums to one scale, and add them a slab of columns at a time.
-    local float all_largest[{{ group_size }}], all_totals[{{ group_size }}];
-    const int seat = item % {{ rows }};
-    all_largest[item] = largest;
+    EACH_ROW of_row[ROW][x] = totals[r];
     barrier(CLK_LOCAL_MEM_FENCE);
-    float overall = -INFINITY;
-    for (int other = 0; other < {{ teams }}; other++) overall = fmax(overall, all_largest[other * {{ rows }} + seat]);
-    const float scale = exp(largest - (overall == -INFINITY ? 0 : overall));
-    all_totals[item] = total * scale;
-{% for start in range(0, columns // width, slab) %}
-{% set count = [slab, columns // width - start] | min %}
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int c = 0; c < {{ count }}; c++)
-        shared[c * {{ group_size + 1 }} + item] = scale * ({{ vector }})({% for part in parts %}sums[{{ width }} * ({{ start }} + c) + {{ loop.index0 }}]{{ ", " if not loop.last }}{% endfor %});
-    barrier(CLK_LOCAL_MEM_FENCE);
-    for (int c = team; c < {{ count }} && wanted == row; c += {{ teams }}) {
-        {{ vector }} sum = 0;
+    EACH_ROW {
         float total = 0;
-        for (int other = 0; other < {{ teams }}; other++) {
-            sum += shared[c * {{ group_size + 1 }} + other * {{ rows }} + seat];
-            total += all_totals[other * {{ rows }} + seat];
-        }
-        store(ARGS, batch, row, {{ start }} + c, NORMALISED(sum, total));
+        UNROLL for (int other = 0; other < {{ across }}; other++) total += of_row[ROW][other];
+        const bool is_zero = {{ "!(total > 0)" if product.zero_if_undefined else "keys == 0" }};
+        UNROLL for (int c = 0; c < {{ column_quads }}; c++)
+            store_quad(ARGS, batch, first_row + ROW, c * {{ across }} + x, is_zero ? 0 : sums[r][c] * (1 / total));
     }
-{% endfor %}
 }

@@ -1,0 +1,60 @@
+"""How a work-group of the portable attention kernel divides its rows and keys."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+
+
+class Layout(NamedTuple):
+    """Local memory, in vectors of four floats. An odd pitch puts neighbouring rows in different banks."""
+
+    pitch: int
+    weight_pitch: int
+    queries: int
+    keys_or_weights: int
+    values: int
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    rows: int
+    keys: int
+    item_rows: int
+    across: int
+    """Work-items that share a row."""
+
+    @property
+    def down(self) -> int:
+        return self.rows // self.item_rows
+
+    @property
+    def group_size(self) -> int:
+        return self.down * self.across
+
+    def layout(self, depth: int, columns: int) -> Layout:
+        pitch, weight_pitch = -(-depth // 4) | 1, self.keys // 4 | 1
+        shared = max(self.keys * pitch, self.rows * weight_pitch)
+        return Layout(pitch, weight_pitch, self.rows * pitch, shared, self.keys * -(-columns // 4))
+
+    def fits(self, depth: int, columns: int, profile: Profile) -> bool:
+        layout = self.layout(depth, columns)
+        floats = 4 * (layout.queries + layout.keys_or_weights + layout.values) + self.rows * (self.across + 1)
+        leaves_items_idle = self.across > 8 and columns <= 2 * self.across
+        return self.group_size <= profile.group_size and 4 * floats <= profile.local_bytes and not leaves_items_idle
+
+
+_FOR_ANY_DEVICE = (AttentionTile(16, 32, 2, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
+FOR_MANY_ROWS = (
+    AttentionTile(32, 64, 4, 16),
+    AttentionTile(64, 64, 4, 8),
+    AttentionTile(32, 32, 2, 8),
+    *_FOR_ANY_DEVICE,
+)
+FOR_FEW_ROWS = (
+    AttentionTile(16, 128, 1, 8),
+    AttentionTile(16, 64, 2, 16),
+    AttentionTile(16, 32, 1, 8),
+    *_FOR_ANY_DEVICE,
+)
+"""The first that fits is taken. Few rows are spread over more groups, so that they fill the device."""

@@ -1,0 +1,49 @@
+{% set vector = "float4" if width == 4 else "float" %}
+{% set key_vectors, value_vectors = attention.depth // width, attention.columns // width %}
+{% set slab = [(local_floats // group_size - 3) // width, value_vectors] | min %}
+// A group takes one row, and each work-item its share of the keys.
+// An item keeps the largest score so far, and scales what it has summed whenever that grows.
+KERNEL {
+    local {{ vector }} shared[{{ slab }}][{{ group_size + 1 }}];
+    local float all_largest[{{ group_size }}], all_totals[{{ group_size }}];
+    const int item = get_local_id(0), keys = {{ size(attention.keys) }};
+    const int batch = get_group_id(0) / {{ size(attention.rows) }}, row = get_group_id(0) % {{ size(attention.rows) }};
+    {{ vector }} queries[{{ key_vectors }}], sums[{{ value_vectors }}];
+    float largest = -INFINITY, total = 0;
+    UNROLL for (int d = 0; d < {{ key_vectors }}; d++) queries[d] = query(ARGS, batch, row, d);
+    UNROLL for (int c = 0; c < {{ value_vectors }}; c++) sums[c] = 0;
+
+    NO_UNROLL for (int at = item; at < keys; at += {{ group_size }}) {
+        {{ vector }} products = 0;
+        UNROLL for (int d = 0; d < {{ key_vectors }}; d++) products += queries[d] * key(ARGS, batch, at, d);
+        const float own = score(ARGS, batch, row, at, {{ "(products.x + products.y) + (products.z + products.w)" if width == 4 else "products" }});
+        const float grown = fmax(largest, own), shift = grown == -INFINITY ? 0 : grown;
+        const float scale = exp(largest - shift), weight = exp(own - shift);
+        largest = grown;
+        total = total * scale + weight;
+        UNROLL for (int c = 0; c < {{ value_vectors }}; c++) sums[c] = sums[c] * scale + weight * value(ARGS, batch, at, c);
+    }
+
+    // The items bring their sums to one scale, and add them a slab of columns at a time.
+    all_largest[item] = largest;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float overall = -INFINITY;
+    for (int other = 0; other < {{ group_size }}; other++) overall = fmax(overall, all_largest[other]);
+    const float scale = exp(largest - (overall == -INFINITY ? 0 : overall));
+    all_totals[item] = total * scale;
+{% for start in range(0, value_vectors, slab) %}
+{% set count = [slab, value_vectors - start] | min %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int c = 0; c < {{ count }}; c++) shared[c][item] = scale * sums[{{ start }} + c];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int c = item; c < {{ count }}; c += {{ group_size }}) {
+        {{ vector }} sum = 0;
+        float total = 0;
+        for (int other = 0; other < {{ group_size }}; other++) {
+            sum += shared[c][other];
+            total += all_totals[other];
+        }
+        store(ARGS, batch, row, {{ start }} + c, {{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }} ? 0 : sum / total);
+    }
+{% endfor %}
+}
