@@ -20,3 +20,5 @@ class DeviceInfo:
     """Only NVIDIA's own driver reports it."""
     rounds_division: bool = False
     """Whether float32 division and square root are correctly rounded."""
+    has_ieee_half: bool = False
+    """Whether it has float16 arithmetic that rounds to nearest, overflows to infinity and keeps subnormal numbers."""
