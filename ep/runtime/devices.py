@@ -23,6 +23,7 @@ INSTALL_A_DRIVER = (
     "`ort-opencl devices` shows what is found."
 )
 _PROBE = "kernel void run(global float *x) { x[get_global_id(0)] = 2 * sqrt(x[get_global_id(0)]); }"
+_IEEE_HALF = cl.device_fp_config.DENORM | cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
 
 _lock = threading.RLock()
 _open: dict[tuple[int, str | None], "Device"] = {}
@@ -184,6 +185,7 @@ def _describe(handle: cl.Device) -> DeviceInfo:
         extensions=extensions,
         compute_capability=capability,
         rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        has_ieee_half="cl_khr_fp16" in extensions and handle.half_fp_config & _IEEE_HALF == _IEEE_HALF,
     )
 
 
