@@ -18,6 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 Position: TypeAlias = Sequence[Index]
 _CACHED_VECTORS = 8  # a work-item keeps this many vectors of a row in registers, and reads longer rows again
 _CPU_ROW_ELEMENTS = 8192
+_SUM_RUN = 128  # floats are added in runs, because a long running sum rounds away more and more of each term
 
 
 def identity(combine: str, dtype: np.dtype) -> Expr:
@@ -105,16 +106,26 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     shares = [turn * team + member for turn in range(ix.typical(ix.ceil_div(vectors, team)) if cached else 0)]
     cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
 
-    def own_elements() -> Iterator[tuple[Position, Expr | None]]:
+    def own_vectors(start: str, end: str) -> Iterator[tuple[Position, Expr]]:
+        with emitter.block(f"{unrolled}for (int vector = {start}; vector < {end}; vector += {team})"):
+            yield position_of(ix.Var(vectors, "vector")), TRUE
+
+    def own_elements(running_sum: Expr | None = None) -> Iterator[tuple[Position, Expr | None]]:
         """Each position with whether it exists; None for a single element among vectors."""
         if vectors == 0:
             return
         if cached:
             yield from cached_positions
             return
-        start = emitter.index(member)
-        with emitter.block(f"{unrolled}for (int vector = {start}; vector < {builder.size(vectors)}; vector += {team})"):
-            yield position_of(ix.Var(vectors, "vector")), TRUE
+        start, end, span = emitter.index(member), builder.size(vectors), _SUM_RUN * team
+        if running_sum is None or ix.always_below(vectors, span + 1):
+            yield from own_vectors(start, end)
+        else:
+            with emitter.block(f"for (int first = 0; first < {end}; first += {span})"):
+                emitter.line(f"const {c_type(running_sum.dtype, width)} earlier = {running_sum.attr};")
+                emitter.line(f"{running_sum.attr} = 0;")
+                yield from own_vectors(f"first + {start}", f"min(first + {span}, {end})")
+                emitter.line(f"{running_sum.attr} += earlier;")
         if has_rest:
             length = ix.product(rows.inner)
             with emitter.block(f"for (int at = {builder.size(vectors * width)}; at < {builder.size(length)}; at++)"):
@@ -126,7 +137,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         dtype = term([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results).dtype
         partial, neutral = named(f"partial{number}", dtype, lane), identity(combine, dtype)
         emitter.line(f"{c_type(dtype, width)} {partial.attr} = {emitter.value(neutral)};")
-        for position, present in own_elements():
+        for position, present in own_elements(partial if combine == "add" and dtype.kind == "f" else None):
             counted = below(lane, 1) if present is None else present
             emitter.update(partial, combine, where(counted, term(position, results), neutral))
         left, right = named("left", dtype), named("right", dtype)

@@ -48,6 +48,14 @@ def test_rows_can_run_across_memory(use_profile, profile):
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_long_sums_keep_their_last_digits(use_profile, profile):
+    use_profile(profile)
+    model = parse_model("g (float[L,4] x) => (float[1,4] y) { y = ReduceSum(x, axes) }", {"axes": np.array([0])})
+    (total,) = device_session(model).run(None, {"x": np.full((50_001, 4), 0.1, np.float32)})
+    np.testing.assert_allclose(total, 5000.1, rtol=1e-5)  # one running sum is off by 5e-4
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
 @pytest.mark.parametrize("repeats", [1, 19])
 def test_masked_softmax_rows(use_profile, profile, repeats):
     use_profile(profile)
