@@ -21,6 +21,12 @@ class Profile:
     """Neighbouring elements that one work-item computes as a vector."""
     largest_tile: int = 128
     """The longest side of a contraction's tile."""
+    item_sums: int = 64
+    """The most results of a portable tile that one work-item keeps in registers."""
+    sub_groups: bool = False
+    """Whether sub-groups of 16 items can broadcast values."""
+    halves: bool = False
+    """Whether products at the precision `fp16` may multiply in float16."""
     inline_ptx: bool = False
     warp_groups: bool = False
     """Whether the tensor cores take `wgmma` instructions."""
@@ -45,10 +51,10 @@ _SETTINGS: dict[str, dict] = {
     "cpu": {"step": "cpu", "group_size": 1, "lanes": 16},
     "gpu": {},
     "amd": {"local_bytes": 64 * 1024},
-    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64},
+    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64, "item_sums": 32},
     "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
-    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "flush_every": 16},
-    "nvidia-portable": {"local_bytes": 48 * 1024},
+    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "item_sums": 32, "flush_every": 16},
+    "nvidia-portable": {"local_bytes": 48 * 1024, "largest_tile": 256, "item_sums": 144},
     "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": 48 * 1024},
     "tensor-emulated": {"step": "tensor", **_HOPPER},
 }
@@ -61,6 +67,7 @@ _BY_VENDOR = {
     "qualcomm": "adreno",
     "nvidia": "nvidia-portable",
 }
+_SUB_GROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
 PROFILE_NAMES = tuple(_SETTINGS)
 
 
@@ -89,4 +96,6 @@ def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
         group_size=min(profile.group_size, largest_group),
         local_bytes=min(profile.local_bytes, info.local_bytes),
         lanes=min(max(info.float_lanes, 4), 16) if profile.is_cpu else profile.lanes,
+        sub_groups=not info.is_cpu and info.extensions >= _SUB_GROUP_EXTENSIONS,
+        halves=info.has_ieee_half,
     )

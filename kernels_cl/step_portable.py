@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Arithmetic, Contraction, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.expr import Buffer, Expr, Store, load
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
@@ -16,6 +16,8 @@ from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 _PACKING = Packing(32, 1)
 _MULTIPLIERS = 128  # on a compute unit; only the ratios between tiles matter
 _LATENCY, _LAUNCH = 700, 6000
+_HALF_RUN = 16
+"""Products that are added in float16 before their sum moves to a float32."""
 
 
 @dataclass(frozen=True)
@@ -24,37 +26,74 @@ class PortableTile(Tile):
     item_columns: int
     teams: int = 1
     """Parts of the work-group that each take a share of `depth`."""
+    broadcasts: bool = False
+    """Whether the right operand is passed around sub-groups of `down` items, and not through local memory."""
+    halves: bool = False
+    """Whether it multiplies in float16."""
+
+    @property
+    def across(self) -> int:
+        return self.columns // self.item_columns
+
+    @property
+    def down(self) -> int:
+        return self.rows // self.item_rows
 
     @property
     def group_size(self) -> int:
-        return self.rows // self.item_rows * (self.columns // self.item_columns) * self.teams
+        return self.across * self.down * self.teams
+
+    @property
+    def skew(self) -> int:
+        """Quads of padding after every four k of the left operand, which spread its stores over the banks."""
+        return max(1, 32 // self.depth)
+
+    @property
+    def span(self) -> int:
+        """Quads of the right operand that neighbouring items fetch side by side."""
+        return math.gcd(_PACKING.columns, self.columns) // 4
+
+    @property
+    def left_quads(self) -> int:
+        return (self.rows + self.skew) * self.depth // 4
+
+    @property
+    def slice_quads(self) -> int:
+        return self.left_quads + (0 if self.broadcasts else self.columns * self.depth // 4)
+
+    @property
+    def slab(self) -> int:
+        """How many of an item's rows the teams add up at once, in the memory that held the operands."""
+        fitting = 2 * self.slice_quads // (self.group_size * self.item_columns // 4)
+        return max(rows for rows in range(1, self.item_rows + 1) if self.item_rows % rows == 0 and rows <= fitting)
 
     @property
     def local_floats(self) -> int:
-        operands = 2 * self.depth * (self.rows + 4 + self.columns)
-        return max(operands, self.teams * self.rows * self.columns if self.teams > 1 else 0)
+        return 2 * 4 * self.slice_quads + 2 * self.halves
+
+    def run_steps(self, arithmetic: Arithmetic, multiplied_as: str) -> int:
+        """After how many steps an item moves its sums to wider totals; 0 for never."""
+        run = EXACT_RUN if arithmetic == "exact" else _HALF_RUN if multiplied_as == "half" else 0
+        return run * self.teams // self.depth
 
     def fits(self, profile: Profile) -> bool:
         return (
             self.group_size <= profile.group_size
             and 4 * self.local_floats <= profile.local_bytes
             and max(self.rows, self.columns) <= profile.largest_tile
+            and self.item_rows * self.item_columns <= profile.item_sums
+            and (profile.sub_groups or not self.broadcasts)
         )
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
         rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
         steps = math.ceil(problem.depth / self.depth / self.splits)
         resident = 65536 // (self.group_size * (64 + self.item_rows * self.item_columns))
-        step = (
-            self.rows
-            * self.columns
-            * self.depth
-            / _MULTIPLIERS
-            * (0.7 + 2.2 / self.item_rows + 2.2 / self.item_columns)
-        )
+        reads = 1 / self.item_columns + (0 if self.broadcasts else 1 / self.item_rows)
+        step = self.rows * self.columns * self.depth / _MULTIPLIERS * (0.7 + 2.2 * reads) * (0.65 if self.halves else 1)
         step += self.rows * self.depth * (problem.left_loads - 1) / 16
         busy = rounds * (steps * step + self.rows * self.columns * self.teams / 4)
-        waiting = math.ceil(rounds / resident) * (steps + 2) * _LATENCY
+        waiting = math.ceil(rounds / resident) * (steps + 2 + self.halves) * _LATENCY
         parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
         return math.hypot(busy, waiting) + (_LAUNCH + parts / 2 if self.splits > 1 else 0)
 
@@ -92,7 +131,6 @@ class PortableTile(Tile):
             **self.geometry(product),
             left=left,
             right=define_operand(builder, "right", [batch, quad, step, k], k, right, lane),
-            run_steps=EXACT_RUN // self.depth if product.arithmetic == "exact" else 0,
             store_width=parts.define_store(builder, widest=4),
         )
 
@@ -112,11 +150,16 @@ _SHAPES = (
     PortableTile(32, 32, 16, 1, 4, 4),
     PortableTile(16, 32, 64, 1, 4, 4, teams=8),
     PortableTile(16, 16, 32, 1, 4, 4, teams=4),
+    PortableTile(64, 64, 16, 1, 4, 8, broadcasts=True),
+    PortableTile(64, 32, 16, 1, 4, 8, broadcasts=True),
 )
 
 
 def portable_tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
-    for tile in [tile for tile in _SHAPES if tile.fits(profile)] or [_SMALLEST]:
+    shapes = list(_SHAPES)
+    if profile.halves and problem.arithmetic == "fp16":
+        shapes += [replace(tile, halves=True) for tile in _SHAPES]
+    for tile in [tile for tile in shapes if tile.fits(profile)] or [_SMALLEST]:
         yield tile
         if ix.typical(tile.count(problem)) < 2 * profile.info.compute_units:
             yield from (replace(tile, splits=splits) for splits in (2, 4, 8, 16) if problem.depth >= 128 * splits)

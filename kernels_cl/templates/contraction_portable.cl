@@ -1,107 +1,105 @@
 {% include "store_quad.cl" %}
 
-{% set across, down = tile.columns // tile.item_columns, tile.rows // tile.item_rows %}
+{% set across, down = tile.across, tile.down %}
 {% set row_quads, column_quads = tile.item_rows // 4, tile.item_columns // 4 %}
-{% set left_quads, right_quads = tile.rows * tile.depth // 4, tile.columns * tile.depth // 4 %}
-{% set left_turns, right_turns = -(-left_quads // group_size), -(-right_quads // group_size) %}
-{% set pitch = tile.rows + 4 %}
-#define LEFT_QUAD ARGS, batch, first_row + at / {{ tile.depth // 4 }}, step + 1, at % {{ tile.depth // 4 }}
-#define RIGHT_QUAD ARGS, batch, first_quad + at % {{ tile.columns // 4 }}, step + 1, at / {{ tile.columns // 4 }}
-#define EACH_SUM UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++) UNROLL for (int c = 0; c < {{ column_quads }}; c++)
+{% set seats = across * down %}
+{% set store = "store" if has_whole_tiles else "store_quad" %}
+{% set depth_quads, share = tile.depth // 4, tile.depth // tile.teams %}
+{% set left_quads, right_quads = tile.rows * depth_quads, tile.columns * depth_quads %}
+{% macro shared_out(count) -%}
+UNROLL for (uint turn = 0; turn < {{ -(-count // group_size) }}; turn++)
+{%- if count % group_size %} if (turn < {{ count // group_size }} || item < {{ count % group_size }}){% endif %}
+{%- endmacro %}
+#define EACH_COLUMN UNROLL for (int c = 0; c < {{ column_quads }}; c++)
+#define EACH_SUM EACH_COLUMN UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++)
+#define RESULT(r, c) ARGS, part, first_row + (r / 4 * {{ down }} + y) * 4 + r % 4, first_quad + c * {{ across }} + x
+#define LEFT_ROW item / {{ depth_quads }} + turn * {{ group_size // depth_quads }}
+#define LEFT_QUAD(step) ARGS, batch, first_row + LEFT_ROW, step, item % {{ depth_quads }}
+{% if tile.broadcasts %}
+// A sub-group shares its columns. Each of its items holds their weights for one k, and hands them to the others.
+#define OWN_WEIGHTS(step) ARGS, batch, first_quad + c * {{ across }} + x, step, y
+#define BROADCAST(word, k) sub_group_broadcast(as_uint(word), k)
+#define broadcast_float4(v, k) as_float4((uint4)(BROADCAST(v.x, k), BROADCAST(v.y, k), BROADCAST(v.z, k), BROADCAST(v.w, k)))
+#define broadcast_half4(v, k) as_half4((uint2)(BROADCAST(v.lo, k), BROADCAST(v.hi, k)))
+{% else %}
+{% set span, lines = tile.span, group_size // tile.span %}
+#define RIGHT_COLUMN item / {{ span * tile.depth }} * {{ span }} + item % {{ span }} + turn * {{ lines }} / {{ tile.depth }} * {{ span }}
+#define RIGHT_K (item / {{ span }} % {{ tile.depth }} + turn * {{ lines }} % {{ tile.depth }})
+#define RIGHT_QUAD(step) ARGS, batch, first_quad + RIGHT_COLUMN, step, RIGHT_K
+{% endif %}
+#define MULTIPLY(rows, columns) \
+{% for r in range(tile.item_rows) %}
+    EACH_COLUMN sums[{{ r }}][c] += rows[{{ r // 4 }}].s{{ r % 4 }} * columns[c]{{ "" if loop.last else "; \\" }}
+{% endfor %}
+{% if tile.halves %}
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+{% endif %}
 
 // A group computes {{ tile.rows }} by {{ tile.columns }} results, and a work-item {{ tile.item_rows }} by {{ tile.item_columns }} of them in blocks of 4 by 4.
-// While one slice of the operands is multiplied from local memory, the next is on its way into registers.
+{% if tile.broadcasts %}
+__attribute__((intel_reqd_sub_group_size({{ down }})))
+{% endif %}
 KERNEL {
-    local float4 shared[{{ tile.local_floats // 4 }}];
-    const int item = get_local_id(0), group = get_group_id(0);
+    local float4 shared[{{ 2 * tile.slice_quads }}];
+{% if tile.broadcasts %}
+    const uint x = get_sub_group_id(), y = get_sub_group_local_id(), item = x * {{ down }} + y, team = 0;
+{% else %}
+    const uint item = get_local_id(0), team = {{ "item / %d" % seats if tile.teams > 1 else 0 }}, seat = item % {{ seats }};
+    // Local memory serves vectors twice as fast when pairs of neighbours read the same one.
+    const uint x = seat / 2 % {{ across }}, y = seat % 2 + seat / {{ 2 * across }} * 2;
+{% endif %}
+    const uint group = get_group_id(0);
     const int first_quad = group % {{ size(column_tiles) }} * {{ tile.columns // 4 }};
     const int first_row = group / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.rows }};
-    const int part = group / {{ size(column_tiles) }} / {{ size(row_tiles) }}, batch = part / {{ tile.splits }};
-    const int team = item / {{ across * down }}, seat = item % {{ across * down }};
-{% if across == 16 %}
-    const int x = seat % 8 + seat / 32 % 2 * 8, y = seat / 8 % 4 + seat / 64 * 4;  // 32 neighbours read 8 by 4 vectors
-{% else %}
-    const int x = seat % {{ across }}, y = seat / {{ across }};
-{% endif %}
+    const uint part = group / {{ size(column_tiles) }} / {{ size(row_tiles) }}, batch = part / {{ tile.splits }};
     const int first_step = part % {{ tile.splits }} * {{ size(steps_per_split) }};
     const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }});
+    const uint own_left = team * {{ share // 4 * (tile.rows + tile.skew) }} + y;
+    const uint own_right = {{ tile.left_quads }} + team * {{ share * tile.columns // 4 }} + x;
+    {{ sum_type }}4 totals[{{ tile.item_rows }}][{{ column_quads }}];
 
-    float4 sums[{{ tile.item_rows }}][{{ column_quads }}];
-    {{ left.type }} next_left[{{ left_turns }}];
-    {{ right.type }} next_right[{{ right_turns }}];
-    EACH_SUM sums[r][c] = 0;
-{% if run_steps %}
-    int4 totals[{{ tile.item_rows }}][{{ column_quads }}];
-    EACH_SUM totals[r][c] = 0;
-{% endif %}
+{% if tile.halves %}
+    local int has_overflowed, has_large_total;
+    if (item == 0) has_overflowed = has_large_total = 0;
+{% with type = "half" %}
+{% include "portable_sums.cl" %}
 
-    for (int step = first_step - 1; step < last_step; step++) {
-        const bool more = step + 1 < last_step;
-        if (more) {
-            UNROLL for (int turn = 0; turn < {{ left_turns }}; turn++) {
-                const int at = (item + turn * {{ group_size }}) % {{ left_quads }};
-                next_left[turn] = fetch_left(LEFT_QUAD);
-            }
-            UNROLL for (int turn = 0; turn < {{ right_turns }}; turn++) {
-                const int at = (item + turn * {{ group_size }}) % {{ right_quads }};
-                next_right[turn] = fetch_right(RIGHT_QUAD);
-            }
-        }
-        if (step >= first_step) {
-            local const float4 *lefts = shared + (step & 1) * {{ tile.depth * (pitch + tile.columns) // 4 }};
-            local const float4 *rights = lefts + {{ tile.depth * pitch // 4 }};
-            UNROLL for (int i = 0; i < {{ tile.depth // tile.teams }}; i++) {
-                const int k = team * {{ tile.depth // tile.teams }} + i;
-                float4 column[{{ column_quads }}];
-                UNROLL for (int c = 0; c < {{ column_quads }}; c++) column[c] = rights[k * {{ tile.columns // 4 }} + c * {{ across }} + x];
-                UNROLL for (int r = 0; r < {{ row_quads }}; r++) {
-                    const float4 row = lefts[k * {{ pitch // 4 }} + r * {{ down }} + y];
-                    UNROLL for (int c = 0; c < {{ column_quads }}; c++) {
-{% for lane in range(4) %}
-                        sums[4 * r + {{ lane }}][c] += row.s{{ lane }} * column[c];
-{% endfor %}
-                    }
-                }
-            }
-{% if run_steps %}
-            if (!more || step % {{ run_steps }} == {{ run_steps - 1 }}) EACH_SUM {
-                totals[r][c] += convert_int4(sums[r][c]);
-                sums[r][c] = 0;
-            }
-{% endif %}
-        }
-        if (more) {
-            local float4 *lefts = shared + (~step & 1) * {{ tile.depth * (pitch + tile.columns) // 4 }};
-            UNROLL for (int turn = 0; turn < {{ left_turns }}; turn++) {
-                const int at = item + turn * {{ group_size }};
-                local float *to = (local float *)lefts + at % {{ tile.depth // 4 }} * {{ 4 * pitch }} + at / {{ tile.depth // 4 }};
-                if ({{ "at < %d" % left_quads if left_quads % group_size else "true" }}) {
-                    const float4 quad = left(LEFT_QUAD, next_left[turn]);
-{% for lane in range(4) %}
-                    to[{{ lane * pitch }}] = quad.s{{ lane }};
-{% endfor %}
-                }
-            }
-            UNROLL for (int turn = 0; turn < {{ right_turns }}; turn++) {
-                const int at = item + turn * {{ group_size }};
-                if ({{ "at < %d" % right_quads if right_quads % group_size else "true" }}) lefts[{{ tile.depth * pitch // 4 }} + at] = right(RIGHT_QUAD, next_right[turn]);
-            }
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
+{% endwith %}
+
+    // Halves are good enough unless a sum left their range, or all are so small that underflow shows.
+    float4 largest = 0, zero_if_finite = 0;
+    EACH_SUM {
+        largest = fmax(largest, fabs(totals[r][c]));
+        zero_if_finite += totals[r][c] * 0;
     }
-
-{% set results = "totals" if run_steps else "sums" %}
-{% if tile.teams == 1 %}
-    EACH_SUM store_quad(ARGS, part, first_row + (r / 4 * {{ down }} + y) * 4 + r % 4, first_quad + c * {{ across }} + x, {{ results }}[r][c]);
-{% else %}
-{% set quads = tile.rows * tile.columns // 4 %}
-    local {{ sum_type }}4 *partial = (local {{ sum_type }}4 *)shared;
-    EACH_SUM partial[team * {{ quads }} + ((r / 4 * {{ down }} + y) * 4 + r % 4) * {{ tile.columns // 4 }} + c * {{ across }} + x] = {{ results }}[r][c];
+    if (any(isnan(zero_if_finite))) atomic_or(&has_overflowed, 1);
+    if (any(largest > 0x1p-12f * sqrt((float){{ size(product.depth) }}))) atomic_or(&has_large_total, 1);
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int at = item; at < {{ quads }}; at += {{ group_size }}) {
-        {{ sum_type }}4 sum = partial[at];
-        for (int other = 1; other < {{ tile.teams }}; other++) sum += partial[other * {{ quads }} + at];
-        store_quad(ARGS, part, first_row + at / {{ tile.columns // 4 }}, first_quad + at % {{ tile.columns // 4 }}, sum);
+    if (has_overflowed || !has_large_total)
+{% endif %}
+{% with type = "float" %}
+{% include "portable_sums.cl" %}
+
+{% endwith %}
+
+{% if tile.teams == 1 %}
+    EACH_SUM {{ store }}(RESULT(r, c), totals[r][c]);
+{% else %}
+{% set quads = tile.slab * column_quads * seats %}
+    // The teams add their totals, {{ tile.slab }} of an item's rows at a time.
+    local {{ sum_type }}4 *partial = (local {{ sum_type }}4 *)shared;
+    UNROLL for (int first = 0; first < {{ tile.item_rows }}; first += {{ tile.slab }}) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (int r = 0; r < {{ tile.slab }}; r++) UNROLL for (int c = 0; c < {{ column_quads }}; c++)
+            (partial + team * {{ quads }} + seat)[(r * {{ column_quads }} + c) * {{ seats }}] = totals[first + r][c];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        {{ shared_out(quads) }} {
+            const uint place = team + turn * {{ tile.teams }}, r = first + place / {{ column_quads }}, c = place % {{ column_quads }};
+            local const {{ sum_type }}4 *parts = partial + item + turn * {{ group_size }};
+            {{ sum_type }}4 total = parts[0];
+            UNROLL for (int other = 1; other < {{ tile.teams }}; other++) total += parts[other * {{ quads }}];
+            {{ store }}(RESULT(r, c), total);
+        }
     }
 {% endif %}
 }

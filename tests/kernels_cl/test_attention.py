@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -51,3 +53,12 @@ def test_a_cpu_takes_long_queries_and_wide_heads_in_blocks(use_profile, lanes):
     feeds = [feeds_for(1, rows, keys, 16, 80) for rows, keys in [(131, 64), (3, 200)]]
     feeds[1]["mask"][..., :130] = -np.inf
     assert assert_matches_cpu(attention_model(16, 80), feeds).dispatches == 1
+
+
+@pytest.mark.parametrize(("profile", "depth", "columns"), [("nvidia-portable", 64, 64), ("mali", 128, 128)])
+def test_a_gpu_walks_over_long_keys_with_few_and_with_many_rows(use_profile, device, profile, depth, columns):
+    use_profile(profile, info=replace(device.info, compute_units=2))
+    feeds = [feeds_for(1, rows, keys, depth, columns) for rows, keys in [(70, 131), (9, 256)]]
+    feeds[0]["mask"][..., :70] = -np.inf
+    feeds[1]["mask"][..., 200:] += 30
+    assert assert_matches_cpu(attention_model(depth, columns), feeds).dispatches == 1
