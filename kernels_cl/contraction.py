@@ -6,6 +6,7 @@ Every tile step takes the same description and the same hooks, so a step knows n
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, b
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
-from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand
+from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand, fetched_bytes
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
@@ -37,12 +38,17 @@ class Packing:
         blocks = (1, ix.ceil_div(columns, self.columns), ix.ceil_div(depth, self.depth), self.columns, self.depth)
         return ix.flatten(position, blocks)
 
+    def value(self, stored: Expr) -> Expr:
+        return stored
+
+    def padded(self, weights: np.ndarray) -> np.ndarray:
+        missing = (0, -weights.shape[1] % self.columns, -weights.shape[2] % self.depth)
+        return np.pad(weights, [(0, count) for count in missing]) if any(missing) else weights
+
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """Rearrange `weights[batch, column, k]`."""
-        batch, columns, depth = weights.shape
-        if columns % self.columns or depth % self.depth:
-            weights = np.pad(weights, ((0, 0), (0, -columns % self.columns), (0, -depth % self.depth)))
-        blocks = weights.reshape(batch, -1, self.columns, weights.shape[2] // self.depth, self.depth)
+        weights = self.padded(weights)
+        blocks = weights.reshape(len(weights), -1, self.columns, weights.shape[2] // self.depth, self.depth)
         return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
 
 
@@ -59,6 +65,16 @@ class Contraction:
     depth_run: Index = 1
     """How many neighbouring k lie side by side in `left`."""
     left_loads: int = 1
+    has_plain_weights: bool = False
+    """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
+
+    @cached_property
+    def problem(self) -> "Problem":
+        batch, rows, columns, depth = map(ix.typical, (self.batch, self.rows, self.columns, self.depth))
+        row, lane = ix.Var(self.rows), ix.Var(4)
+        left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
+        operands = self.left_loads, fetched_bytes(left, row, lane), self.has_plain_weights
+        return Problem(batch, rows, columns, depth, self.arithmetic, *operands)
 
     @property
     def result_type(self) -> np.dtype:
@@ -93,6 +109,8 @@ class Problem(NamedTuple):
     arithmetic: Arithmetic
     left_loads: int = 1
     """For each element of the left operand."""
+    left_bytes: int = 4
+    has_plain_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,18 +142,22 @@ class Tile(ABC):
 
     def define_left(self, product: Contraction, builder: KernelBuilder) -> Operand:
         """Define the operand `left(batch, row, step, quad)`, which gives four neighbouring k."""
-        return self.define_quads(
-            builder, "left", product, product.left_at, ix.ceil_div(product.rows, self.rows) * self.rows
-        )
+        return self.define_quads(builder, "left", product, product.left_at, self.padded_rows(product))
+
+    def padded_rows(self, product: Contraction) -> Index:
+        return ix.ceil_div(product.rows, self.rows) * self.rows
+
+    def operand_position(self, product: Contraction, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
+        """A hook's parameters `(batch, line, step, unit)` for units of `width` neighbouring k; that k; and its lane."""
+        batch, line, lane = ix.Var(product.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
+        step, unit = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // width, "unit")
+        return [batch, line, step, unit], step * self.depth + unit * width + lane, lane
 
     def define_quads(
         self, builder: KernelBuilder, name: str, product: Contraction, operand: Callable[..., Expr], lines: Index
     ) -> Operand:
-        batch, line = ix.Var(product.batch, "batch"), ix.Var(lines, "line")
-        step, quad = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // 4, "quad")
-        lane = lane_of(4)
-        value = operand(batch, line, step * self.depth + quad * 4 + lane)
-        return define_operand(builder, name, [batch, line, step, quad], line, value, lane)
+        parameters, k, lane = self.operand_position(product, lines, 4)
+        return define_operand(builder, name, parameters, parameters[1], operand(*parameters[:2], k), lane)
 
     @abstractmethod
     def estimate(self, problem: Problem, profile: Profile) -> float:

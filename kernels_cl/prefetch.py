@@ -11,10 +11,15 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.expr import (
+    FALSE,
     FLOAT16,
     FLOAT32,
+    INT32,
+    TRUE,
+    Buffer,
     Expr,
     Rewriter,
+    from_index,
     guarded,
     named,
     walk,
@@ -42,9 +47,41 @@ def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[
     if len(loads) != 1 or loads[0].dtype.itemsize > 4 or loads[0].dtype.kind == "b":
         return None
     start, guards = loads[0].args[0] - lane, _guards_around(value, loads[0])
-    if guards is None or not ix.is_multiple(start, 4) or lane in ix.free_in(start).union(*(g.free for g in guards)):
+    if guards is None or lane in ix.free_in(start).union(*(guard.free for guard in guards)):
         return None
-    return loads[0], guards
+    return (loads[0], guards) if ix.is_multiple(start, ix.typical(lane.extent)) else None
+
+
+def fetched_bytes(value: Expr, line: ix.Var, lane: ix.Var) -> int:
+    """For each element."""
+    streamed = _streamed_load(value, line, lane)
+    return streamed[0].attr.dtype.itemsize if streamed else 4
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A fetch that needs no registers, because it only copies."""
+
+    buffer: Buffer
+    quads: int
+
+
+def define_copy(
+    builder: KernelBuilder, name: str, parameters: Sequence[ix.Var], value: Expr, lane: ix.Var
+) -> Copy | None:
+    """Define `locate_NAME(batch, line, ...)`, where the lanes lie side by side, and `has_NAME`: if not, they are zeros."""
+    streamed = _streamed_load(value, parameters[1], lane)
+    if streamed is None:
+        return None
+    source, guards = streamed
+    if guards and "load" in ix.free_in(source.args[0]):
+        return None  # its place is read from memory, perhaps only under the guard
+    builder.load_hook(f"locate_{name}", parameters, from_index(source.args[0] - lane, INT32))
+    present = TRUE
+    for condition in reversed(guards):
+        present = guarded(condition, present, FALSE)
+    builder.load_hook(f"has_{name}", parameters, present)
+    return Copy(source.attr, ix.typical(lane.extent) // 4)
 
 
 @dataclass(frozen=True)
@@ -53,6 +90,7 @@ class Operand:
     """Of what is fetched."""
     is_half: bool = False
     """Whether what is fetched is the value itself, as halves."""
+    itemsize: int = 4
 
 
 def define_operand(
@@ -91,4 +129,4 @@ def define_operand(
         name, parameters, arrived if bare is source else Rewriter({source: arrived}).expr(value), lane, [raw]
     )
     raw_type = c_type(raw.dtype, 4 if raw is arrived else 1)
-    return Operand(raw_type, bare is source and buffer.dtype == FLOAT16)
+    return Operand(raw_type, bare is source and buffer.dtype == FLOAT16, buffer.dtype.itemsize)

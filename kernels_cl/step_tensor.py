@@ -3,13 +3,13 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Arithmetic, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Contraction, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder
@@ -22,7 +22,6 @@ _PACKING = Packing(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
-_SMALL_PRODUCT = 250_000_000
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
 
@@ -68,14 +67,25 @@ class TensorTile(Tile):
         """What a work-item loads of each operand in a step."""
 
     @abstractmethod
-    def registers(self, words: int, keeps_totals: bool) -> float: ...
+    def registers(self, problem: Problem) -> float: ...
 
     @property
     def team_count(self) -> int:
         return 1
 
-    def staged_bytes(self, arithmetic: Arithmetic) -> int:
-        return 0
+    def packing(self, product: Contraction) -> Packing:
+        return _PACKING
+
+    def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+        """What only this tile's template needs."""
+        return {}
+
+    @staticmethod
+    def keeps_totals(problem: Problem) -> bool:
+        return problem.depth > _RUNS.get(problem.arithmetic, math.inf)
+
+    def room(self, profile: Profile) -> int:
+        return profile.local_bytes // self.resident - _RESERVED_BYTES
 
     def _run_steps(self, product: Contraction) -> int:
         """After how many steps the sums leave the tensor cores; 0 if only at the end."""
@@ -85,22 +95,20 @@ class TensorTile(Tile):
         # Truncation shrinks every float sum a little, which adds up over layers, so those leave after each step.
         return run // self.depth if product.arithmetic == "exact" else 1
 
-    def _turns(self, depth: int) -> int:
+    def turns(self, depth: int) -> int:
         return math.ceil(math.ceil(math.ceil(depth / self.depth) / self.splits) / self.team_count)
 
     def fits(self, problem: Problem, profile: Profile) -> bool:
-        keeps_totals = problem.depth > _RUNS.get(problem.arithmetic, math.inf)
-        registers = self.registers(WORDS[problem.arithmetic], keeps_totals) + 8 * min(problem.left_loads - 1, 6)
+        registers = self.registers(problem) + 8 * min(problem.left_loads - 1, 6)
         results = 4 * self.team_count * self.rows * (self.columns + 8)
-        room = profile.local_bytes // self.resident - _RESERVED_BYTES
-        return registers <= self._register_limit and max(results, self.staged_bytes(problem.arithmetic)) <= room
+        return registers <= self._register_limit and results <= self.room(profile)
 
     @property
     def _register_limit(self) -> int:
         return min(_REGISTERS // (self.resident * self.group_size) // 8 * 8, 255)
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
-        costs, turns = self.costs, self._turns(problem.depth)
+        costs, turns = self.costs, self.turns(problem.depth)
         rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
         area = self.rows * self.columns
         words, warps = WORDS[problem.arithmetic], self.group_size // 32
@@ -121,14 +129,15 @@ class TensorTile(Tile):
     def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         builder = KernelBuilder(profile)
         columns = ix.ceil_div(product.columns, self.columns) * self.columns
-        left = self.define_left(product, builder)
-        right = self.define_quads(builder, "right", product, partial(product.right_at, packing=_PACKING), columns)
+        left, right_at = self.define_left(product, builder), partial(product.right_at, packing=self.packing(product))
+        right = self.define_quads(builder, "right", product, right_at, columns)
         tiles = self.count(product) * enabled
         kernel = builder.build(
             self.template,
             tiles * self.splits,
             self.group_size,
             **self.geometry(product),
+            **self.settings(product, builder),
             arithmetic=product.arithmetic,
             words=WORDS[product.arithmetic],
             run_steps=self._run_steps(product),
@@ -166,32 +175,9 @@ class WarpTile(TensorTile):
     def quads(self) -> tuple[int, int]:
         return self.warp_rows * self.depth // 128, self.warp_columns * self.depth // 128
 
-    def registers(self, words: int, keeps_totals: bool) -> float:
-        sums = self.warp_rows * self.warp_columns / 32 * (1 + keeps_totals)
-        return 28 + sums + sum(self.quads) * (4 + words * 16 / self.depth)
-
-
-@dataclass(frozen=True)
-class WarpGroupTile(TensorTile):
-    """Four warps multiply 64 rows at a time with `wgmma`, which reads the right operand from local memory."""
-
-    template = "contraction_warp_groups"
-    residencies = 2
-    costs = Costs(0.796, 13.7, 4.51, 1, 2.28, 93.1, 0.116, 422, 4080, 0.0297, 2.69)
-
-    @property
-    def group_size(self) -> int:
-        return 2 * self.rows
-
-    @property
-    def quads(self) -> tuple[int, int]:
-        return self.depth // 8, math.ceil(self.columns * self.depth / 4 / self.group_size)
-
-    def registers(self, words: int, keeps_totals: bool) -> float:
-        return 8 + self.columns / 2 * (1 + keeps_totals) + self.quads[0] * words + sum(self.quads) * min(words + 1, 4)
-
-    def staged_bytes(self, arithmetic: Arithmetic) -> int:
-        return 2 * self.columns * self.depth * WORDS[arithmetic]
+    def registers(self, problem: Problem) -> float:
+        sums = self.warp_rows * self.warp_columns / 32 * (1 + self.keeps_totals(problem))
+        return 28 + sums + sum(self.quads) * (4 + WORDS[problem.arithmetic] * 16 / self.depth)
 
 
 _WARP_SHAPES = (
@@ -207,22 +193,19 @@ _WARP_SHAPES = (
 )
 
 
-def _shapes(problem: Problem, profile: Profile) -> Iterator[TensorTile]:
+def warp_shapes(problem: Problem) -> Iterator[TensorTile]:
     for (rows, columns, warp_rows, warp_columns), teams, depth in itertools.product(
         _WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)
     ):
         tile = WarpTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, teams)
         if 64 <= tile.group_size <= 512 and depth * teams <= max(problem.depth + 8, 16):
             yield tile
-    if profile.warp_groups and problem.left_loads == 1 and math.prod(problem[:4]) > _SMALL_PRODUCT:
-        depth = 64 if WORDS[problem.arithmetic] == 2 else 32
-        yield from (WarpGroupTile(128, columns, depth, 1, 1) for columns in (32, 48, 64, 96, 128, 144, 160, 192, 256))
-        yield from (WarpGroupTile(64, columns, depth, 1, 1) for columns in (32, 64, 96, 128))
 
 
-def tensor_tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
+def launchable(shapes: Iterable[TensorTile], problem: Problem, profile: Profile) -> Iterator[Tile]:
+    """Each shape with the splits and residencies that are worth trying."""
     units = profile.info.compute_units
-    for shape in _shapes(problem, profile):
+    for shape in shapes:
         count = ix.typical(shape.count(problem))
         may_split = count < min(units, _MOST_SPLIT_TILES)
         for splits in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.depth >= 256 * n)):

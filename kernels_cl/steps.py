@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,9 +13,9 @@ from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.step_cpu import cpu_kernels
 from onnxruntime_ep_opencl.kernels_cl.step_portable import portable_tiles
-from onnxruntime_ep_opencl.kernels_cl.step_tensor import tensor_tiles
+from onnxruntime_ep_opencl.kernels_cl.step_tensor import launchable, warp_shapes
+from onnxruntime_ep_opencl.kernels_cl.step_warp_groups import warp_group_shapes
 
-_TILES = {"portable": portable_tiles, "tensor": tensor_tiles}
 _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 """Sizes that change are planned for at each of these amounts of work."""
 _MOST_VARIANTS = 3
@@ -22,9 +23,15 @@ _WORTH_A_VARIANT = 1.05
 _LAUNCH_CYCLES = 8000
 
 
+def _tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
+    if profile.step == "portable":
+        return portable_tiles(problem, profile)
+    return launchable([*warp_shapes(problem), *warp_group_shapes(problem, profile)], problem, profile)
+
+
 @lru_cache(maxsize=4096)
 def _ranked_tiles(problem: Problem, profile: Profile, may_split: bool) -> list[Tile]:
-    tiles = [tile for tile in _TILES[profile.step](problem, profile) if may_split or tile.splits == 1]
+    tiles = [tile for tile in _tiles(problem, profile) if may_split or tile.splits == 1]
     return sorted(tiles, key=lambda tile: tile.estimate(problem, profile))
 
 
@@ -66,8 +73,7 @@ def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Proble
 def _variants(product: Contraction, profile: Profile) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
     sizes = (product.batch, product.rows, product.columns, product.depth)
-    batch, rows, columns, depth = map(ix.typical, sizes)
-    problem = Problem(batch, rows, columns, depth, product.arithmetic, product.left_loads)
+    problem = product.problem
     grown = next((name for name in ("rows", "columns", "batch") if isinstance(getattr(product, name), ix.Poly)), None)
     if grown is None:
         return [(problem, _choose(problem, profile, may_split=True), 1)]

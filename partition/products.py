@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.partition.weights import Strided, Weights, strided
 
 _MOST_MERGED, _MOST_MERGED_BUFFERS = 4, 48
 _MERGED_MULTIPLE = 16  # no vector of results may straddle two products
+_OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16}
 
 
 def _through_views(expr: Expr) -> Expr:
@@ -130,6 +131,9 @@ def contraction_of(
 
     batch, rows, _, depth = _sizes(first)
     columns = ix.total(_sizes(product)[2] for product, _ in products)
-    loads = len(_loads(left, first.rows))
+    loads = max(len(_loads(left, first.rows)), 1)
+    is_plain = right.op == "read" and stored_type(right.attr) == _OPERAND_TYPES.get(first.arithmetic)
     run = innermost(extents(first.depth))
-    return Contraction(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, max(loads, 1))
+    return Contraction(
+        batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, loads, is_plain
+    )

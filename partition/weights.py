@@ -88,4 +88,5 @@ class Weights:
         )
         batches, _, depth = views[0].shape
         offset = packing.offset(batch if batches > 1 else 0, column, k, sum(view.shape[1] for view in views), depth)
-        return load(self._buffer(key, dtype, ix.total(view.constant.size for view in views), pack), offset)
+        buffer = self._buffer(key, dtype, ix.total(view.constant.size for view in views), pack)
+        return packing.value(load(buffer, offset))

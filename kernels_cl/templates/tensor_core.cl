@@ -12,7 +12,7 @@ typedef struct { uint at[{{ words }}]; } Words;
 INLINE uint {{ "rounded(float x)" if narrow == "tf32" else "paired(float first, float second)" }} {
     uint word;
 {% if profile.inline_ptx and narrow == "tf32" %}
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+    asm("cvt.{{ "rn" if profile.warp_groups else "rna" }}.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
 {% elif profile.inline_ptx %}
     asm("cvt.rn.{{ narrow }}x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
 {% elif narrow == "tf32" %}

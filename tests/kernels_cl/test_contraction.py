@@ -7,7 +7,8 @@ import onnxruntime_ep_opencl as opencl
 from helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 from onnxruntime_ep_opencl.kernels_cl import steps
 from onnxruntime_ep_opencl.kernels_cl.step_portable import PortableTile
-from onnxruntime_ep_opencl.kernels_cl.step_tensor import WarpGroupTile, WarpTile
+from onnxruntime_ep_opencl.kernels_cl.step_tensor import WarpTile
+from onnxruntime_ep_opencl.kernels_cl.step_warp_groups import WarpGroupTile
 
 STEPS = ["cpu", "gpu", "tensor"]
 TILES = [
@@ -18,6 +19,8 @@ TILES = [
     ("tensor", WarpTile(64, 32, 16, 2, 2, 32, 32, 2)),
     ("tensor", WarpGroupTile(128, 96, 32, 2, 1)),
     ("tensor", WarpGroupTile(64, 32, 32, 1, 3)),
+    ("tensor", WarpGroupTile(128, 48, 32, 2, 1, True, True)),
+    ("tensor", WarpGroupTile(64, 32, 32, 1, 3, True)),
 ]
 
 
@@ -103,7 +106,7 @@ def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-@pytest.mark.parametrize("tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1)], ids=repr)
+@pytest.mark.parametrize("tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1), WarpGroupTile(64, 32, 64, 1, 1, True)], ids=repr)
 def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
     use_tile("tensor", tile)
     model = parse_model(
