@@ -12,6 +12,7 @@ import onnxruntime as ort
 from onnxruntime_ep_opencl.cpu_provider import cpu_options
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition import context_node, model_file
+from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.extract import extract
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError
 from onnxruntime_ep_opencl.partition.rewrite import SubgraphWriter, inline_subgraphs, make_plain
@@ -61,16 +62,24 @@ def convert(
     source, target = Path(source), Path(target)
     jobs = _folder_jobs(source, target, force) if source.is_dir() else [(source, target)]
     conversions: list[Conversion] = []
-    for model_path, target_path in jobs:
+    failures: list[ModelFileError | InputError] = []
+    for done, (model_path, target_path) in enumerate(jobs):
         if progress:
-            progress(len(conversions), len(jobs), model_path)
-        model = model_file.load_model(model_path)
-        feeds = make_feeds(model.graph, shapes, Path(inputs) if inputs else None) if warm else None
-        conversions.append(_convert_file(model, model_path, target_path, force, provider_options, source.is_dir()))
-        if feeds is not None:
-            _warm_cache(target_path, feeds, provider_options)
+            progress(done, len(jobs), model_path)
+        try:
+            model = model_file.load_model(model_path)
+            feeds = _feeds_for(model, model_path, shapes, inputs) if warm else None
+            conversions.append(_convert_file(model, model_path, target_path, force, provider_options, source.is_dir()))
+            if feeds is not None:
+                _warm_cache(target_path, feeds, provider_options)
+        except (ModelFileError, InputError) as error:
+            if len(jobs) == 1:
+                raise
+            failures.append(error)
     if progress:
         progress(len(jobs), len(jobs), jobs[-1][0])
+    if failures:
+        raise ModelFileError(f"{len(conversions)} of {len(jobs)} models were written: {'; '.join(map(str, failures))}")
     return conversions
 
 
@@ -84,6 +93,13 @@ def restore(source: str | os.PathLike, target: str | os.PathLike, *, force: bool
         raise ModelFileError(f"{str(source)!r} is not a converted model: it has no OpenCL subgraph")
     model_file.save_model(model, target, inputs, force, external_data=len(inputs) > 1)
     return Restoration(subgraphs, rounded_weights)
+
+
+def _feeds_for(model: ir.Model, path: Path, shapes: Sequence[str], inputs: str | os.PathLike | None) -> Feeds:
+    try:
+        return make_feeds(model.graph, shapes, Path(inputs) if inputs else None)
+    except InputError as error:
+        raise InputError(f"{str(path)!r}: {error}") from None
 
 
 def _folder_jobs(source: Path, target: Path, force: bool) -> list[tuple[Path, Path]]:

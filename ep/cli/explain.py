@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cli import page
+from onnxruntime_ep_opencl.cli.errors import one_line
 from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text, write_file
 from onnxruntime_ep_opencl.cli.placement import Crossing, Step, arrange, total_bytes
 from onnxruntime_ep_opencl.cli.profile import profile_subgraphs
@@ -34,6 +35,12 @@ def _input_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:
     return {}
 
 
+def _warn_of_unknown_names(model: ir.Model, cpu_nodes: frozenset[str]) -> None:
+    known = {name for node in model.graph.all_nodes() for name in (node.name, node.op_type)}
+    for name in sorted(cpu_nodes - known):
+        say(f"warning: cpu_nodes names {name!r}, but the provider is offered no such node or operator", stderr=True)
+
+
 def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> tuple[list[Step], list[Part]]:
     """The steps, and the subgraph of each one that is on the device."""
     sizes = {
@@ -47,6 +54,7 @@ def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> tuple[l
 
     def keep(model: ir.Model, groups: list[list[ir.Node]], reasons: dict[ir.Node, str]) -> None:
         if not steps:  # ONNX Runtime may offer what is left a second time
+            _warn_of_unknown_names(model, subject.options.cpu_nodes)
             steps.extend(arrange(groups, reasons, sizes))
             parts.extend(unpack(g[0]) if is_context_node(g[0]) else Part.of(extract(model, g)) for g in groups)
             detach_weights(part.model for part in parts)
@@ -83,7 +91,10 @@ def _plan_launches(subject: Subject, step: Step, part: Part, values: Values) -> 
         plan = first_plan(
             part.model, shapes, lambda n: values[part.input_names[n]], subject.device.profile, subject.precision
         )
-    except (KeyError, InputError, Unsupported):
+    except InputError as error:
+        step.input_error = one_line(error)
+        return
+    except (KeyError, Unsupported):
         return
     numbers = [extent for shape in shapes for extent in shape]
     for number in plan.value_inputs:
@@ -158,7 +169,9 @@ def _show(summary: dict[str, Any], steps: list[Step]) -> None:
     if summary["refusals"]:
         rows = [[len(row["nodes"]), row["op_type"], row["reason"], row["nodes"][0]] for row in summary["refusals"]]
         show_table([">On the CPU", "Operator", "Why", "For example"], rows)
-    if summary["launches"]:
+    if input_error := next((step.input_error for step in steps if step.input_error), None):
+        say(f"These inputs do not suit the model, so the launches are not counted: {input_error}")
+    elif summary["launches"]:
         kernels = Counter(name for step in steps for name in step.launches or ())
         say(f"A run takes {counted(summary['launches'], 'launch')}: {commonest(kernels, 6)}")
     elif summary["launches"] is None:

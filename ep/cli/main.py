@@ -12,7 +12,6 @@ from typer import Argument, Option
 from onnxruntime_ep_opencl.cli.errors import one_line
 
 app = typer.Typer(
-    help="Run ONNX models on any OpenCL device through ONNX Runtime.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -37,6 +36,23 @@ def open_subject(model: Path, shape: list[str] | None, inputs: Path | None, **pr
     from onnxruntime_ep_opencl.cli.subject import Subject
 
     return Subject(model, shape or [], inputs, provider_options)
+
+
+def show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ort-opencl {version('onnxruntime-ep-opencl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def common_options(
+    version: Annotated[
+        bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run ONNX models on any OpenCL device through ONNX Runtime."""
 
 
 @app.command()
@@ -150,7 +166,7 @@ def tune(
     precision: Precision = None,
     cpu_nodes: CpuNodes = None,
 ) -> None:
-    """Find the fastest tiles for a model on this device, and keep them in the cache."""
+    """Find and keep the fastest tiles for a model on this GPU."""
     from onnxruntime_ep_opencl.cli.tune import tune_model
 
     tune_model(open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes), candidates)

@@ -39,6 +39,8 @@ class Step:
     nodes: list[PlacedNode]
     uploads: list[Crossing] = field(default_factory=list)
     downloads: list[Crossing] = field(default_factory=list)
+    input_error: str | None = None
+    """Why the subgraph cannot run on the inputs at hand."""
     launches: list[str] | None = None
     """Kernel names in order, where they are known."""
 

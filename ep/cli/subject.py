@@ -80,8 +80,8 @@ class Subject:
         try:
             return session.run(None, feeds)
         except Exception as error:
-            remedy = "give --shape or --inputs that suit the model"
-            raise CommandError(f"the CPU provider refuses the inputs; {remedy}: {one_line(error)}") from None
+            refusal = f"the CPU provider refuses the inputs ({self.describe_feeds()})"
+            raise CommandError(f"{refusal}; give --shape or --inputs that suit the model: {one_line(error)}") from None
 
     def describe_feeds(self) -> str:
         return ", ".join(f"{name}={'x'.join(map(str, array.shape)) or 'scalar'}" for name, array in self.feeds.items())
@@ -104,4 +104,4 @@ def run_unoptimised(model: ir.Model, values: Values) -> Values:
 
 def require_launches(count: int) -> None:
     if not count:
-        raise CommandError("nothing in this model runs on the device; `ort-opencl explain` says why")
+        raise CommandError("nothing in this model runs on the device with these inputs; try `ort-opencl explain`")

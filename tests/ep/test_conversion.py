@@ -139,6 +139,15 @@ def test_a_folder_is_converted_with_progress(tmp_path):
     assert_runs_like(tmp_path / "out" / "sub" / "b.onnx", layer_model())
 
 
+def test_a_bad_model_does_not_stop_the_rest_of_its_folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.onnx").touch()
+    save(layer_model(), tmp_path / "in" / "b.onnx")
+    with pytest.raises(opencl.ModelFileError, match=r"1 of 2 models were written: .*a\.onnx' is empty"):
+        opencl.convert(tmp_path / "in", tmp_path / "out")
+    assert_runs_like(tmp_path / "out" / "b.onnx", layer_model())
+
+
 def test_after_warming_another_process_builds_nothing(tmp_path):
     cache, target = tmp_path / "cache", tmp_path / "out.onnx"
     model = parse_model("g (float[N,8] x) => (float[N,8] y) { y = Tanh(x) }")

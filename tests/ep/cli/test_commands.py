@@ -1,12 +1,13 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import onnx
 import pytest
 
-from helpers import cpu_session, random_array
+from helpers import cpu_session, parse_model, random_array
 
 MIXED = ("--cpu-nodes", "Softsign")
 
@@ -25,6 +26,10 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "onnx", "onnxruntime", "pyopencl"}
 
 
+def test_version(command):
+    assert succeeded(command("--version")).split() == ["ort-opencl", metadata.version("onnxruntime-ep-opencl")]
+
+
 def test_devices_marks_the_default(command, device):
     assert device.info.name in succeeded(command("devices"))
     (default,) = [row for row in json.loads(succeeded(command("devices", "--json"))) if row["default"]]
@@ -38,6 +43,13 @@ def test_explain_gives_steps_reasons_bytes_and_launches(command, mixed_model, co
     assert (report["upload_bytes"], report["download_bytes"]) == (4 * 5 * (8 + 8), 4 * 5 * (8 + 4))
     assert [(row["op_type"], "cpu_nodes" in row["reason"]) for row in report["refusals"]] == [("Softsign", True)]
     assert [len(step["launches"]) for step in report["steps"][::2]] == [1, 1]
+
+
+def test_explain_points_out_names_and_shapes_that_do_not_fit(command):
+    onnx.save(parse_model("g (float[N] x, float[M] z) => (float[N] y) { y = Add(x, z) }"), "m.onnx")
+    result = command("explain", "m.onnx", "--shape", "N=2", "--shape", "M=3", "--cpu-nodes", "Softmax")
+    assert "These inputs do not suit the model" in succeeded(result)
+    assert "cpu_nodes names 'Softmax'" in result.errors
 
 
 def test_names_stay_text_in_the_terminal_and_on_the_page(command, mixed_model, tmp_path):
