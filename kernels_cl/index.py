@@ -9,12 +9,13 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 NOTHING: frozenset[Any] = frozenset()
-_serials = itertools.count()
+_serials, _serial = itertools.count(), attrgetter("serial")
 _typicals: MutableMapping[Atom, int] = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +43,9 @@ class Poly:
         raise TypeError("a symbolic index has no truth value")
 
     def __add__(self, other: Index) -> Index:
-        return self if type(other) is int and other == 0 else total((self, other))
+        if type(other) is not int:
+            return total((self, other))
+        return from_terms({**self.terms, (): self.terms.get((), 0) + other}) if other else self
 
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Poly):
@@ -156,10 +159,6 @@ def operation(kind: str, left: Index, right: Index = 0) -> Op:
     return atom
 
 
-def _serial(atom: Atom) -> int:
-    return atom.serial
-
-
 def free_in(index: Index) -> frozenset[Any]:
     return index.free if isinstance(index, Poly) else NOTHING
 
@@ -189,10 +188,7 @@ def total(parts: Iterable[Index]) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def ceil_div(dividend: Index, divisor: Index) -> Index:
@@ -213,16 +209,17 @@ def bounds(index: Index) -> tuple[Index | None, Index | None]:
 
 
 def _extreme(index: Poly, side: int) -> Index | None:
-    parts = []
+    result: Index = 0
     for key, count in index.terms.items():
         if len(key) > 1 and any(atom.free for atom in key) and not all(map(never_negative, key)):
             return None
-        limits = [bounds(atom)[side if count > 0 else 1 - side] for atom in key]
-        known = [limit for limit in limits if limit is not None]
-        if len(known) < len(limits):
-            return None
-        parts.append(product(known) * count)
-    return total(parts)
+        part: Index = count
+        for atom in key:
+            if (limit := bounds(atom)[side if count > 0 else 1 - side]) is None:
+                return None
+            part *= limit
+        result += part
+    return result
 
 
 def _op_bounds(kind: str, left: Index, right: Index) -> tuple[Index | None, Index | None]:
@@ -272,12 +269,14 @@ def _least_atom(atom: Atom) -> float:
 
 
 def never_negative(index: Index) -> bool:
-    low = bounds(index)[0]
-    return low is not None and (_least(low) >= 0 or (isinstance(low, Poly) and _least(unwrapped(low)) >= 0))
+    if isinstance(low := bounds(index)[0], Poly):
+        return _least(low) >= 0 or _least(unwrapped(low)) >= 0
+    return low is not None and low >= 0
 
 
 def always_below(index: Index, limit: Index) -> bool:
-    return never_negative(limit - index - 1)
+    high = bounds(index)[1]
+    return high < limit if type(high) is int and type(limit) is int else never_negative(limit - index - 1)
 
 
 def minimum(left: Index, right: Index) -> Index:
