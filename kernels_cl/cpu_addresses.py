@@ -9,7 +9,8 @@ from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, Store, 
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import KernelBuilder
 
-LONGEST_SEGMENT, _SHORTEST_SEGMENT = EXACT_RUN, 8
+LONGEST_SEGMENT = min(128, EXACT_RUN)  # also the longest running sum: longer ones round more, and are no faster
+_SHORTEST_SEGMENT = 8
 _ZEROS = Buffer(FLOAT32, LONGEST_SEGMENT, zeroed=True)
 """What a row reads where its window lies in the padding."""
 

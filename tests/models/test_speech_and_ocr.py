@@ -7,11 +7,13 @@ import onnx
 import pytest
 
 import onnxruntime_ep_opencl as opencl
+from float64 import run_in_float64
 from helpers import cpu_session, device_session, random_array, relative_error
 from scripts.benchmark.published import MODELS, page
 
 pytestmark = pytest.mark.slow
 SIZES = range(21)
+BOUND = 1e-4
 
 
 def packaged(package, file):
@@ -21,22 +23,30 @@ def packaged(package, file):
         pytest.skip(f"the model is in the package {package}")
 
 
-def assert_matches_on_every_size(model, calls, each_call=True):
-    """Speech meets the bound only over all calls: on some sentences the CPU provider is nearly 1e-4 from float64."""
+def worst_error(results, expected):
+    assert [result.shape for result in results] == [wanted.shape for wanted in expected]
+    return np.max(list(map(relative_error, results, expected)))
+
+
+def assert_matches_on_every_size(model, calls, cpu_can_be_off=False):
+    """With `cpu_can_be_off`, a call may miss the bound if the CPU provider misses it too, and by more, from float64."""
     session, reference = device_session(model), cpu_session(model)
-    pairs = []
+    errors = []
     for number, feeds in enumerate(calls):
         with opencl.trace() as counters:
             results = session.run(None, feeds)
         assert counters.dispatches > 0
         assert number == 0 or counters.compilations == 0
-        pairs.append(list(zip(results, reference.run(None, feeds), strict=True)))
-    for output in zip(*pairs, strict=True):
-        assert all(result.shape == expected.shape for result, expected in output)
-        error = relative_error(*(np.concatenate(side, axis=None) for side in zip(*output, strict=True)))
-        worst = max(relative_error(*pair) for pair in output)
-        print(f"error {error:.2g}; in the worst call {worst:.2g}")
-        assert (worst if each_call else error) < 1e-4
+        expected = reference.run(None, feeds)
+        errors.append(worst_error(results, expected))
+        if cpu_can_be_off and errors[-1] >= BOUND:
+            exact = run_in_float64(model, feeds)
+            own_error, cpu_error = worst_error(results, exact), worst_error(expected, exact)
+            print(f"call {number} from float64: {own_error:.2g}, and the CPU provider {cpu_error:.2g}")
+            assert cpu_error >= BOUND and own_error < cpu_error
+        else:
+            assert errors[-1] < BOUND, f"call {number}"
+    print(f"median error {np.median(errors):.2g}; in the worst call {np.max(errors):.2g}")
 
 
 def tokens(length):
@@ -46,7 +56,7 @@ def tokens(length):
 def test_piper():
     quiet = np.float32([0, 1, 0])
     calls = [{"input": tokens(n + 2), "input_lengths": np.array([n + 2]), "scales": quiet} for n in SIZES]
-    assert_matches_on_every_size(MODELS["piper"].path(), calls, each_call=False)
+    assert_matches_on_every_size(MODELS["piper"].path(), calls)
 
 
 def kokoro_feeds(length):
@@ -54,12 +64,15 @@ def kokoro_feeds(length):
 
 
 def test_kokoro_up_to_its_phases():
-    """Their sine turns the last digit of values near 8,000 into a difference of 1e-3."""
+    """Their sine turns the last digit of values near 8,000 into a difference of 1e-3.
+
+    On the eleven tokens of call 8, the text encoder and the LSTMs make any rounding a thousand times larger.
+    """
     model = onnx.load(MODELS["kokoro"].path())
     names = ["/decoder/decoder/generator/m_source/l_sin_gen/Resize_1_output_0", "/decoder/decoder/Concat_4_output_0"]
     model.graph.ClearField("output")
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-    assert_matches_on_every_size(model, [kokoro_feeds(n + 3) for n in SIZES], each_call=False)
+    assert_matches_on_every_size(model, [kokoro_feeds(n + 3) for n in SIZES], cpu_can_be_off=True)
 
 
 def test_kokoro_from_the_same_spectrum():
@@ -74,7 +87,7 @@ def test_kokoro_from_the_same_spectrum():
     model.graph.output.pop()
     model.graph.input.append(onnx.helper.make_tensor_value_info(transform.output[0], 1, [1, None, 11, 2]))
     transform.output[0] = "unused"
-    assert_matches_on_every_size(model, calls, each_call=False)
+    assert_matches_on_every_size(model, calls)
 
 
 @pytest.mark.parametrize(
