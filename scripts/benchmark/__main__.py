@@ -102,13 +102,17 @@ def _prepare_wave(arguments: argparse.Namespace, wave: list[tuple[Case, str]]) -
 
 
 def _first_results(arguments: argparse.Namespace, case: Case, peer: str) -> dict[str, Any]:
-    """Fresh processes on a quiet machine: one with empty caches, the driver's included, and one after it."""
+    """Fresh processes on a quiet machine: with empty caches, the driver's included, then with warm ones.
+
+    The last imports first, and times the two parts apart. Python's bytecode is written beforehand, as `pip install`
+    does, into a folder of the benchmark's: some installers leave it out.
+    """
     found: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
-        caches = {variable: str(Path(folder, variable)) for variable in _CACHE_VARIABLES}
-        for key in ("first_cold_s", "first_warm_s"):
-            answer = Job(arguments, caches, action="first", case=case.name, peer=peer).finish()
-            found |= {key: answer["seconds"], "import_s": answer["import_s"]} if "seconds" in answer else answer
+        environment = {variable: str(Path(folder, variable)) for variable in _CACHE_VARIABLES}
+        environment |= {"PYTHONPYCACHEPREFIX": str(arguments.folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+        for action in ("import", "first_cold_s", "first_warm_s", "after_import_s"):
+            found |= Job(arguments, environment, action=action, case=case.name, peer=peer).finish()
     return found
 
 

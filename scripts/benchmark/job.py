@@ -70,18 +70,23 @@ def _measure(case: Case, prepared: peers.Prepared, seconds: float) -> dict[str, 
     }
 
 
-def _first_result(case: Case, peer: str) -> dict[str, float]:
+def _import_provider() -> dict[str, float]:
+    """All that a first session imports."""
+    start = time.perf_counter()
+    for module in ("registration", "plugin.provider", "plugin.claims"):
+        importlib.import_module(f"onnxruntime_ep_opencl.{module}")
+    return {"import_s": time.perf_counter() - start}
+
+
+def _first_result(case: Case, peer: str) -> float:
     """Seconds from importing the engine, with onnxruntime already loaded, to its first output."""
     engine, *variants = peer.split(":")
     feeds = case.load().calls[0]
     start = time.perf_counter()
-    if engine == "opencl":
-        importlib.import_module("onnxruntime_ep_opencl").register()
-    importing = time.perf_counter() - start
     prepared = getattr(peers, engine)(case, feeds, *variants)
     if engine != "opencl":  # which has run once, to prove its placement
         prepared.settings["default"](feeds)
-    return {"seconds": time.perf_counter() - start, "import_s": importing}
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -96,8 +101,12 @@ def main() -> None:
     if task["action"] == "record":
         case.record(task["skeletons"] and Path(task["skeletons"]), task["threads"])
         reply()
-    elif task["action"] == "first":
-        reply(**_first_result(case, task["peer"]))
+    elif task["action"] == "import":
+        reply(**_import_provider())
+    elif task["action"] in ("first_cold_s", "first_warm_s"):
+        reply(**{task["action"]: _first_result(case, task["peer"])})
+    elif task["action"] == "after_import_s":
+        reply(**_import_provider(), after_import_s=_first_result(case, task["peer"]))
     else:
         prepared = _prepare(case, task["peer"])
         reply()

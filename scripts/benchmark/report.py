@@ -5,6 +5,12 @@ from typing import Any
 
 Results = dict[str, dict[str, dict[str, Any]]]
 """By model, then by peer."""
+_FIRST_RESULT = {
+    "first_cold_s": "cold s",
+    "first_warm_s": "warm s",
+    "import_s": "imports alone s",
+    "after_import_s": "warm after imports s",
+}
 
 
 def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
@@ -30,7 +36,7 @@ def _times_slower(results: Results, peer: str, baseline: str) -> str:
 
 
 def _details(model: str, peer: str, result: dict[str, Any]) -> list[str]:
-    seconds = [f"{result[key]:.2f}" if key in result else "" for key in ("first_cold_s", "first_warm_s", "import_s")]
+    seconds = [f"{result[key]:.2f}" if key in result else "" for key in _FIRST_RESULT]
     mebibytes = [f"{result[key] / 2**20:.0f}" for key in ("peak_device_bytes", "file_bytes")]
     counts = [str(result[key]) for key in ("dispatches", "waits", "compilations")]
     return [model, peer, f"{result['error']:.1e}", *counts, *mebibytes, *seconds]
@@ -44,19 +50,7 @@ def render(results: Results, peers: list[str]) -> str:
     ]
     parts = [_table("Median milliseconds", ["", *results, f"geometric mean / {peers[0]}"], timings)]
     if details := [_details(*entry) for entry in every if "dispatches" in entry[2]]:
-        header = [
-            "",
-            "",
-            "error",
-            "launches",
-            "waits",
-            "builds",
-            "peak MiB",
-            "file MiB",
-            "cold s",
-            "warm s",
-            "import s",
-        ]
+        header = ["", "", "error", "launches", "waits", "builds", "peak MiB", "file MiB", *_FIRST_RESULT.values()]
         parts.append(_table("This provider", header, details))
     parts.append("Devices: " + "; ".join(sorted({result["device"] for *_, result in every if "device" in result})))
     parts += [f"{model}, {peer}: {result['failure']}" for model, peer, result in every if "failure" in result]
