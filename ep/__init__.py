@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.device_tensors import close_device as close_device
     from onnxruntime_ep_opencl.device_tensors import to_device as to_device
     from onnxruntime_ep_opencl.device_tensors import to_host as to_host
+    from onnxruntime_ep_opencl.fallback_warning import FallbackWarning as FallbackWarning
     from onnxruntime_ep_opencl.partition.model_file import ModelFileError as ModelFileError
     from onnxruntime_ep_opencl.registration import get_ep_name as get_ep_name
     from onnxruntime_ep_opencl.registration import get_ep_names as get_ep_names
@@ -19,13 +20,12 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.registration import session_options as session_options
     from onnxruntime_ep_opencl.stages import StageOrderError as StageOrderError
     from onnxruntime_ep_opencl.stages import compile_stages as compile_stages
-    from onnxruntime_ep_opencl.subgraph import FallbackWarning as FallbackWarning
     from onnxruntime_ep_opencl.tracing import device_bytes as device_bytes
     from onnxruntime_ep_opencl.tracing import trace as trace
 
 # Each name is imported on first use, so that the command's help and the compile workers start quickly.
 _MODULE_OF = {
-    "FallbackWarning": "subgraph",
+    "FallbackWarning": "fallback_warning",
     "ModelFileError": "partition.model_file",
     "StageOrderError": "stages",
     "adopt": "adoption",

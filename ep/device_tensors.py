@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.plugin.device_memory import VENDOR_ID, uploading_to
+from onnxruntime_ep_opencl.plugin.allocator import VENDOR_ID, uploading_to
 from onnxruntime_ep_opencl.registration import register
 from onnxruntime_ep_opencl.runtime.devices import Device, open_device
 

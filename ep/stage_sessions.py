@@ -13,7 +13,7 @@ from onnxruntime_ep_opencl.device_tensors import bind_output, copy_to, to_host
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.rewrite import make_plain
 from onnxruntime_ep_opencl.partition.staging import StagePlan, plan_stages
-from onnxruntime_ep_opencl.plugin.device_memory import VENDOR_ID, uploading_to
+from onnxruntime_ep_opencl.plugin.allocator import VENDOR_ID, uploading_to
 from onnxruntime_ep_opencl.registration import session_options
 from onnxruntime_ep_opencl.runtime.devices import open_device
 from onnxruntime_ep_opencl.survey import survey

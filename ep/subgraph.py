@@ -1,7 +1,6 @@
 """One carved subgraph: it runs on the device, and on the CPU provider when the device fails."""
 
 import time
-import warnings
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -12,13 +11,17 @@ import onnxruntime as ort
 
 from onnxruntime_ep_opencl import observers, tracing
 from onnxruntime_ep_opencl.cpu_provider import cpu_session, run_on_cpu
+from onnxruntime_ep_opencl.fallback_warning import warn_of_fallback
+from onnxruntime_ep_opencl.kernels_cl.kernel import keep_compiled_templates
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.extract import weights
+from onnxruntime_ep_opencl.runtime.cache import cache_for
 from onnxruntime_ep_opencl.runtime.compiler import BuildError
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from onnxruntime_ep_opencl.runtime.memory import DeviceTensor, download, upload
+from onnxruntime_ep_opencl.runtime.template_cache import TemplateCache
 from onnxruntime_ep_opencl.verification import verify_tensor_cores
 
 Tensor = np.ndarray | DeviceTensor
@@ -26,10 +29,6 @@ _LONGEST_CAUSE = 600  # a build log can run to pages
 _FAILURES_BEFORE_A_REST = 3
 _REST_SECONDS = 60.0
 _MOST_FAILURE_RECORDS = 256
-
-
-class FallbackWarning(RuntimeWarning):
-    """Something that was meant for the OpenCL device runs on the CPU provider."""
 
 
 class Outputs(Protocol):
@@ -80,6 +79,7 @@ class Subgraph:
         self._failures = _Failures()
         self._warned = False
         if device is not None:
+            keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
             verify_tensor_cores(device, options)
 
     def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
@@ -143,11 +143,6 @@ class Subgraph:
         for index, result in enumerate(results):
             write_into(outputs.place(index, result.shape), result)
         tracing.count(fallbacks=1)
-
-
-def warn_of_fallback(what_happened: str, cause: object) -> None:
-    message = f"{what_happened} and runs on the CPU provider (set on_error=raise to stop instead): {cause}"
-    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -1,15 +1,21 @@
-"""Keeps a copy of the weights that outlives ONNX Runtime's own, in a file so that it need not stay in memory."""
+"""Keeps a copy of the weights that outlives ONNX Runtime's own, in files so that it need not stay in memory."""
 
+import itertools
 import mmap
+import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.partition.extract import weights
+from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _SMALLEST_FILE_BYTES = 1 << 20  # a mapping holds a file descriptor, which a small model does not repay
+_SMALLEST_SHARE_BYTES = 32 << 20
+_MOST_FILES = min(8, os.cpu_count() or 1)
 _ALIGNMENT = 64
 
 
@@ -41,6 +47,16 @@ def _raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
 
 
 def _store(blocks: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Writes to one file take turns, so a large model gets several."""
+    total = sum(block.size for block in blocks)
+    share = max(total // _MOST_FILES, _SMALLEST_SHARE_BYTES) + 1
+    shares: dict[int, list[np.ndarray]] = defaultdict(list)
+    for block, end in zip(blocks, itertools.accumulate(block.size for block in blocks), strict=True):
+        shares[end // share].append(block)
+    return [block for copies in map_on_threads(_copy, list(shares.values()), _MOST_FILES) for block in copies]
+
+
+def _copy(blocks: Sequence[np.ndarray]) -> list[np.ndarray]:
     if sum(block.size for block in blocks) >= _SMALLEST_FILE_BYTES:
         try:
             return _map_from_file(blocks)

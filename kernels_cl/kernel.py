@@ -26,6 +26,10 @@ _templates = jinja2.Environment(
 )
 
 
+def keep_compiled_templates(cache: jinja2.BytecodeCache) -> None:
+    _templates.bytecode_cache = cache
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Its source defines `run`, which takes the buffers and then, if there are any, the scalars as one struct."""

@@ -83,5 +83,8 @@ class Table:
         self._slots = ffi.new("void *[]", _TABLE_SLOTS)
         ffi.cast("uint32_t *", self._slots)[0] = API_VERSION
         for position, function in functions.items():
-            self._slots[position] = function
+            self.set(position, function)
         self.address = int(ffi.cast("uintptr_t", self._slots))
+
+    def set(self, position: int, function: Any) -> None:
+        self._slots[position] = function

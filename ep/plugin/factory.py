@@ -1,16 +1,17 @@
 """The factory that ONNX Runtime gets from the doorway. It touches no driver, so a process may still fork."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from onnxruntime_ep_opencl.plugin import device_memory
+from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, decode, encode, fetch, ffi, make_pairs, take_pairs
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text, immortal, status_for
-from onnxruntime_ep_opencl.plugin.provider import Provider, providers
 
 TENSORS_KEY = "tensors"
 """The metadata that tells the two published devices apart: `host` or `device`."""
 _GPU_HARDWARE = 1
+_releases: dict[int, Callable[[], None]] = {}
 
 
 def _store(pointer: Any, value: int, index: int = 0) -> int:
@@ -25,38 +26,42 @@ def _get_supported_devices(this: int, found: int, found_count: int, published: A
     The first, which a choice by name gets, takes host tensors, so ONNX Runtime copies nothing around a run.
     The second has an allocator, so its inputs and outputs can stay on the device.
     """
-    hardware = fetch(api.CreateHardwareDevice, _GPU_HARDWARE, device_memory.VENDOR_ID, 0, b"OpenCL", 0)
+    hardware = fetch(api.CreateHardwareDevice, _GPU_HARDWARE, allocator.VENDOR_ID, 0, b"OpenCL", 0)
     for index, tensors in enumerate(("host", "device")):
         metadata, options = make_pairs({TENSORS_KEY: tensors}), make_pairs({"device_id": "0"})
         entry = fetch(api.CreateEpDevice, this, hardware, metadata, options)
         api.ReleaseKeyValuePairs(metadata)
         api.ReleaseKeyValuePairs(options)
         if tensors == "device":
-            api.EpDevice_AddAllocatorInfo(entry, device_memory.memory_info())
+            api.EpDevice_AddAllocatorInfo(entry, allocator.memory_info())
         _store(published, entry, index)
     return _store(count, 2)
 
 
 @callback("! hhpnhhp")
 def _create_provider(this: int, devices: int, metadata: Any, count: int, options: int, logger: int, result: Any) -> int:
+    from onnxruntime_ep_opencl.plugin.provider import Provider  # so that `register()` is quick
+
     tensors = decode(api.GetKeyValue(ffi.cast("uintptr_t *", metadata)[0], encode(TENSORS_KEY)))
     config = take_pairs(fetch(api.GetSessionOptionsConfigEntries, options))
-    return _store(result, Provider(config, device_tensors=tensors == "device").table.address)
+    provider = Provider(config, device_tensors=tensors == "device")
+    _releases[provider.table.address] = provider.release
+    return _store(result, provider.table.address)
 
 
 @callback("v hh")
 def _release_provider(this: int, provider: int) -> None:
-    providers[provider].release()
+    _releases.pop(provider)()
 
 
 @callback("! hhhp")
 def _create_allocator(this: int, memory_info: int, options: int, result: Any) -> int:
-    return _store(result, device_memory.allocator().address)
+    return _store(result, allocator.allocator().address)
 
 
 @callback("! hp")
 def _create_data_transfer(this: int, result: Any) -> int:
-    return _store(result, device_memory.data_transfer.address)
+    return _store(result, allocator.data_transfer.address)
 
 
 _factory = immortal(
@@ -67,7 +72,7 @@ _factory = immortal(
             3: _get_supported_devices,
             4: _create_provider,
             5: _release_provider,
-            6: constant("i h", device_memory.VENDOR_ID),
+            6: constant("i h", allocator.VENDOR_ID),
             7: constant_text(version("onnxruntime-ep-opencl")),
             9: _create_allocator,
             10: constant("v hh", None),

@@ -1,4 +1,4 @@
-"""Small files kept between processes: built programs, and what was learnt about a device."""
+"""Small files kept between processes: built programs and templates, and what was learnt about a device."""
 
 import contextlib
 import hashlib

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +12,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl import tracing
 from onnxruntime_ep_opencl.kernels_cl.ptx import finish_binary
 from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.runtime import driver
 from onnxruntime_ep_opencl.runtime.cache import DiskCache, cache_for
 from onnxruntime_ep_opencl.runtime.compile_pool import BuildError, CompilePool, WorkerDied
 from onnxruntime_ep_opencl.runtime.devices import Device
@@ -24,7 +24,6 @@ _PROGRAMS_KEPT = 2048
 _FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # NVIDIA creates contexts one at a time, in 0.2 s each
 _HOLDS_PROGRAMS = "a program was built for this cache"
 _lock = threading.Lock()
-_load_lock = threading.Lock()  # `catch_warnings` is not thread-safe
 _compilers: dict[Device, _Compiler] = {}
 
 
@@ -112,11 +111,9 @@ class _Compiler:
             return binary
 
     def _load(self, binary: bytes) -> cl.Program:
-        device = self._device
         try:
-            with _load_lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                return cl.Program(device.context, [device.listed.handle], [finish_binary(binary)]).build(self._flags)
-        except cl.Error as error:
+            return driver.build(self._device.context, finish_binary(binary), self._flags)
+        except (cl.Error, driver.DriverError) as error:
             raise BuildError(f"the driver refused a program that it had built: {error}") from error
 
 

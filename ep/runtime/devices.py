@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +14,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.kernels_cl.device_info import DeviceInfo
 from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
 from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime import memory
+from onnxruntime_ep_opencl.runtime import driver, memory
 from onnxruntime_ep_opencl.runtime.cache import cache_for
 
 INSTALL_A_DRIVER = (
@@ -70,7 +69,7 @@ class Device:
         self.listed = listed
         self.info = listed.info
         self.profile = profile_for(listed.info, profile_name)
-        self.context = cl.Context([listed.handle])
+        self.context = driver.create_context(listed.handle)
         self.queue = cl.CommandQueue(self.context)
         self.lock = threading.RLock()
         self.closed = False
@@ -119,7 +118,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
             try:
                 device = Device(listed, profile_name)
                 _check_builds(device, cache_dir or Options.resolve().cache_dir)
-            except (cl.Error, DeviceError) as error:
+            except (cl.Error, driver.DriverError, DeviceError) as error:
                 faults[str(listed)] = _summary(error)
                 continue
             _open[listed.index, profile_name] = device
@@ -150,12 +149,15 @@ if hasattr(os, "register_at_fork"):
 def _enumerate() -> tuple[ListedDevice, ...]:
     global _drivers_loaded
     _drivers_loaded = True
+    driver.load_drivers()
     found: list[ListedDevice] = []
     for platform_place, platform in enumerate(_or_empty(cl.get_platforms)):
         for place, handle in enumerate(_or_empty(platform.get_devices)):
-            driver = f"{platform.name.strip()} {handle.driver_version.strip()}"
-            identity = "\n".join([platform.version, driver, handle.name, handle.version])
-            found.append(ListedDevice(len(found), (platform_place, place), handle, _describe(handle), driver, identity))
+            release = f"{platform.name.strip()} {handle.driver_version.strip()}"
+            identity = "\n".join([platform.version, release, handle.name, handle.version])
+            found.append(
+                ListedDevice(len(found), (platform_place, place), handle, _describe(handle), release, identity)
+            )
     return tuple(found)
 
 
@@ -219,8 +221,7 @@ def _check_builds(device: Device, cache_dir: Path) -> None:
     verdicts = cache_for(device.listed.identity, cache_dir)
     if verdicts.read(_PROBE) is not None:
         return
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program = cl.Program(device.context, _PROBE).build(cache_dir=False)  # type: ignore[arg-type]
+    program = driver.build(device.context, _PROBE)
     values = np.array([1, 4, 9, 16], np.float32)
     buffer = cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
     cl.Kernel(program, "run")(device.queue, values.shape, None, buffer)

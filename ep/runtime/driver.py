@@ -1,6 +1,10 @@
-"""The few OpenCL calls that every run makes. pyopencl would create an event for each, which takes time."""
+"""The OpenCL calls that are made without pyopencl.
+
+It would create an event for each call of a run, and keep other threads waiting while a driver starts.
+"""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import cffi
@@ -18,6 +22,11 @@ ffi.cdef("""
                             uintptr_t target, unsigned waits, uintptr_t wait_list, uintptr_t *event);
     int clFinish(uintptr_t queue);
     int clFlush(uintptr_t queue);
+    int clGetPlatformIDs(unsigned room, uintptr_t platforms, unsigned *count);
+    uintptr_t clCreateContext(uintptr_t properties, unsigned count, uintptr_t *devices, uintptr_t notify,
+                              uintptr_t user_data, int *status);
+    int clBuildProgram(uintptr_t program, unsigned count, uintptr_t devices, const char *flags, uintptr_t notify,
+                       uintptr_t user_data);
 """)
 # These must come from the loader that pyopencl is linked against, which its wheels bring along except on Windows.
 _library: Any = ffi.dlopen("OpenCL" if sys.platform == "win32" else _cl.__file__)
@@ -31,10 +40,33 @@ _status_name: Any = cl.status_code.to_string
 
 
 class DriverError(RuntimeError):
-    def __init__(self, action: str, status: int) -> None:
-        super().__init__(f"{action} failed: {_status_name(status, 'OpenCL status %d')}")
+    def __init__(self, action: str, status: int, log: str = "") -> None:
+        super().__init__(f"{action} failed: {_status_name(status, 'OpenCL status %d')}\n{log}".strip())
 
 
 def check(status: int, action: str) -> None:
     if status:
         raise DriverError(action, status)
+
+
+def load_drivers() -> None:
+    _library.clGetPlatformIDs(0, 0, ffi.new("unsigned *"))
+
+
+def create_context(device: cl.Device) -> cl.Context:
+    status = ffi.new("int *")
+    handle = _library.clCreateContext(0, 1, [device.int_ptr], 0, 0, status)
+    check(status[0], "creating a context")
+    return cl.Context.from_int_ptr(handle, retain=False)
+
+
+def build(context: cl.Context, code: str | bytes, flags: Sequence[str] = ()) -> cl.Program:
+    """From a source or a binary. pyopencl would warn of any text in the log, which one thread alone cannot mute."""
+    (device,) = context.devices
+    if isinstance(code, str):
+        program = cl.Program(_cl._Program(context, code))
+    else:
+        program = cl.Program(context, [device], [code])
+    if status := _library.clBuildProgram(program.int_ptr, 0, 0, " ".join(flags).encode(), 0, 0):
+        raise DriverError("a build", status, program.get_build_info(device, cl.program_build_info.LOG))
+    return program

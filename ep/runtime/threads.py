@@ -6,8 +6,9 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,6 +28,29 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread
     finally:
         helpers.stop()
         results.clear()  # a failure's traceback would keep them alive
+
+
+class Background(Generic[Result]):
+    """One job that starts at once, on a thread of its own."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._outcome: Future[Result] = Future()
+        try:
+            threading.Thread(target=self._run, args=(work,), name="opencl").start()
+        except RuntimeError:  # no thread starts once the interpreter is exiting
+            self._run(work)
+
+    def _run(self, work: Callable[[], Result]) -> None:
+        try:
+            self._outcome.set_result(work())
+        except BaseException as failure:
+            self._outcome.set_exception(failure)
+
+    def wait(self) -> None:
+        self._outcome.exception()
+
+    def result(self) -> Result:
+        return self._outcome.result()
 
 
 def _wait_for(locks: Sequence[threading.Lock]) -> None:

@@ -4,6 +4,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import jinja2
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -12,6 +13,7 @@ from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.runtime import cache, compile_pool, compiler
 from onnxruntime_ep_opencl.runtime.compiler import BuildError, build_programs
 from onnxruntime_ep_opencl.runtime.devices import open_device
+from onnxruntime_ep_opencl.runtime.template_cache import TemplateCache
 from onnxruntime_ep_opencl.tracing import trace
 
 
@@ -120,6 +122,22 @@ def test_a_folder_that_others_can_write_is_not_trusted(tmp_path):
     assert entries.folder.stat().st_mode & 0o077 == 0
     entries.folder.chmod(0o777)
     assert entries.read("key") is None
+
+
+def test_a_template_is_compiled_again_only_when_it_changes(tmp_path):
+    compiled = []
+
+    class Environment(jinja2.Environment):
+        def compile(self, source, *arguments):
+            compiled.append(source)
+            return super().compile(source, *arguments)
+
+    def render(source):
+        templates = TemplateCache(cache.DiskCache(tmp_path / "device"))
+        return Environment(loader=jinja2.DictLoader({"k": source}), bytecode_cache=templates).get_template("k").render()
+
+    assert [render(source) for source in ("{{ 1 + 1 }}", "{{ 1 + 1 }}", "{{ 1 + 2 }}")] == ["2", "2", "3"]
+    assert compiled == ["{{ 1 + 1 }}", "{{ 1 + 2 }}"]
 
 
 def test_the_oldest_entries_make_room(tmp_path, monkeypatch):

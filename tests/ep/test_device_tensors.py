@@ -1,6 +1,7 @@
 import gc
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_opencl as opencl
@@ -84,6 +85,21 @@ def test_an_ordinary_session_takes_a_device_tensor_too():
 def test_cpu_nodes_get_copies_of_device_tensors(on_cpu):
     session = warm_session(whole=False, cpu_nodes=on_cpu)
     assert_same([opencl.to_host(step(session, step(session, opencl.to_device(X))))], [after_steps(2)])
+
+
+@pytest.mark.parametrize("method", ["run", "run_with_ort_values"])
+@pytest.mark.parametrize("on_cpu", ["MatMul", "MatMul,Tanh"])
+def test_an_ordinary_session_refuses_a_device_tensor_that_a_cpu_node_would_read(on_cpu, method):
+    session, value = warm_session(whole=False, cpu_nodes=on_cpu, device_tensors=False), opencl.to_device(X)
+    with pytest.raises(Exception, match=r"'x' is a device tensor.*device_tensors=True"):
+        getattr(session, method)(None, {"x": value})
+    assert_same(session.run(None, {"x": ort.OrtValue.ortvalue_from_numpy(X)}), [after_steps(1)])
+    assert_same([opencl.to_host(step(session, value))], [after_steps(1)])
+
+
+def test_cpu_nodes_that_do_not_read_a_device_tensor_are_no_obstacle():
+    session = warm_session(whole=False, cpu_nodes="Tanh", device_tensors=False)
+    assert_same(session.run(None, {"x": opencl.to_device(X)}), [after_steps(1)])
 
 
 def test_a_tensor_outlives_its_session_and_both_give_their_memory_back():

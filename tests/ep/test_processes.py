@@ -92,6 +92,17 @@ def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
     assert int(finished.stdout) > 0
 
 
+def test_registering_loads_neither_a_driver_nor_the_planner():
+    finished = run_python("""
+        import sys
+        import onnxruntime_ep_opencl as opencl
+
+        opencl.session_options()
+        print(*sorted({"pyopencl", "onnx_ir", "jinja2"} & sys.modules.keys()))
+    """)
+    assert finished.stdout.split() == []
+
+
 @needs_fork
 def test_a_child_forked_after_register_uses_the_device():
     run_python("""
