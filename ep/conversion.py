@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.cpu_provider import cpu_options
+from onnxruntime_ep_opencl.messages import one_line
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition import context_node, model_file
 from onnxruntime_ep_opencl.partition.errors import InputError
@@ -18,7 +19,7 @@ from onnxruntime_ep_opencl.partition.model_file import ModelFileError
 from onnxruntime_ep_opencl.partition.rewrite import SubgraphWriter, inline_subgraphs, make_plain
 from onnxruntime_ep_opencl.registration import session_options
 from onnxruntime_ep_opencl.sample_inputs import Feeds, make_feeds
-from onnxruntime_ep_opencl.survey import one_line, survey
+from onnxruntime_ep_opencl.survey import survey
 
 Progress = Callable[[int, int, Path], None]
 
@@ -97,7 +98,9 @@ def restore(source: str | os.PathLike, target: str | os.PathLike, *, force: bool
 
 def _feeds_for(model: ir.Model, path: Path, shapes: Sequence[str], inputs: str | os.PathLike | None) -> Feeds:
     try:
-        return make_feeds(model.graph, shapes, Path(inputs) if inputs else None)
+        return make_feeds(
+            model.graph, [shapes] if isinstance(shapes, str) else shapes, Path(inputs) if inputs else None
+        )
     except InputError as error:
         raise InputError(f"{str(path)!r}: {error}") from None
 

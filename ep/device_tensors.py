@@ -36,6 +36,8 @@ def copy_to(device: Device, array: npt.ArrayLike) -> ort.OrtValue:
 
 def to_host(value: ort.OrtValue) -> np.ndarray:
     """A copy of a tensor as an array, wherever it lives."""
+    if not isinstance(value, ort.OrtValue):
+        raise TypeError(f"to_host takes an OrtValue, not {type(value).__name__}")
     if value.device_name() == "cpu":
         return np.array(value.numpy())
     array = np.empty(value.shape(), ir.DataType(value.element_type()).numpy())

@@ -34,7 +34,7 @@ def register() -> None:
 
 
 def session_options(
-    base: ort.SessionOptions | None = None, /, *, device_tensors: bool = False, **options: Any
+    base: ort.SessionOptions | None = None, *, device_tensors: bool = False, **options: Any
 ) -> ort.SessionOptions:
     """Session options that put the provider first, with these provider options; `base` is changed if it is given.
 

@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cpu_provider import cpu_options, open_session
+from onnxruntime_ep_opencl.messages import one_line
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.model_file import ModelFileError
 from onnxruntime_ep_opencl.registration import session_options
@@ -21,10 +22,6 @@ from onnxruntime_ep_opencl.weights import detach_weights
 class Survey:
     model: ir.Model
     groups: list[list[ir.Node]]
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
 
 
 def survey(model: ir.Model, provider_options: Mapping[str, Any], optimize: bool) -> Survey:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -136,19 +137,35 @@ def save_model(
     external_data: bool = False,
     make_folders: bool = False,
 ) -> None:
-    """Write atomically: the files appear under their names only once they are complete."""
     external_data = external_data or needs_external_data(model)
     targets = [data_path_for(path), path] if external_data else [path]
-    try:
+    with _reporting_failure_to_write(path):
         for target in targets:
             check_target(target, sources, force)
         if make_folders:
             path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".ort-opencl-", dir=path.parent) as folder:
-            write_model(model, Path(folder, path.name), external_data)
-            for target in targets:
-                if Path(folder, target.name).exists():
-                    os.replace(Path(folder, target.name), target)
+    with written_atomically(*targets) as draft:
+        write_model(model, draft, external_data)
+
+
+@contextmanager
+def written_atomically(*targets: Path) -> Iterator[Path]:
+    """Where to write the last of some neighbouring files. They appear under their names only once all are complete."""
+    path = targets[-1]
+    with (
+        _reporting_failure_to_write(path),
+        tempfile.TemporaryDirectory(prefix=".ort-opencl-", dir=path.parent) as folder,
+    ):
+        yield Path(folder, path.name)
+        for target in targets:
+            if Path(folder, target.name).exists():
+                os.replace(Path(folder, target.name), target)
+
+
+@contextmanager
+def _reporting_failure_to_write(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelFileError(f"cannot write {_quoted(path)}: {error.strerror or error}") from None
 

@@ -9,10 +9,11 @@ import onnxruntime as ort
 
 from onnxruntime_ep_opencl import tracing
 from onnxruntime_ep_opencl.cli.bench import time_runs
-from onnxruntime_ep_opencl.cli.errors import CommandError, one_line
+from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.output import counted, say, show_table
 from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
 from onnxruntime_ep_opencl.compare import distance
+from onnxruntime_ep_opencl.messages import one_line
 from onnxruntime_ep_opencl.sample_inputs import Feeds
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"

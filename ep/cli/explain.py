@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cli import page
-from onnxruntime_ep_opencl.cli.errors import one_line
-from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text, write_file
+from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text
 from onnxruntime_ep_opencl.cli.placement import Crossing, Step, arrange, total_bytes
 from onnxruntime_ep_opencl.cli.profile import profile_subgraphs
-from onnxruntime_ep_opencl.cli.subject import Subject, Values, run_unoptimised
+from onnxruntime_ep_opencl.cli.subject import Subject, Values, run_unoptimised, write_file
+from onnxruntime_ep_opencl.messages import one_line
 from onnxruntime_ep_opencl.partition.context_node import Part, is_context_node, unpack
 from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.extract import extract

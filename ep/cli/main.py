@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from onnxruntime_ep_opencl.cli.errors import one_line
+from onnxruntime_ep_opencl.messages import one_line
 
 app = typer.Typer(
     no_args_is_help=True,

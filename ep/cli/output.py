@@ -1,17 +1,14 @@
-"""Text, tables, JSON and files that the commands produce."""
+"""Text, tables and JSON that the commands produce."""
 
 import json
-import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from onnxruntime_ep_opencl.cli.errors import CommandError, printable
+from onnxruntime_ep_opencl.messages import printable
 
 
 def console(stderr: bool = False) -> Console:
@@ -60,14 +57,3 @@ def size_text(nbytes: float | None) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes:.0f} B"
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """The file appears only once it is complete."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".ort-opencl-", dir=path.parent) as folder:
-            partial = Path(folder, path.name)
-            partial.write_bytes(content)
-            os.replace(partial, path)
-    except OSError as error:
-        raise CommandError(f"cannot write {str(path)!r}: {error.strerror}") from None

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl import observers
-from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, write_file
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
+from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table
+from onnxruntime_ep_opencl.cli.subject import Subject, require_launches, write_file
 from onnxruntime_ep_opencl.watching import watching
 
 _REPEATS = 3

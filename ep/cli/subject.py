@@ -8,11 +8,12 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.cli.errors import CommandError, one_line
+from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cpu_provider import cpu_options, cpu_session
+from onnxruntime_ep_opencl.messages import one_line
 from onnxruntime_ep_opencl.options import Options, is_given
 from onnxruntime_ep_opencl.partition import context_node
-from onnxruntime_ep_opencl.partition.model_file import check_target, files_of, load_model
+from onnxruntime_ep_opencl.partition.model_file import check_target, files_of, load_model, written_atomically
 from onnxruntime_ep_opencl.partition.rewrite import make_plain
 from onnxruntime_ep_opencl.registration import session_options
 from onnxruntime_ep_opencl.runtime.devices import Device, open_device
@@ -89,6 +90,11 @@ class Subject:
     def check_output(self, target: Path | None, force: bool) -> None:
         if target is not None:
             check_target(target, files_of(self.model, self.path) | ({self.archive} if self.archive else set()), force)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with written_atomically(path) as draft:
+        draft.write_bytes(content)
 
 
 def run_by_name(session: ort.InferenceSession, values: Values) -> Values:

@@ -49,3 +49,9 @@ def test_a_wrong_environment_variable_is_named(monkeypatch):
 def test_a_device_that_was_asked_for_is_never_replaced_by_the_cpu():
     with pytest.raises(InvalidArgument, match="no OpenCL device matches device='no such thing'"):
         ort.InferenceSession(layer_model().SerializeToString(), opencl.session_options(device="no such thing"))
+
+
+def test_session_options_adds_to_the_base():
+    base = ort.SessionOptions()
+    assert opencl.session_options(base=base) is base
+    assert base.has_providers()
