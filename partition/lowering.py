@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -95,6 +95,7 @@ class Lowering:
         """The inputs whose elements follow in `pattern`; None stands for the number of the run."""
         self.errors: list[str] = []
         self.draws = 0
+        self.shared: dict[Hashable, Tensor] = {}
         self.pending: list[Step] = []
         self.needed: list[Tensor] = []
         """What must be read back before the pending steps can go on."""
@@ -141,7 +142,7 @@ class Lowering:
         later.assumptions = Assumptions({key: number for key, number in bound if isinstance(key, ix.Symbol)})
         later.pattern, later.errors = list(self.pattern), list(self.errors)
         later._tensors, later._host_copies = dict(self._tensors), dict(self._host_copies)
-        later.value_inputs, later.needed = [], []
+        later.value_inputs, later.needed, later.shared = [], [], {}
         for tensor, array in zip(self.needed, values, strict=True):
             later._bind(tensor, array)
         return later

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
@@ -103,6 +103,13 @@ class Node:
         part = copy.copy(self)
         part.op_type, part.opset = op_type, onnx.defs.onnx_opset_version()
         return OPERATORS["", op_type].lower(part, *inputs, **attributes)
+
+    def shared(self, make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """`make(node, *arguments)`, made once for all the nodes that ask for it."""
+        made, key = self._lowering.shared, (make, *arguments)
+        if key not in made:
+            made[key] = make(self, *arguments)
+        return made[key]
 
     def wants(self, output: int) -> bool:
         return output < len(self.source.outputs) and bool(self.source.outputs[output].name)

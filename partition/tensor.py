@@ -159,6 +159,13 @@ def as_data(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def picked(choices: Sequence[Expr], place: Index) -> Expr:
+    value = choices[-1]
+    for number in reversed(range(len(choices) - 1)):
+        value = where(below(place, number + 1), choices[number], value)
+    return value
+
+
 class Known(Tensor):
     """A small tensor that the host can compute from the sizes and values it knows."""
 
@@ -167,11 +174,7 @@ class Known(Tensor):
         self.elements = list(elements)
 
     def pick(self, position: Position) -> Expr:
-        offset = ix.flatten(position, self.shape)
-        value = self.elements[-1] if self.elements else const(0, self.dtype)
-        for number in reversed(range(len(self.elements) - 1)):
-            value = where(below(offset, number + 1), self.elements[number], value)
-        return value
+        return picked(self.elements or [const(0, self.dtype)], ix.flatten(position, self.shape))
 
     def _element(self, position: Position) -> Expr:
         return self.pick(position) if all(isinstance(at, int) for at in position) else super()._element(position)

@@ -27,7 +27,7 @@ from onnxruntime_ep_opencl.partition.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ops.rotary import listed_positions, rotated_at
 from onnxruntime_ep_opencl.partition.ops.transformer import rms_norm
 from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Map, Tensor, picked
 
 _DEFAULTS = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
 """Of the attributes that are not implemented; the rest default to 0."""
@@ -63,10 +63,21 @@ class _Lengths(NamedTuple):
 
 
 def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index, window: int) -> _Lengths:
-    """With a `window`, the cache drops its oldest positions whenever it is full, down to the size of the window."""
+    """All layers read them from one table, so that no layer's arguments change from token to token."""
     batch, _, tokens, _ = query.shape
     node.require(node.assume.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
-    last = algebra.reshape(last_positions, [last_positions.size])
+    table = node.shared(_table_of_lengths, last_positions, tokens, total, past, window)
+
+    def column(number: int) -> Tensor:
+        return Formula([batch], lambda b: table[b, number])
+
+    return _Lengths(*map(column, range(len(_Lengths._fields))))
+
+
+def _table_of_lengths(node: Node, positions: Tensor, tokens: Index, total: Index, past: Index, window: int) -> Tensor:
+    """With a `window`, the cache drops its oldest positions whenever it is full, down to the size of the window."""
+    batch = positions.size
+    last = algebra.reshape(positions, [batch])
 
     def each(element: Callable[[Index], Expr]) -> Tensor:
         return Formula([batch], element)
@@ -81,13 +92,18 @@ def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, pa
     earlier = each(lambda b: call("max", whole[b] - from_index(tokens), 0))
     claimed = each(lambda b: earlier[b] - evicted(earlier[b]))
     cached = each(lambda b: node.checked(claimed[b], past + 1, "seqlens_k exceeds the past"))
-    return _Lengths(
+    columns = _Lengths(
         earlier,
         cached,
         length=each(lambda b: whole[b] - evicted(earlier[b])),
         dropped=each(lambda b: evicted(whole[b]) - evicted(earlier[b])),
         is_sound=each(lambda b: equal(whole[b] - 1, cast(last[b], INT64)) & equal(cached[b], claimed[b])),
     )
+
+    def element(b: Index, number: Index) -> Expr:
+        return picked([cast(column[b], INT64) for column in columns], number)
+
+    return Map((batch, len(columns)), element, stored=True)
 
 
 def _normalised(node: Node, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:

@@ -121,7 +121,7 @@ def test_group_query_attention_compiles_once(packed, channels, more, attributes,
         cached_model(cached_inputs(*step, packed=packed, channels=channels), *more, **attributes) for step in steps
     ]
     model, feeds = calls[0][0], [feeds for _, feeds in calls]
-    assert assert_matches_cpu(model, feeds).dispatches == 1
+    assert assert_matches_cpu(model, feeds).dispatches == 2  # the first finds the lengths, for all layers
     session = device_session(model)
     session.run(None, feeds[0])
     with opencl.trace() as counters:
@@ -171,7 +171,7 @@ def test_heads_are_normalised_before_they_are_rotated():
 
 def test_a_float16_cache_is_written_by_the_same_launch():
     counters = assert_matches_cpu(*cached_model(cached_inputs(1, [6], 5, dtype=np.float16)), rtol=2e-3, atol=2e-3)
-    assert counters.dispatches == 2  # the second rounds the output
+    assert counters.dispatches == 3  # the others find the lengths, and round the output
 
 
 def bound_in_place(session, feeds):
