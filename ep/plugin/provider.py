@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Mapping
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onnxruntime_ep_opencl.fallback_warning import warn_of_fallback
@@ -16,7 +15,7 @@ from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, co
 from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
 from onnxruntime_ep_opencl.runtime import compiler
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError, open_device
-from onnxruntime_ep_opencl.runtime.threads import Background
+from onnxruntime_ep_opencl.runtime.threads import Background, import_in_background
 
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.plugin.claims import Claims
@@ -36,7 +35,7 @@ class Provider:
         self._given.pop("device_id", None)  # ONNX Runtime's own option
         # Each of these takes a large part of a second, and ONNX Runtime optimises the model in the meantime.
         self._opening = Background(partial(_open, self._given))
-        self._importing = Background(partial(import_module, f"{__package__}.claims"))
+        self._importing = import_in_background("plugin.claims")
         self.device: Device | None = None
         self._claims: Claims | None = None
         # ONNX Runtime hides a failure to create a provider or to claim nodes, so it is kept and raised by `compile`.
@@ -49,13 +48,14 @@ class Provider:
 
     def release(self) -> None:
         del providers[self.table.address]
-        self._opening.wait()
-        self._importing.wait()
         if self._claims is not None:
             self._claims.release()
 
     def _finish_starting(self) -> Claims:
-        claims = self._importing.result()
+        try:
+            claims = self._importing.result()
+        finally:
+            self._opening.wait()
         try:
             self.device = self._opening.result()
         except DeviceError as error:

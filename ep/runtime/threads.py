@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Generic, TypeVar
+from importlib import import_module
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,10 +48,20 @@ class Background(Generic[Result]):
             self._outcome.set_exception(failure)
 
     def wait(self) -> None:
-        self._outcome.exception()
+        """Ctrl-C is raised once the job has ended, unless it is pressed again."""
+        try:
+            self._outcome.exception()
+        finally:
+            self._outcome.exception()
 
     def result(self) -> Result:
+        self.wait()
         return self._outcome.result()
+
+
+def import_in_background(module: str) -> Background[Any]:
+    """Ctrl-C cannot reach it there. It would leave libraries half imported, and unusable from then on."""
+    return Background(partial(import_module, f"onnxruntime_ep_opencl.{module}"))
 
 
 def _wait_for(locks: Sequence[threading.Lock]) -> None:

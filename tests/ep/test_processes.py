@@ -71,6 +71,33 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_session_still_work
     assert "Traceback" not in finished.stderr
 
 
+@pytest.mark.skipif(os.name == "nt", reason="signals the main thread")
+@pytest.mark.parametrize("module", ["pycparser.c_parser", "onnx.helper"])
+def test_ctrl_c_while_the_first_session_imports_leaves_the_provider_usable(module):
+    run_python(f"""
+        import gc, signal, sys, threading, time
+        import onnxruntime as ort
+        import onnxruntime_ep_opencl as opencl
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == {module!r}:
+                time.sleep(0.2)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.2)
+                gc.collect()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        try:
+            ort.InferenceSession({layer_model().SerializeToString()!r}, opencl.session_options())
+            sys.exit("it was not interrupted")
+        except KeyboardInterrupt:
+            pass
+        from helpers import *
+        assert_matches_cpu(layer_model(), {{"x": random_array(3, 8)}})
+    """)
+
+
 def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
     finished = run_python("""
         import json, threading

@@ -20,6 +20,7 @@ from helpers import (
     random_array,
 )
 from onnxruntime_ep_opencl import observers
+from onnxruntime_ep_opencl.plugin import graph_reader
 
 X = {"x": random_array(3, 8)}
 BRANCH = """g (float[N,8] x, bool c) => (float[N,8] y) {
@@ -61,6 +62,8 @@ def test_cpu_nodes_can_be_in_any_position(on_cpu, groups, carvings):
 
 @pytest.mark.parametrize("cpu_nodes", [None, "Neg"])
 def test_bodies_read_values_and_weights_from_outside(cpu_nodes):
+    if cpu_nodes is None and not graph_reader._PASSES_OUTER_VALUES:
+        pytest.skip("this ONNX Runtime keeps the If itself on the CPU")
     feeds = [{**X, "c": np.array(taken)} for taken in (True, False)]
     model = parse_model(BRANCH, {"w": random_array(8)})
     for one_run in feeds:
