@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.extract import weights
 from onnxruntime_ep_opencl.runtime.cache import cache_for
-from onnxruntime_ep_opencl.runtime.compiler import BuildError
+from onnxruntime_ep_opencl.runtime.compiler import BuildError, prestart
 from onnxruntime_ep_opencl.runtime.devices import Device, DeviceError
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from onnxruntime_ep_opencl.runtime.memory import DeviceTensor, download, upload
@@ -79,6 +79,7 @@ class Subgraph:
         self._failures = _Failures()
         self._warned = False
         if device is not None:
+            prestart(device, options, len(model.graph))
             keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
             verify_tensor_cores(device, options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ __all__ = ["BuildError", "build_programs", "prestart"]
 
 _PROGRAMS_KEPT = 2048
 _FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # NVIDIA creates contexts one at a time, in 0.2 s each
+_MOST_FIRST_WORKERS, _NODES_WORTH_A_WORKER = 8, 12
 _HOLDS_PROGRAMS = "a program was built for this cache"
 _lock = threading.Lock()
 _compilers: dict[Device, _Compiler] = {}
@@ -32,15 +34,18 @@ def build_programs(device: Device, sources: Sequence[str], options: Options) -> 
     compiler = _compiler_of(device)
     get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
     longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
-    workers = min(options.compile_workers, max(_FIRST_WORKERS, len(longest_first) // _BUILDS_WORTH_A_WORKER))
+    worthwhile = max(_FIRST_WORKERS, len(compiler.pool.idle), len(longest_first) // _BUILDS_WORTH_A_WORKER)
+    workers = min(options.compile_workers, worthwhile)
     programs = dict(zip(longest_first, map_on_threads(get, longest_first, workers), strict=True))
     return [programs[source] for source in sources]
 
 
-def prestart(device: Device, options: Options) -> None:
+def prestart(device: Device, options: Options, nodes: int = 0) -> None:
     """Start the workers now, to overlap with planning, if builds are certain to follow."""
     if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None:
-        _compiler_of(device).pool.start(min(options.compile_workers, _FIRST_WORKERS))
+        worthwhile = max(_FIRST_WORKERS, min(nodes // _NODES_WORTH_A_WORKER, _MOST_FIRST_WORKERS))
+        with contextlib.suppress(OSError):  # the first build reports it, as `on_error` says
+            _compiler_of(device).pool.start(min(options.compile_workers, worthwhile))
 
 
 def build_flags(handle: cl.Device) -> list[str]:

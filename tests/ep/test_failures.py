@@ -121,13 +121,12 @@ def test_state_on_the_host_that_may_be_half_written_is_an_error(monkeypatch):
         session.run_with_iobinding(binding)
 
 
-def test_a_full_disk_costs_only_memory(monkeypatch):
+def test_a_full_disk_costs_only_memory(monkeypatch, tmp_path):
     weight = random_array(300_000)
     model = parse_model("g (float[300000] x) => (float[300000] y) { y = Mul(x, w) }", {"w": weight})
     with monkeypatch.context() as patch:
         patch.setattr(tempfile, "TemporaryFile", raising(OSError, "no space left"))
-        patch.setattr(compiler, "prestart", lambda *arguments: None)
-        session = device_session(model)
+        session = device_session(model, cache_dir=tmp_path)
     assert_same(session.run(None, {"x": weight}), [weight**2])
 
 
