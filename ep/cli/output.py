@@ -10,6 +10,8 @@ from rich.table import Table
 
 from onnxruntime_ep_opencl.messages import printable
 
+_LONGEST_UNBROKEN, _USUAL_WIDTH = 16, 80  # in a narrower terminal, unbroken columns would be cut short
+
 
 def console(stderr: bool = False) -> Console:
     """Output that goes to a file or a pipe is not squeezed into 80 columns."""
@@ -25,13 +27,16 @@ def say(text: str = "", stderr: bool = False) -> None:
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
     """A heading that starts with `>` marks a column of numbers."""
+    target = console(stderr)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in header:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    for place, heading in enumerate(header):
         justify: Any = "right" if heading.startswith(">") else "left"
-        table.add_column(printable(heading.removeprefix(">")), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console(stderr).print("", table, "")
+        is_short = target.width >= _USUAL_WIDTH and all(len(row[place]) <= _LONGEST_UNBROKEN for row in cells)
+        table.add_column(printable(heading.removeprefix(">")), justify=justify, overflow="fold", no_wrap=is_short)
+    for row in cells:
+        table.add_row(*row)
+    target.print("", table, "")
 
 
 def show_json(data: object) -> None:

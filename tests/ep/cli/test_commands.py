@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -59,6 +60,12 @@ def test_names_stay_text_in_the_terminal_and_on_the_page(command, mixed_model, t
     assert "&lt;script&gt;" in page
     assert "<script" not in page
     assert page.count('<rect class="device"') == 2
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(mixed_model):
+    arguments = [sys.executable, "-m", "onnxruntime_ep_opencl.cli", "explain", mixed_model]
+    output = subprocess.check_output(arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"mod\xe8le" in output
 
 
 def test_bench_times_both_providers(command, mixed_model):
