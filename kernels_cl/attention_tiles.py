@@ -40,21 +40,10 @@ class AttentionTile:
     def fits(self, depth: int, columns: int, profile: Profile) -> bool:
         layout = self.layout(depth, columns)
         floats = 4 * (layout.queries + layout.keys_or_weights + layout.values) + self.rows * (self.across + 1)
-        leaves_items_idle = self.across > 8 and columns <= 2 * self.across
-        return self.group_size <= profile.group_size and 4 * floats <= profile.local_bytes and not leaves_items_idle
+        return self.group_size <= profile.group_size and 4 * floats <= profile.local_bytes
 
 
-_FOR_ANY_DEVICE = (AttentionTile(16, 32, 2, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
-FOR_MANY_ROWS = (
-    AttentionTile(32, 64, 4, 16),
-    AttentionTile(64, 64, 4, 8),
-    AttentionTile(32, 32, 2, 8),
-    *_FOR_ANY_DEVICE,
-)
-FOR_FEW_ROWS = (
-    AttentionTile(16, 128, 1, 8),
-    AttentionTile(16, 64, 2, 16),
-    AttentionTile(16, 32, 1, 8),
-    *_FOR_ANY_DEVICE,
-)
+_SMALL = (AttentionTile(16, 32, 1, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
+FOR_MANY_ROWS = (AttentionTile(32, 64, 2, 8), AttentionTile(32, 32, 2, 8), AttentionTile(16, 32, 2, 8), *_SMALL)
+FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
 """The first that fits is taken. Few rows are spread over more groups, so that they fill the device."""

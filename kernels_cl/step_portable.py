@@ -30,6 +30,8 @@ class PortableTile(Tile):
     """Whether the right operand is passed around sub-groups of `down` items, and not through local memory."""
     halves: bool = False
     """Whether it multiplies in float16."""
+    spread: int = 0
+    """Over how many of a step's last k the next slice is written to local memory; 0 for after them."""
 
     @property
     def across(self) -> int:
@@ -131,6 +133,8 @@ class PortableTile(Tile):
             **self.geometry(product),
             left=left,
             right=define_operand(builder, "right", [batch, quad, step, k], k, right, lane),
+            # Without branches the last slice is fetched three times, which a costly operand would not repay.
+            is_branchless=self.spread > 0 and product.left_loads == 1,
             store_width=parts.define_store(builder, widest=4),
         )
 

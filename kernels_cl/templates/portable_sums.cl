@@ -1,85 +1,94 @@
 {# The main loop of contraction_portable.cl. It multiplies in `type`, and leaves an item's results in `totals`. #}
 {% set run_steps = tile.run_steps(product.arithmetic, type) %}
+{% set left_turns = -(-left_quads // group_size) %}
+{% set right_turns = 0 if tile.broadcasts else -(-right_quads // group_size) %}
+{% set turns = left_turns + right_turns %}
+{% macro if_present(turn, quads) %}{{ "if (item < %d) " % (quads % group_size) if turn == quads // group_size }}{% endmacro %}
 {% macro fetch(step) %}
-{{ shared_out(left_quads) }} next_left[turn] = fetch_left(LEFT_QUAD({{ step }}));
-{% if not tile.broadcasts %}
-{{ shared_out(right_quads) }} next_right[turn] = fetch_right(RIGHT_QUAD({{ step }}));
-{% endif %}
-{% endmacro %}
-{% macro put(step) %}
-{{ shared_out(left_quads) }} {
-    const {{ type }}4 quad = convert_{{ type }}4(left(LEFT_QUAD({{ step }}), next_left[turn]));
-    local {{ type }} *to = (local {{ type }} *)filling + item % {{ depth_quads }} * {{ 4 * (tile.rows + tile.skew) }} + LEFT_ROW;
-{% for lane in range(4) %}
-    to[{{ lane * tile.rows }}] = quad.s{{ lane }};
+{% for turn in range(left_turns) %}
+{{ if_present(turn, left_quads) }}next_left[{{ turn }}] = fetch_left(LEFT_QUAD({{ step }}, {{ turn }}));
 {% endfor %}
-}
-{% if not tile.broadcasts %}
-{{ shared_out(right_quads) }}
-    *(filling + {{ tile.left_quads }} + RIGHT_K * {{ tile.columns // 4 }} + RIGHT_COLUMN) = convert_{{ type }}4(right(RIGHT_QUAD({{ step }}), next_right[turn]));
-{% endif %}
+{% for turn in range(right_turns) %}
+{{ if_present(turn, right_quads) }}next_right[{{ turn }}] = fetch_right(RIGHT_QUAD({{ step }}, {{ turn }}));
+{% endfor %}
 {% endmacro %}
-{% macro read(k) %}
-UNROLL for (int r = 0; r < {{ row_quads }}; r++) rows[{{ k % 2 }}][r] = (ready + own_left)[{{ k * tile.rows // 4 + k // 4 * tile.skew }} + r * {{ down }}];
-{% if not tile.broadcasts %}
-EACH_COLUMN columns[{{ k % 2 }}][c] = (ready + own_right)[{{ k * tile.columns // 4 }} + c * {{ across }}];
-{% endif %}
+{% macro put(step, turn) %}
+{% if turn < left_turns %}
+{{ if_present(turn, left_quads) }}PUT_LEFT({{ type }}, {{ step }}, {{ turn }});
+{%- else %}
+{{ if_present(turn - left_turns, right_quads) }}PUT_RIGHT({{ type }}, {{ step }}, {{ turn - left_turns }});
+{%- endif %}
 {% endmacro %}
 {
-    // While one slice of the operands is multiplied, the next lies in local memory and a third is on its way to registers.
-    local {{ type }}4 *const slices = (local {{ type }}4 *)shared, *ready = slices, *filling = slices;
+    // While one slice of the operands is multiplied, the next goes from registers to local memory and a third is fetched.
+    local {{ type }}4 *const slices = (local {{ type }}4 *)shared;
+    local const {{ type }}4 *const own_left = slices + team * {{ share // 4 * (tile.rows + tile.skew) }} + y;
+    local const {{ type }}4 *const own_right = slices + {{ tile.left_quads }} + team * {{ share * tile.columns // 4 }} + x;
     {{ type }}4 sums[{{ tile.item_rows }}][{{ column_quads }}], rows[2][{{ row_quads }}], columns[2][{{ column_quads }}];
-    {{ left.type }} next_left[{{ -(-left_quads // group_size) }}];
-    {{ right.type }} next_right[{{ -(-right_quads // group_size) }}];
+    {{ left.type }} next_left[{{ left_turns }}];
+    {{ right.type }} next_right[{{ right_turns or column_quads }}];
+    int ready = 0, filling = 0;
     EACH_SUM totals[r][c] = 0;
     EACH_SUM sums[r][c] = 0;
+    EACH_ROW rows[1][r] = 0;
+    EACH_COLUMN columns[1][c] = 0;
     if (first_step < last_step) {
         {{ fetch("first_step") | indent(8) | trim }}
 {% if tile.broadcasts %}
         EACH_COLUMN next_right[c] = fetch_right(OWN_WEIGHTS(first_step));
 {% endif %}
-        {{ put("first_step") | indent(8) | trim }}
-    }
-    if (first_step + 1 < last_step) {
-        {{ fetch("first_step + 1") | indent(8) | trim }}
+{% for turn in range(turns) %}
+        {{ put("first_step", turn) }}
+{% endfor %}
+        if ({{ "true" if is_branchless else "first_step + 1 < last_step" }}) {
+            {{ fetch("min(first_step + 1, last_step - 1)") | indent(12) | trim }}
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    {{ read(0) | indent(4) | trim }}
 
+    // Each k is multiplied while the next is read, so a slice's last k is left to cover the wait after the barrier.
     NO_UNROLL for (int step = first_step; step < last_step; step++) {
-        filling = slices + ((step - first_step) & 1 ? 0 : {{ tile.slice_quads }});
+        const int next = min(step + 1, last_step - 1), after_next = min(step + 2, last_step - 1);
+        filling = {{ tile.slice_quads }} - ready;
 {% if tile.broadcasts %}
         {{ type }}4 weights[{{ column_quads }}];
         EACH_COLUMN weights[c] = convert_{{ type }}4(right(OWN_WEIGHTS(step), next_right[c]));
+        EACH_COLUMN next_right[c] = fetch_right(OWN_WEIGHTS(next));
 {% endif %}
-        if (step + 1 < last_step) {
-            {{ put("step + 1") | indent(12) | trim }}
-{% if tile.broadcasts %}
-            EACH_COLUMN next_right[c] = fetch_right(OWN_WEIGHTS(step + 1));
-{% endif %}
-            if (step + 2 < last_step) {
-                {{ fetch("step + 2") | indent(16) | trim }}
-            }
-        }
 {% for k in range(share) %}
-{% if loop.last %}
-        barrier(CLK_LOCAL_MEM_FENCE);
-        ready = filling;
-{% endif %}
-        {{ read((k + 1) % share) | indent(8) | trim }}
+        EACH_ROW rows[{{ k % 2 }}][r] = (own_left + ready)[{{ k * tile.rows // 4 + k // 4 * tile.skew }} + r * {{ down }}];
 {% if tile.broadcasts %}
         EACH_COLUMN columns[{{ k % 2 }}][c] = broadcast_{{ type }}4(weights[c], {{ k }});
+{% else %}
+        EACH_COLUMN columns[{{ k % 2 }}][c] = (own_right + ready)[{{ k * tile.columns // 4 }} + c * {{ across }}];
 {% endif %}
-        MULTIPLY(rows[{{ k % 2 }}], columns[{{ k % 2 }}]);
-{% endfor %}
-{% if run_steps %}
-        if (step % {{ run_steps }} == {{ run_steps - 1 }} || step + 1 == last_step) EACH_SUM {
+        multiply_{{ type }}(sums, rows[{{ 1 - k % 2 }}], columns[{{ 1 - k % 2 }}]);
+{% if run_steps and loop.first %}
+        if (step % {{ run_steps }} == 0) EACH_SUM {
             totals[r][c] += convert_{{ sum_type }}4(sums[r][c]);
             sums[r][c] = 0;
         }
 {% endif %}
-    }
-{% if not run_steps %}
-    EACH_SUM totals[r][c] += sums[r][c];  // unlike a copy, this leaves the compiler free to place the sums in registers
+{% for turn in range(turns) if is_branchless and k == share - tile.spread + turn * tile.spread // turns %}
+        {{ put("next", turn) }}
+{% endfor %}
+{% endfor %}
+{% if is_branchless %}
+        {{ fetch("after_next") | indent(8) | trim }}
+{% else %}
+        if (next > step) {
+{% for turn in range(turns) %}
+            {{ put("next", turn) }}
+{% endfor %}
+        }
+        if (after_next > next) {
+            {{ fetch("after_next") | indent(12) | trim }}
+        }
 {% endif %}
+        ready = filling;
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    multiply_{{ type }}(sums, rows[1], columns[1]);
+    // Unlike a copy, an addition does not tie the sums to the registers that vector stores need.
+    EACH_SUM totals[r][c] += convert_{{ sum_type }}4(sums[r][c]);
 }

@@ -55,7 +55,9 @@ def multiplier(rows, depth, columns, **options):
 
 
 @pytest.mark.parametrize(
-    "tile", [PortableTile(64, 96, 32, 1, 8, 12, teams=4), BROADCASTING, replace(BROADCASTING, splits=2)], ids=repr
+    "tile",
+    [PortableTile(64, 48, 32, 1, 8, 12, teams=4, spread=4), BROADCASTING, replace(BROADCASTING, splits=2)],
+    ids=repr,
 )
 def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
     use_tile(tile)
