@@ -18,10 +18,14 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, and the values that its bodies take from outside."""
     values = [value for value in node.inputs if value is not None]
     for body in bodies(node):
-        own = {*body.inputs, *body.initializers.values(), *(value for inner in body for value in inner.outputs)}
-        read = (*(value for inner in body for value in values_read(inner)), *body.outputs)
-        values += [value for value in read if value not in own]
+        values += values_captured(body)
     return values
+
+
+def values_captured(body: ir.Graph) -> list[ir.Value]:
+    own = {*body.inputs, *body.initializers.values(), *(value for inner in body for value in inner.outputs)}
+    read = (*(value for inner in body for value in values_read(inner)), *body.outputs)
+    return [value for value in read if value not in own]
 
 
 def boundary(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:

@@ -14,15 +14,16 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, const
+from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, const
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
-from onnxruntime_ep_opencl.partition import host_values, ops
+from onnxruntime_ep_opencl.partition import algebra, host_values, ops
 from onnxruntime_ep_opencl.partition.assumptions import Assumptions
 from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.extract import is_constant, values_read
+from onnxruntime_ep_opencl.partition.extract import is_constant, values_captured, values_read
 from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Lowered, Node, Operator
+from onnxruntime_ep_opencl.partition.repetition import Repetition
 from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Tensor, dependencies
 
 ops.register_all()
@@ -59,6 +60,10 @@ class Step:
             inline, scope = self.finishes
             keys += [scope.key(value) for value in inline.graph.outputs]
         return [key for key in keys if not is_constant(key[1])]
+
+
+class _AwaitsLoop(Exception):
+    """A step is lowered again once its loop has run."""
 
 
 def operator_for(node: ir.Node) -> Operator:
@@ -99,6 +104,11 @@ class Lowering:
         self.pending: list[Step] = []
         self.needed: list[Tensor] = []
         """What must be read back before the pending steps can go on."""
+        self.loop: Repetition | None = None
+        """What must run then."""
+        self._looping: Step | None = None
+        self._loop_results: dict[Step | None, list[Tensor]] = {}
+        self._input_count = 0
         self._tensors: dict[tuple[Scope, ir.Value], Tensor | None] = {}
         self._host_copies: dict[Tensor, Tensor] = {}
         self._run_number: Index | None = None
@@ -115,6 +125,33 @@ class Lowering:
             self._tensors[scope, value] = Input(number, dimensions, value.dtype.numpy())
         self.pending = [Step(node, scope) for node in model.graph]
         self._outputs = [(scope, value) for value in model.graph.outputs]
+        self._input_count = len(shapes)
+
+    def start_turn(self, loop: Repetition, shapes: Sequence[Sequence[int]]) -> None:
+        """Sizes that are compiled in around the loop are compiled into its body, where they prove true."""
+        scope = Scope(loop.body, dict(loop.opsets))
+        symbols: dict[Index, Index] = {}
+        self._tensors = {(scope, value): tensor for value, tensor in loop.constants.items()}
+        given = {**loop.given, **({loop.counter: algebra.scalar(0, INT64)} if loop.counter else {})}
+        for (value, outer), shape in zip(given.items(), shapes, strict=True):
+            likely: list[Index | None] = []
+            for size, extent in zip(outer.shape[value in loop.sliced :], shape, strict=False):
+                if not isinstance(size, int) and size not in symbols:
+                    symbols[size] = self.assumptions.symbol(extent, ix.typical(size))
+                likely.append(symbols.get(size, size))
+            self._tensors[scope, value] = self._next_input(shape, outer.dtype, likely)
+        self.pending = [Step(node, scope) for node in loop.body]
+        self._outputs = [(scope, value) for value in loop.outputs]
+
+    def _next_input(self, shape: Sequence[int], dtype: np.dtype, likely: Sequence[Index | None]) -> Input:
+        guesses = likely if len(likely) == len(shape) else [None] * len(shape)
+        dimensions = [
+            guess if guess is not None and self.assumptions.peek(guess) == extent else self.assumptions.symbol(extent)
+            for guess, extent in zip(guesses, shape, strict=True)
+        ]
+        self.pattern += dimensions
+        self._input_count += 1
+        return Input(self._input_count - 1, dimensions, dtype)
 
     def dimensions(self, value: ir.Value, shape: Sequence[int], named: dict[tuple[str, int], ix.Symbol]) -> list[Index]:
         """Declared sizes are compiled in where they prove true. A name is shared between tensors, never within one."""
@@ -136,15 +173,25 @@ class Lowering:
         return dimensions
 
     def resumed(self, numbers: Sequence[int], values: Sequence[np.ndarray]) -> Lowering:
-        """A copy for a run that had these `numbers`, and then read back `values` for what is needed."""
+        """A copy for a run that had these `numbers`, and then read back `values` for what is needed.
+
+        After a loop, the values go on with a description of each result. The results become further inputs.
+        """
         later = copy.copy(self)
         bound = zip(self.pattern, numbers, strict=True)
         later.assumptions = Assumptions({key: number for key, number in bound if isinstance(key, ix.Symbol)})
         later.pattern, later.errors = list(self.pattern), list(self.errors)
         later._tensors, later._host_copies = dict(self._tensors), dict(self._host_copies)
         later.value_inputs, later.needed, later.shared = [], [], {}
-        for tensor, array in zip(self.needed, values, strict=True):
+        for tensor, array in zip(self.needed, values, strict=False):
             later._bind(tensor, array)
+        later.loop, later._loop_results = None, {}
+        if self.loop:
+            results = later._loop_results[self._looping] = []
+            for described, likely in zip(values[len(self.needed) :], self.loop.likely_shapes, strict=True):
+                dtype, rank, *shape = described.tolist()
+                later.pattern += [dtype, rank]
+                results.append(later._next_input(shape, ir.DataType(dtype).numpy(), likely))
         return later
 
     def advance(self, input_value: Callable[[int], np.ndarray]) -> None:
@@ -158,6 +205,8 @@ class Lowering:
                 if all(map(is_lowered, step.awaited)):
                     steps += reversed(self._lower(step))
                     continue
+            except _AwaitsLoop:
+                pass
             except NotOnHost as missing:
                 if missing.tensor not in self.needed:
                     self.needed.append(missing.tensor)
@@ -189,6 +238,8 @@ class Lowering:
         else:
             inputs = [None if value is None else self._tensor(scope.key(value)) for value in source.inputs]
             result = operator_for(source).lower(node, *inputs, **attributes_of(source))
+        if isinstance(result, Repetition):
+            result = result.then(self._results_of(result, step))
         if isinstance(result, Inline):
             inner = Scope(result.graph, scope.opsets | result.graph.opset_imports, scope)
             given = [*result.inputs, *[None] * len(result.graph.inputs)]
@@ -204,6 +255,16 @@ class Lowering:
         if missing:
             raise Unsupported(f"the output {missing[0]!r} of {source.op_type} is not implemented")
         return []
+
+    def _results_of(self, loop: Repetition, step: Step) -> list[Tensor]:
+        if step in self._loop_results:
+            return self._loop_results[step]
+        if self.loop is None:
+            outside = {value: self._tensor(step.scope.key(value)) for value in values_captured(loop.body)}
+            fixed = {**loop.fixed, **{value: tensor for value, tensor in outside.items() if tensor}}
+            self.loop = replace(loop, fixed=fixed, opsets=step.scope.opsets | loop.body.opset_imports)
+            self._looping = step
+        raise _AwaitsLoop
 
     def host_elements(self, tensor: Tensor) -> list[Expr]:
         if isinstance(tensor, Constant):

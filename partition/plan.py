@@ -42,6 +42,8 @@ def first_plan(
 class Plan:
     """`sizes(numbers)` is None if a run does not fit. Otherwise it gives, in this order: each launch's groups, each
     launch's scalars, the bytes of each buffer in each slot, the elements of each buffer, and each export's shape.
+
+    Unless the plan `is_last`, its exports are `read_backs` tensors for the host, and then the operands of its `loop`.
     """
 
     def __init__(
@@ -52,8 +54,9 @@ class Plan:
         self._lowering, self._output_types = lowering, output_types
         self.value_inputs, self.errors = lowering.value_inputs, lowering.errors
         self.is_last = not lowering.pending
-        wanted = lowering.outputs() if self.is_last else lowering.needed
-        types = output_types if self.is_last else [tensor.dtype for tensor in wanted]
+        self.loop, self.read_backs = lowering.loop, len(lowering.needed)
+        wanted = lowering.outputs() if self.is_last else [*lowering.needed, *(self.loop.operands if self.loop else ())]
+        types = output_types if self.is_last and output_types else [tensor.dtype for tensor in wanted]
         exported = [_exportable(tensor, dtype) for tensor, dtype in zip(wanted, types, strict=True)]
         alive = [] if self.is_last else lowering.alive()
         kept = [tensor for tensor in alive if not isinstance(tensor, Constant | Known | Input) and _has_data(tensor)]
@@ -62,6 +65,7 @@ class Plan:
         self.launches = [launch for launch in schedule.launches if launch[0].groups != 0]
         self.kernels = [kernel for kernel, _ in self.launches]
         self.exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
+        self.export_types = [export.buffer.dtype for export in self.exports]
         used = dict.fromkeys(buffer for kernel in self.kernels for buffer in kernel.buffers)
         self.weights = {buffer: weight for buffer, weight in schedule.weights.by_buffer.items() if buffer in used}
         inputs = {
@@ -95,6 +99,13 @@ class Plan:
     def continued(self, numbers: Sequence[int], values: Sequence[np.ndarray], input_value: InputValue) -> Plan:
         """The plan that goes on after a run with these `numbers` has read back `values`."""
         return Plan(self._lowering.resumed(numbers, values), input_value, self._output_types, self._kept)
+
+    def for_turn(self, shapes: Sequence[Sequence[int]], input_value: InputValue) -> Plan:
+        """The first plan of the loop's body. Its outputs keep the types that they are computed in."""
+        assert self.loop
+        lowering = Lowering(self._lowering.profile, self._lowering.precision)
+        lowering.start_turn(self.loop, shapes)
+        return Plan(lowering, input_value, [], {})
 
 
 def _has_data(tensor: Tensor) -> bool:

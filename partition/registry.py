@@ -18,6 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.expr import from_index as index_expr
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.host_values import host_index, opaque
+from onnxruntime_ep_opencl.partition.repetition import Repetition
 from onnxruntime_ep_opencl.partition.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
     return Inline(_NO_NODES, then=lambda node, _: then(node), keep=keep)
 
 
-Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline"
+Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Repetition"
 InPlace: TypeAlias = Callable[[ir.Node], Mapping[int, int]]
 
 
@@ -119,8 +120,12 @@ class Node:
         value = self.source.inputs[number]
         return None if value is None or value.dtype is None else value.dtype.numpy()
 
+    @property
+    def title(self) -> str:
+        return f"{self.op_type} node {self.name!r}"
+
     def fail(self, message: str) -> NoReturn:
-        raise InputError(f"{self.op_type} node {self.name!r}: {message}")
+        raise InputError(f"{self.title}: {message}")
 
     def require(self, condition: bool, message: str, *shapes: Sequence[Index]) -> None:
         """Fail unless `condition`. Each {} in `message` stands for one of `shapes`."""
@@ -174,7 +179,7 @@ class Node:
 
     def checked(self, value: Expr, extent: Index, message: str = "an index is out of range") -> Expr:
         """`value` if it is in [0, extent). Otherwise 0, and the run raises an error."""
-        self._lowering.errors.append(f"{self.op_type} node {self.name!r}: {message}")
+        self._lowering.errors.append(f"{self.title}: {message}")
         return checked(value, extent, len(self._lowering.errors))
 
     def next_draw(self) -> Index:

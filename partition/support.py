@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.partition.extract import bodies, is_constant
 from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.lowering import Lowering, attributes_of, constant_for, operator_for
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Node
+from onnxruntime_ep_opencl.partition.repetition import Repetition
 from onnxruntime_ep_opencl.partition.tensor import Input, Tensor
 
 _PLAIN_TYPES = frozenset(
@@ -117,6 +118,8 @@ def _try_lowering(node: ir.Node, opsets: dict[str, int], profile: Profile) -> No
     # Guessed shapes may not fit, and values are not known yet. Neither says anything about the real run.
     with contextlib.suppress(InputError, NotOnHost, ValueError, IndexError):
         result = operator.lower(Node(node, opsets.get(node.domain, 1), lowering), *inputs, **attributes_of(node))
+        if isinstance(result, Repetition):
+            return
         if isinstance(result, Inline):
             for inner in () if bodies(node) else result.graph:
                 operator_for(inner)

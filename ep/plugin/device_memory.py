@@ -3,13 +3,12 @@
 import threading
 
 import numpy as np
-import pyopencl as cl
 
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.plugin.allocator import holds, locate, recent, uploads
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
 from onnxruntime_ep_opencl.runtime.devices import Device, open_device
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, copy_bytes
 from onnxruntime_ep_opencl.subgraph import read_into, to_array, write_into
 
 _BYTE = np.dtype(np.uint8)
@@ -59,11 +58,4 @@ def copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
     elif source != target:
         device.check_usable()
         with device.lock:
-            cl.enqueue_copy(
-                device.queue,
-                target.buffer.handle,
-                source.buffer.handle,
-                byte_count=source.nbytes,
-                src_offset=source.offset_bytes,
-                dst_offset=target.offset_bytes,
-            )
+            copy_bytes(source.buffer, source.offset_bytes, target.buffer, target.offset_bytes, source.nbytes)

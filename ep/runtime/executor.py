@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -17,7 +18,8 @@ from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.host_values import as_integers
 from onnxruntime_ep_opencl.partition.plan import Plan, first_plan
-from onnxruntime_ep_opencl.runtime import memory
+from onnxruntime_ep_opencl.partition.repetition import description
+from onnxruntime_ep_opencl.runtime import loops, memory
 from onnxruntime_ep_opencl.runtime.arena import Arena
 from onnxruntime_ep_opencl.runtime.compiler import prestart
 from onnxruntime_ep_opencl.runtime.devices import Device
@@ -62,41 +64,45 @@ class Executor:
     def run(self, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
         with self.device.lock:
             self.device.check_usable()
-            replays: list[Replay] = []
             try:
-                self._run(inputs, place_output, replays)
+                self._run(None, inputs, lambda number, shape, dtype: place_output(number, shape))
             except BaseException:
                 self._transfers.abandon()
                 self._arena.release_slots()  # which also clears the error flag
                 raise
-            finally:
-                for replay in replays:
-                    replay.give_back()
 
-    def _run(self, inputs: Sequence[Tensor], place_output: PlaceOutput, replays: list[Replay]) -> None:
+    def _run(self, owner: Replay | None, inputs: Sequence[Tensor], place: loops.Place) -> None:
+        """Run the subgraph, or one turn of the loop that `owner` ends in."""
         numbers = [extent for tensor in inputs for extent in tensor.shape]
-        choices = self._first.setdefault(tuple([len(tensor.shape) for tensor in inputs]), [])
-        replay: Replay | None = None
+        choices = (owner.turns if owner else self._first).setdefault(tuple([len(t.shape) for t in inputs]), [])
+        replays: list[Replay] = []
         read_back: list[np.ndarray] = []
-        while True:
-            replay, numbers = self._choose(choices, replay, numbers, read_back, inputs)
-            replays.append(replay)
-            plan = replay.plan
-            targets: list[Tensor]
-            if plan.is_last:
-                targets = [place_output(number, shape) for number, shape in enumerate(replay.shapes)]
-            else:
-                read_back = [np.empty(s, e.buffer.dtype) for s, e in zip(replay.shapes, plan.exports, strict=True)]
-                targets = list(read_back)
-            self._replay(replay, inputs, targets)
-            if plan.is_last:
-                return
-            choices = replay.successors
+        try:
+            while True:
+                parent = replays[-1] if replays else owner
+                replay, numbers = self._choose(choices, parent, not replays, numbers, read_back, inputs)
+                replays.append(replay)
+                plan = replay.plan
+                exports = list(zip(itertools.count(), replay.shapes, plan.export_types))
+                if plan.is_last:
+                    return self._replay(replay, inputs, list(itertools.starmap(place, exports)))
+                read_back = [np.empty(shape, dtype) for _, shape, dtype in exports[: plan.read_backs]]
+                operands = [loops.new_tensor(self.device, *export[1:]) for export in exports[plan.read_backs :]]
+                self._replay(replay, inputs, [*read_back, *operands])
+                if plan.loop:
+                    results = loops.take_turns(plan.loop, operands, self.device, partial(self._run, replay))
+                    read_back += [description(result.shape, result.dtype) for result in results]
+                    inputs = [*inputs, *results]
+                choices = replay.successors
+        finally:
+            for replay in replays:
+                replay.give_back()
 
     def _choose(
         self,
         choices: list[Replay],
         parent: Replay | None,
+        is_first: bool,
         earlier: list[int],
         read_back: Sequence[np.ndarray],
         inputs: Sequence[Tensor],
@@ -114,11 +120,13 @@ class Executor:
             return self._on_host(inputs[number])
 
         prestart(self.device, self.options)
-        if parent:
-            plan = parent.plan.continued(earlier, read_back, input_value)
-        else:
-            shapes = [tensor.shape for tensor in inputs]
+        shapes = [tensor.shape for tensor in inputs]
+        if parent is None:
             plan = first_plan(self.model, shapes, input_value, self._profile, self.options.precision)
+        elif is_first:
+            plan = parent.plan.for_turn(shapes, input_value)
+        else:
+            plan = parent.plan.continued(earlier, read_back, input_value)
         replay = Replay(plan, parent, self.device, self._arena, self.options)
         choices.insert(0, replay)
         if len(choices) > MOST_PLANS:
@@ -135,7 +143,7 @@ class Executor:
         while pending:
             replay = pending.pop()
             keys.update(weight.key for weight in replay.plan.weights.values())
-            pending += replay.successors
+            pending += itertools.chain(replay.successors, *replay.turns.values())
         return keys
 
     def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
@@ -173,7 +181,7 @@ class Executor:
                     transfers.upload(source, replay.addresses[buffer])  # type: ignore[arg-type]
                     uploads += 1
             elif source.offset_bytes and source.nbytes:
-                self._copy(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
+                memory.copy_bytes(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
         dispatches = self._enqueue(replay)
         for export, target in zip(plan.exports, targets, strict=True):
             if isinstance(target, np.ndarray):
@@ -181,7 +189,7 @@ class Executor:
                     transfers.download(replay.addresses[export.buffer], target)
                     downloads += 1
             elif (borrowed.get(export.buffer) is not target.buffer or target.offset_bytes) and target.nbytes:
-                self._copy(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
+                memory.copy_bytes(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
         if plan.checks_indices:
             transfers.download(replay.error_flag, self._flag)
         waits = int(downloads > 0 or plan.checks_indices)
@@ -190,11 +198,6 @@ class Executor:
         tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
         if plan.checks_indices and self._flag[0]:
             raise InputError(plan.errors[self._flag[0] - 1])
-
-    def _copy(self, source: memory.DeviceBuffer, start: int, target: memory.DeviceBuffer, to: int, nbytes: int) -> None:
-        cl.enqueue_copy(
-            self.device.queue, target.handle, source.handle, byte_count=nbytes, src_offset=start, dst_offset=to
-        )
 
     def outputs_for(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
         types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]

@@ -81,6 +81,12 @@ class DeviceTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def copy_bytes(source: DeviceBuffer, start: int, target: DeviceBuffer, to: int, nbytes: int) -> None:
+    if nbytes:
+        queue = source.device.queue
+        cl.enqueue_copy(queue, target.handle, source.handle, byte_count=nbytes, src_offset=start, dst_offset=to)
+
+
 def upload(device: Device, array: np.ndarray, tensor: DeviceTensor) -> None:
     """Copy `array` into `tensor`; the array is free again on return."""
     device.check_usable()

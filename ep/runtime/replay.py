@@ -37,6 +37,8 @@ class Replay:
         self.plan, self.parent = plan, parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.successors: list[Replay] = []
+        self.turns: dict[tuple[int, ...], list[Replay]] = {}
+        """The first plans of the loop's body, by the ranks of its inputs."""
         self._device, self._arena, self._queue = device, arena, device.queue.int_ptr
         build = partial(build_programs, device, [kernel.source for kernel in plan.kernels], options)
         jobs: list[Any] = [build, partial(arena.weights, plan.weights)]

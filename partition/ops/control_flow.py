@@ -1,23 +1,26 @@
-"""If, Loop and Scan. A plan holds the branch that was taken, and a loop's body once for each turn."""
+"""If, Loop and Scan. A plan holds the branch that was taken, and the turns of a loop if they are few and fixed."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, Buffer, Expr, Store, from_index
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, Buffer, Expr, Store, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.partition import algebra
 from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.host_values import host_index, opaque
+from onnxruntime_ep_opencl.partition.extract import nodes_behind, values_read
+from onnxruntime_ep_opencl.partition.host_values import known_sizes, opaque
 from onnxruntime_ep_opencl.partition.registry import Inline, Lowered, Node, lowers
+from onnxruntime_ep_opencl.partition.repetition import Carried, Repetition, empty_stack
 from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Launch, Map, Tensor
 
-MOST_TURNS = 1024
-_TOO_LONG = f"a loop of more than {MOST_TURNS:,} turns stays on the CPU"
+_MOST_UNROLLED_TURNS, _MOST_UNROLLED_NODES = 256, 4096
 
 
 @lowers("If")
@@ -25,20 +28,23 @@ def branch(node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch:
     return Inline(then_branch if node.assume.holds(node.value(condition)) else else_branch)
 
 
-def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value, axis: int = 0) -> Tensor:
+def _stacks(node: Node, history: Sequence[Sequence[Tensor]], declared: Sequence[ir.Value]) -> list[Tensor]:
+    return [_stacked(node, [row[number] for row in history], value) for number, value in enumerate(declared)]
+
+
+def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value) -> Tensor:
     if not turns:
-        extents = [extent if isinstance(extent, int) else 0 for extent in declared.shape or ()]
-        return algebra.full([0, *extents], 0, (declared.dtype or ir.DataType.FLOAT).numpy())
-    shape, axis = list(turns[0].shape), node.axis(axis, turns[0].rank + 1)
+        return Constant.of(empty_stack(declared))
+    shape = turns[0].shape
     for turn in turns:
         node.require_shape(turn, shape, "the output of one turn")
-    stacked = (*shape[:axis], opaque(len(turns)), *shape[axis:])
+    stacked = (opaque(len(turns)), *shape)
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
         """A copy for each turn, so that another number of turns needs no other kernel."""
 
         def stores(number: int, at: Sequence[Index]) -> list[Store]:
-            offset = ix.flatten((*at[:axis], opaque(number), *at[axis:]), stacked)
+            offset = ix.flatten((opaque(number), *at), stacked)
             return [Store(buffers[0], offset, read(turns[number], at))]
 
         return [pointwise_kernel(shape, partial(stores, number), node.profile) for number in range(len(turns))]
@@ -57,18 +63,15 @@ def _carried(tensor: Tensor) -> Tensor:
 
 @lowers("Loop")
 def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: Tensor, body: ir.Graph) -> Lowered:
-    is_counted = condition is None or (isinstance(condition, Constant) and _keeps_condition(body))
-    if is_counted and isinstance(count, Constant) and max(node.numbers(count), default=0) > MOST_TURNS:
-        raise Unsupported(_TOO_LONG)
-    limit = None if count is None else host_index(node.value(count))
+    condition = condition or algebra.scalar(True, BOOL)
+    limit = node.numbers(count)[0] if isinstance(count, Constant) and count.size == 1 else np.iinfo(INT64).max
+    if not (_is_short(limit, body) and _stops_by_counting(body)):
+        return _repeated(node, count or algebra.scalar(np.iinfo(INT64).max, INT64), [condition, *initial], body)
 
     def turn(node: Node, going: Tensor, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
         number = len(history)
-        if not ((limit is None or node.assume.at_least(limit, number + 1)) and node.assume.holds(node.value(going))):
-            declared = body.outputs[1 + len(initial) :]
-            return [*state, *(_stacked(node, [row[n] for row in history], value) for n, value in enumerate(declared))]
-        if number >= MOST_TURNS:
-            raise Unsupported(_TOO_LONG)
+        if number == max(limit, 0) or not node.assume.holds(node.value(going)):
+            return [*state, *_stacks(node, history, body.outputs[1 + len(initial) :])]
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
             results = [_carried(tensor) for tensor in outputs[1:]]
@@ -79,14 +82,51 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
             body, [counter, algebra.full(going.shape, 1, BOOL), *state], then, [t for row in history for t in row]
         )
 
-    return turn(node, condition or algebra.scalar(True, BOOL), [_carried(tensor) for tensor in initial], [])
+    return turn(node, condition, [_carried(tensor) for tensor in initial], [])
 
 
-def _keeps_condition(body: ir.Graph) -> bool:
-    result = body.outputs[0]
-    while (producer := result.producer()) and producer.op_type == "Identity" and producer.inputs[0]:
-        result = producer.inputs[0]
-    return result is body.inputs[1]
+def _is_short(turns: int, body: ir.Graph) -> bool:
+    return turns <= _MOST_UNROLLED_TURNS and turns * len(body) <= _MOST_UNROLLED_NODES
+
+
+def _stops_by_counting(body: ir.Graph) -> bool:
+    """Whether the planner is likely to know each turn's condition, and so needs no read-back for it."""
+    read = [value for node in nodes_behind(body.outputs[:1]) if node.graph is body for value in values_read(node)]
+    return all(value.shape is not None and all(extent == 1 for extent in value.shape) for value in read) and not any(
+        value.dtype and value.dtype.is_floating_point() for value in read if value.is_graph_input()
+    )
+
+
+def _source(value: ir.Value) -> ir.Value:
+    while (producer := value.producer()) and producer.op_type == "Identity" and producer.inputs[0]:
+        value = producer.inputs[0]
+    return value
+
+
+def _repeated(node: Node, count: Tensor, initial: Sequence[Tensor], body: ir.Graph) -> Repetition:
+    """`initial` starts with the condition. TensorFlow passes weights through a loop's state: those stay constants."""
+    node.require(node.assume.equal(count.size, 1), "a count of shape {} should be a scalar", count.shape)
+    counter, *inputs = body.inputs
+    state = list(map(Carried, inputs, body.outputs, initial))
+    carried = [each for each in state if _source(each.output) is not each.input]
+    if state[0] not in carried:
+        count = algebra.pointwise(node, lambda turns, going: where(going, turns, 0), count, initial[0])
+
+    def outputs(results: list[Tensor]) -> list[Tensor]:
+        last = dict(zip(carried, results, strict=False))
+        return [*(last.get(each, each.initial) for each in state[1:]), *results[len(carried) :]]
+
+    return Repetition(
+        body,
+        node.title,
+        count,
+        carried,
+        body.outputs[len(state) :],
+        outputs,
+        has_condition=state[0] in carried,
+        counter=counter,
+        fixed={each.input: each.initial for each in state if each not in carried},
+    )
 
 
 @lowers("Scan")
@@ -103,35 +143,52 @@ def scan(
     if node.opset < 9:
         raise Unsupported("Scan before opset 9 is not implemented")
     states = len(inputs) - num_scan_inputs
-    sequences, declared = inputs[states:], body.outputs[states:]
+    sequences, declared = list(inputs[states:]), body.outputs[states:]
     axes = [
         node.axis(axis, x.rank) for axis, x in zip(scan_input_axes or [0] * num_scan_inputs, sequences, strict=True)
     ]
-    turns = node.assume.fixed(sequences[0].shape[axes[0]])
-    if turns > MOST_TURNS:
-        raise Unsupported(_TOO_LONG)
+    turns = sequences[0].shape[axes[0]]
     fits = all(node.assume.equal(x.shape[axis], turns) for x, axis in zip(sequences, axes, strict=True))
     node.require(fits, "the scanned inputs differ in length")
 
-    def slice_of(number: int, turn: int) -> Tensor:
-        x, axis = sequences[number], axes[number]
-        place = opaque(turns - 1 - turn if scan_input_directions and scan_input_directions[number] else turn)
-        return Map((*x.shape[:axis], *x.shape[axis + 1 :]), lambda *at: x[(*at[:axis], place, *at[axis:])])
+    sequences = [
+        _directed(_moved(x, axis, 0), direction)
+        for x, axis, direction in zip(sequences, axes, scan_input_directions or repeat(0), strict=False)
+    ]
 
-    def output(node: Node, number: int, history: Sequence[Sequence[Tensor]]) -> Tensor:
-        ordered = history[::-1] if scan_output_directions and scan_output_directions[number] else history
-        axis = scan_output_axes[number] if scan_output_axes else 0
-        return _stacked(node, [row[number] for row in ordered], declared[number], axis)
+    def outputs(results: Sequence[Tensor]) -> list[Tensor]:
+        settings = zip(
+            results[states:], scan_output_axes or repeat(0), scan_output_directions or repeat(0), strict=False
+        )
+        stacks = [_moved(_directed(x, direction), 0, node.axis(axis, x.rank)) for x, axis, direction in settings]
+        return [*results[:states], *stacks]
+
+    if not (isinstance(turns, int) and _is_short(turns, body)):
+        carried = list(map(Carried, body.inputs, body.outputs, inputs[:states]))
+        sliced = dict(zip(body.inputs[states:], sequences, strict=True))
+        return Repetition(body, node.title, known_sizes([turns]), carried, declared, outputs, sliced=sliced)
+
+    def slice_of(x: Tensor, turn: int) -> Tensor:
+        return Map(x.shape[1:], lambda *at: x[(opaque(turn), *at)])
 
     def turn(node: Node, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
         if len(history) == turns:
-            return [*state, *(output(node, number, history) for number in range(len(declared)))]
+            return outputs([*state, *_stacks(node, history, declared)])
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
             results = [_carried(tensor) for tensor in outputs]
             return turn(node, results[:states], [*history, results[states:]])
 
-        slices = [slice_of(number, len(history)) for number in range(num_scan_inputs)]
+        slices = [slice_of(x, len(history)) for x in sequences]
         return Inline(body, [*state, *slices], then, [tensor for row in history for tensor in row])
 
     return turn(node, inputs[:states], [])
+
+
+def _moved(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != source]
+    return algebra.transpose(x, [*order[:target], source, *order[target:]])
+
+
+def _directed(x: Tensor, backwards: int) -> Tensor:
+    return algebra.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1) if backwards else x

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array
+import onnxruntime_ep_opencl as opencl
+from helpers import assert_matches_cpu, assert_same, cpu_session, device_session, parse_model, random_array
+from onnxruntime_ep_opencl.partition.plan import Plan
 
 X = random_array(6, 8)
 
@@ -41,22 +43,63 @@ def test_a_loop_ends_by_its_count_or_its_condition(condition):
     assert_matches_cpu(parse_model(LOOP.replace("CONDITION", condition)), runs)
 
 
+def test_a_few_fixed_turns_are_part_of_one_plan():
+    text = LOOP.replace("CONDITION", "Identity(going)").replace("int64 count, ", "")
+    feeds = {"x": X, "limit": np.array(0, np.float32)}
+    assert assert_matches_cpu(parse_model(text, {"count": np.array(4)}), feeds).waits == 1
+
+
 @pytest.mark.slow
-def test_scan_follows_its_axes_and_directions():
-    model = parse_model("""g (float[6] start, float[6,8] x) => (float[6] last, float[6,8] every) {
+@pytest.mark.parametrize(("declared", "lengths"), [(8, [8]), ("L", [8, 1, 300])])
+def test_scan_follows_its_axes_and_directions(declared, lengths):
+    model = parse_model(f"""g (float[6] start, float[6,{declared}] x) => (float[6] last, float[6,?] every) {{
         last, every = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
                                       scan_output_axes=[-1], scan_output_directions=[1],
-            body = b (float[6] state, float[6] column) => (float[6] next, float[6] shown) {
-                sum = Add(state, column)  next = Tanh(sum)  shown = Mul(next, column) }> }""")
-    assert_matches_cpu(model, {"start": random_array(6), "x": X})
+            body = b (float[6] state, float[6] column) => (float[6] next, float[6] shown) {{
+                sum = Add(state, column)  next = Tanh(sum)  shown = Mul(next, column) }}> }}""")
+    assert_matches_cpu(model, [{"start": random_array(6), "x": random_array(6, length)} for length in lengths])
 
 
-def test_a_very_long_loop_stays_on_the_cpu():
-    model = parse_model("""g (float[8] x) => (float[8] y) { count = Constant<value=int64{5000}>()
-        y = Loop(count, "", x) <body = b (int64 turn, bool going, float[8] a) => (bool again, float[8] b) {
-            again = Identity(going)  b = Neg(a) }> }""")
-    with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
-        device_session(model)
-    np.testing.assert_array_equal(
-        device_session(model, whole=False).run(None, {"x": X[0]}), cpu_session(model).run(None, {"x": X[0]})
-    )
+def recurrent_layer_as_tensorflow_writes_it():
+    text = """g (float[T,N,8] x, float[N,8] start) => (float[N,8] y, float[T,N,8] every) {
+        shape = Shape(x)  steps = Gather(shape, zero)  any = Less(zero, steps)  first = Relu(start)
+        end, last, same, every = Loop("", any, zero, first, w) <body = b
+            (int64 turn, bool going, int64 time, float[?,8] state, float[8,8] weights)
+            => (bool again, int64 later, float[?,8] next, float[8,8] kept, float[?,8] shown) {
+                row = Gather(x, time)  mixed = MatMul(state, weights)  sum = Add(row, mixed)  next = Tanh(sum)
+                later = Add(time, one)  again = Less(later, steps)  kept = Identity(weights)  shown = Identity(next) }>
+        y = Add(last, first) }"""
+    return parse_model(text, {"zero": np.array(0), "one": np.array(1), "w": random_array(8, 8) / 8})
+
+
+def test_a_new_number_of_turns_is_not_planned_again(monkeypatch):
+    model = recurrent_layer_as_tensorflow_writes_it()
+    session, reference = device_session(model), cpu_session(model)
+    for steps, batch in (3, 2), (1, 5), (1100, 1):
+        feeds = {"x": random_array(steps, batch, 8), "start": random_array(batch, 8)}
+        with opencl.trace() as counters:
+            assert_same(session.run(None, feeds), reference.run(None, feeds))
+        assert counters.dispatches >= steps
+        monkeypatch.setattr(Plan, "__init__", None)
+
+
+@pytest.mark.slow
+def test_loops_nest_and_their_state_can_grow():
+    text = """g (int64 count, float[1,8] x) => (float[?,8] y, float[?,8] z) {
+        y = Loop(count, "", x) <body = b (int64 turn, bool going, float[?,8] text) => (bool again, float[?,8] longer) {
+            again = Identity(going)
+            last = Loop(turn, "", x) <body = c (int64 i, bool on, float[1,8] a) => (bool more, float[1,8] next) {
+                more = Identity(on)  mean = ReduceMean(text, axes)  next = Sub(mean, a) }>
+            longer = Concat<axis=0>(text, last) }>
+        z = Loop(count, "", x) <body = d (int64 j, bool still, float[1,8] e) => (bool also, float[1,8] twice) {
+            also = Identity(still)  twice = Add(e, e) }> }"""
+    feeds = [{"count": np.array(count), "x": X[:1]} for count in (5, 0, 2, 9)]
+    assert_matches_cpu(parse_model(text, {"axes": np.array([0])}), feeds)
+
+
+def test_an_error_in_one_turn_names_its_node_and_leaves_the_session_usable():
+    model = parse_model(LOOP.replace("CONDITION", "Identity(going)"))
+    session, feeds = device_session(model), {"count": np.array(6), "x": X, "limit": np.array(0, np.float32)}
+    with pytest.raises(Exception, match=r"Gather node .* out of range"):
+        session.run(None, feeds | {"count": np.array(7)})
+    assert_same(session.run(None, feeds), cpu_session(model).run(None, feeds))

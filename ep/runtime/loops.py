@@ -1,0 +1,94 @@
+"""Takes the turns of a loop whose body has plans of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.partition.repetition import Repetition, empty_stack
+from onnxruntime_ep_opencl.runtime.devices import Device
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, copy_bytes
+
+Tensor = np.ndarray | DeviceTensor
+Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
+"""Gives the destination of an output, by its number, shape and type."""
+_MOST_HOST_ELEMENTS = 8
+
+
+def new_tensor(device: Device, shape: tuple[int, ...], dtype: np.dtype, spare: Tensor | None = None) -> Tensor:
+    """Counters, sizes and conditions pass through the host, which is likely to need them."""
+    size = math.prod(shape)
+    if dtype.kind != "f" and size <= _MOST_HOST_ELEMENTS:
+        return np.empty(shape, dtype)
+    if isinstance(spare, DeviceTensor) and spare.buffer.nbytes >= size * dtype.itemsize:
+        return DeviceTensor(spare.buffer, 0, shape, dtype)
+    return DeviceTensor(DeviceBuffer(device, size * dtype.itemsize, recycled=True), 0, shape, dtype)
+
+
+def _slice(tensor: Tensor, number: int) -> Tensor:
+    if isinstance(tensor, np.ndarray):
+        return tensor[number, ...]
+    return replace(tensor, offset_bytes=number * tensor.nbytes // tensor.shape[0], shape=tensor.shape[1:])
+
+
+class _Stack:
+    """One output of all the turns so far, in a buffer that doubles whenever it is full."""
+
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.tensor = DeviceTensor(DeviceBuffer(device, 0, recycled=True), 0, (0, *shape), dtype)
+
+    def next_slice(self) -> Tensor:
+        before, turns = self.tensor, self.tensor.shape[0]
+        self.tensor = replace(before, shape=(turns + 1, *before.shape[1:]))
+        if self.tensor.nbytes > before.buffer.nbytes:
+            device, needed = before.buffer.device, self.tensor.nbytes
+            room = max(needed, min(2 * needed, device.info.max_allocation_bytes))
+            self.tensor = replace(self.tensor, buffer=DeviceBuffer(device, room, recycled=True))
+            copy_bytes(before.buffer, 0, self.tensor.buffer, 0, before.nbytes)
+        return _slice(self.tensor, turns)
+
+
+def take_turns(
+    loop: Repetition, operands: Sequence[Tensor], device: Device, run_body: Callable[[list[Tensor], Place], None]
+) -> list[Tensor]:
+    count, *given = operands
+    assert isinstance(count, np.ndarray)
+    carried, slices_end = len(loop.carried), len(loop.carried) + len(loop.sliced)
+    state, sliced, fixed = given[:carried], given[carried:slices_end], given[slices_end:]
+    spares: dict[int, Tensor] = {}
+    following: list[Tensor] = []
+    stacks: dict[int, _Stack] = {}
+
+    def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        if number < carried:
+            following.append(new_tensor(device, shape, dtype, spares.get(number)))
+            return following[-1]
+        if number not in stacks:
+            stacks[number] = _Stack(device, shape, dtype)
+        if shape != (first := stacks[number].tensor.shape[1:]):
+            raise InputError(
+                f"{loop.title}: the output of one turn has the shape {list(shape)} instead of {list(first)}"
+            )
+        return stacks[number].next_slice()
+
+    for turn in range(count.item()):
+        if loop.has_condition and not _is_true(state[0], loop):
+            break
+        counter = [np.array(turn, np.int64)] if loop.counter else []
+        run_body([*state, *(_slice(tensor, turn) for tensor in sliced), *fixed, *counter], place)
+        if turn:  # an initial value may share its buffer with a tensor that is read after the loop
+            spares = dict(enumerate(state))
+        state, following = following, []
+    return (
+        [*state, *(stack.tensor for stack in stacks.values())] if stacks else [*state, *map(empty_stack, loop.stacked)]
+    )
+
+
+def _is_true(condition: Tensor, loop: Repetition) -> bool:
+    if not isinstance(condition, np.ndarray) or condition.size != 1:
+        raise InputError(f"{loop.title}: a condition of shape {list(condition.shape)} should be a scalar")
+    return bool(condition.item())
