@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.attention_tiles import FOR_FEW_ROWS, FOR_MANY_ROWS, AttentionTile
@@ -11,12 +12,13 @@ from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
-from onnxruntime_ep_opencl.kernels_cl.step_tensor import WORDS
+from onnxruntime_ep_opencl.kernels_cl.step_tensor import tensor_settings
 
 WIDEST_HEAD = 128
 _FEW_QUERIES = 4
 _CPU_BLOCK_ROWS = 128
 _WARPS = 4
+_WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the rest
 _MOST_LOCAL_BYTES = 40 * 1024
 Operand = Callable[[Index, Index, Index], Expr]
 
@@ -39,6 +41,16 @@ class Attention:
     arithmetic: Arithmetic
 
 
+class _Warps(NamedTuple):
+    """Of a work-group on tensor cores."""
+
+    total: int
+    teams: int
+    """So many divide the keys of the same 16 rows."""
+    share_keys: bool
+    """Whether all take the same keys from local memory, through `wgmma`."""
+
+
 def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
         return [_on_cpu(attention, profile)]
@@ -46,8 +58,13 @@ def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     is_full = ix.at_least(attention.batch * ix.ceil_div(attention.rows, 16), _WARPS * profile.info.compute_units)
     kernels = [] if many == 1 else [_row_by_row(attention, profile, 1 - many)]
     if profile.step == "tensor":
-        choices = {1: many * is_full, _WARPS: many * (1 - is_full)}
-        return kernels + [_on_tensor_cores(attention, profile, on, teams) for teams, on in choices.items() if on != 0]
+        shares_keys = profile.warp_groups and max(attention.depth, attention.columns) <= _WIDEST_SHARED_HEAD
+        plenty = (
+            _Warps(8 if attention.arithmetic == "fp32" else 4, 1, True) if shares_keys else _Warps(_WARPS, 1, False)
+        )
+        is_full *= ix.at_least(attention.rows, 48 if shares_keys else 0)
+        choices = {plenty: many * is_full, _Warps(_WARPS, _WARPS, False): many * (1 - is_full)}
+        return kernels + [_on_tensor_cores(attention, profile, on, warps) for warps, on in choices.items() if on != 0]
     large, small = (
         next((tile for tile in tiles if tile.fits(attention.depth, attention.columns, profile)), None)
         for tiles in (FOR_MANY_ROWS, FOR_FEW_ROWS)
@@ -171,25 +188,25 @@ def _in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: Atte
     )
 
 
-def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, teams: int) -> Kernel:
+def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, warps: _Warps) -> Kernel:
     builder = KernelBuilder(profile)
     chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
     store_width = _define_quads(builder, attention, 16 * chunks, 32 * slabs)
-    blocks = ix.ceil_div(attention.rows, 16 * _WARPS // teams)
+    blocks = ix.ceil_div(attention.rows, 16 * warps.total // warps.teams)
     # Scores feed an exponential and may pass float16's range, so they get at least tf32.
     arithmetic = "tf32" if attention.arithmetic == "fp16" else attention.arithmetic
     return builder.build(
         "attention_tensor",
         attention.batch * blocks * enabled,
-        32 * _WARPS,
+        32 * warps.total,
         product=attention,
-        arithmetic=arithmetic,
-        words=WORDS[arithmetic],
+        **tensor_settings(arithmetic),
         chunks=chunks,
         slabs=slabs,
-        key_chunks=2 if chunks + 2 * slabs <= 8 else 1,
+        shares_keys=warps.share_keys,
+        key_chunks=4 if warps.share_keys else 2 if chunks + 2 * slabs <= 8 else 1,
         blocks=blocks,
-        teams=teams,
+        teams=warps.teams,
         store_width=store_width,
         sum_type="float",
     )

@@ -13,17 +13,29 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT32, Expr, Store, below, guarded, named
+from onnxruntime_ep_opencl.kernels_cl.expr import (
+    FLOAT32,
+    INT32,
+    Buffer,
+    Expr,
+    Store,
+    below,
+    from_index,
+    guarded,
+    named,
+    walk,
+)
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
-from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, define_operand, fetched_bytes
+from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, copied_bytes, define_operand
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 """`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
 EXACT_RUN = 256
 """So many such products add up in float32 without rounding."""
+_MOST_FORESEEN = 4
 
 
 @dataclass(frozen=True)
@@ -67,13 +79,16 @@ class Contraction:
     left_loads: int = 1
     has_plain_weights: bool = False
     """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
+    packing: Packing | None = None
+    """One that another variant needs, and that tensor-core tiles then share."""
 
     @cached_property
     def problem(self) -> "Problem":
         batch, rows, columns, depth = map(ix.typical, (self.batch, self.rows, self.columns, self.depth))
         row, lane = ix.Var(self.rows), ix.Var(4)
         left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
-        operands = self.left_loads, fetched_bytes(left, row, lane), self.has_plain_weights
+        dense_bytes = copied_bytes(left, row, lane)
+        operands = self.left_loads, dense_bytes or 4, dense_bytes > 0, self.has_plain_weights
         return Problem(batch, rows, columns, depth, self.arithmetic, *operands)
 
     @property
@@ -98,6 +113,21 @@ class Contraction:
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
         return width
 
+    def define_store_loads(self, builder: KernelBuilder) -> list[Buffer]:
+        """Define `locate_foreseenN(batch, row, column)` for the few buffers that storing reads along the columns."""
+        position = batch, row, column = (
+            ix.Var(self.batch, "batch"),
+            ix.Var(self.rows, "row"),
+            ix.Var(self.columns, "column"),
+        )
+        values = [store.value for store in self.stores(batch, row, column, named("sum", self.result_type))]
+        loads = [node for node in walk(*values) if node.op == "load"]
+        loads = [node for node in loads if ix.free_in(node.args[0] - column) <= {batch, row}][:_MOST_FORESEEN]
+        for number, node in enumerate(loads):
+            offset = ix.minimum(ix.maximum(node.args[0], 0), node.attr.size - 1)  # the load may have a guard
+            builder.load_hook(f"locate_foreseen{number}", position, from_index(offset, INT32))
+        return [node.attr for node in loads]
+
 
 class Problem(NamedTuple):
     """The sizes that a tile is chosen for."""
@@ -110,6 +140,8 @@ class Problem(NamedTuple):
     left_loads: int = 1
     """For each element of the left operand."""
     left_bytes: int = 4
+    left_is_dense: bool = False
+    """Whether fetching a quad is one plain copy."""
     has_plain_weights: bool = False
 
 

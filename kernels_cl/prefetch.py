@@ -42,20 +42,35 @@ def _guards_around(value: Expr, target: Expr) -> list[Expr] | None:
     return [] if [] in found else found[0] if len(found) == 1 else None
 
 
+def _is_dense(source: Expr, lane: ix.Var) -> bool:
+    start = source.args[0] - lane
+    return lane not in ix.free_in(start) and ix.is_multiple(start, ix.typical(lane.extent))
+
+
 def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
+    """The one load that changes with both, and its guards. Only whole words may be gathered from several places."""
     loads = [node for node in walk(value) if node.op == "load" and {line, lane} <= node.free]
     if len(loads) != 1 or loads[0].dtype.itemsize > 4 or loads[0].dtype.kind == "b":
         return None
-    start, guards = loads[0].args[0] - lane, _guards_around(value, loads[0])
-    if guards is None or lane in ix.free_in(start).union(*(guard.free for guard in guards)):
+    guards = _guards_around(value, loads[0])
+    if guards is None or any(lane in guard.free for guard in guards):
         return None
-    return (loads[0], guards) if ix.is_multiple(start, ix.typical(lane.extent)) else None
+    return (loads[0], guards) if _is_dense(loads[0], lane) or loads[0].attr.dtype == FLOAT32 else None
 
 
-def fetched_bytes(value: Expr, line: ix.Var, lane: ix.Var) -> int:
-    """For each element."""
+def _copied_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
     streamed = _streamed_load(value, line, lane)
-    return streamed[0].attr.dtype.itemsize if streamed else 4
+    if streamed is None or not _is_dense(streamed[0], lane):
+        return None
+    source, guards = streamed
+    is_indirect = "load" in ix.free_in(source.args[0])  # its place may then be readable only under the guards
+    return None if guards and is_indirect else streamed
+
+
+def copied_bytes(value: Expr, line: ix.Var, lane: ix.Var) -> int:
+    """For each element, if fetching the lanes is one plain copy; else 0."""
+    copied = _copied_load(value, line, lane)
+    return copied[0].attr.dtype.itemsize if copied else 0
 
 
 @dataclass(frozen=True)
@@ -70,12 +85,10 @@ def define_copy(
     builder: KernelBuilder, name: str, parameters: Sequence[ix.Var], value: Expr, lane: ix.Var
 ) -> Copy | None:
     """Define `locate_NAME(batch, line, ...)`, where the lanes lie side by side, and `has_NAME`: if not, they are zeros."""
-    streamed = _streamed_load(value, parameters[1], lane)
-    if streamed is None:
+    copied = _copied_load(value, parameters[1], lane)
+    if copied is None:
         return None
-    source, guards = streamed
-    if guards and "load" in ix.free_in(source.args[0]):
-        return None  # its place is read from memory, perhaps only under the guard
+    source, guards = copied
     builder.load_hook(f"locate_{name}", parameters, from_index(source.args[0] - lane, INT32))
     present = TRUE
     for condition in reversed(guards):

@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Arithmetic, Contraction, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder
@@ -24,24 +24,33 @@ _MOST_SPLIT_TILES = 256
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
+_EXTRA_LOAD = 1.09  # the cost of each further load of a prologue, relative to the first
+_SERIAL = 5.52  # how much longer a warp takes over its work than it keeps a compute unit busy
+_KINDS = {"fp32": ["tf32", "tf32", "bf16", "bf16"], "tf32": ["tf32", "tf32"], "fp16": ["f16"], "exact": ["f16"]}
+"""The type of each pair of words."""
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Cycles, fitted to a sweep over the products of ResNet-50, MobileNetV2 and BERT on an H100."""
+def tensor_settings(arithmetic: Arithmetic) -> dict[str, object]:
+    """What templates/tensor_core.cl needs."""
+    return {
+        "arithmetic": arithmetic,
+        "words": WORDS[arithmetic],
+        "kinds": _KINDS[arithmetic],
+        "defer": (DEFER_BEGIN, DEFER_END),
+    }
+
+
+class Costs(NamedTuple):
+    """Cycles, fitted to sweeps over the products of ResNet-50, MobileNetV2, BERT and ViT on an H100."""
 
     multiply: float
     """For 4,096 products of words."""
     left: float
     """For a warp to load and convert one quad of the left operand."""
     right: float
-    extra_load: float
-    """Of a fused prologue, relative to the first."""
-    serial: float
-    """The share of a warp's work that delays it even on an idle compute unit."""
     step: float
-    result: float
     start: float
+    result: float
     join: float
     part: float
     overlap: float
@@ -74,7 +83,7 @@ class TensorTile(Tile):
         return 1
 
     def packing(self, product: Contraction) -> Packing:
-        return _PACKING
+        return product.packing or _PACKING
 
     def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
         """What only this tile's template needs."""
@@ -101,27 +110,36 @@ class TensorTile(Tile):
     def fits(self, problem: Problem, profile: Profile) -> bool:
         registers = self.registers(problem) + 8 * min(problem.left_loads - 1, 6)
         results = 4 * self.team_count * self.rows * (self.columns + 8)
-        return registers <= self._register_limit and results <= self.room(profile)
+        return registers <= self.register_limit and results <= self.room(profile)
+
+    def launched_items(self, profile: Profile) -> int:
+        return self.group_size
+
+    def registers_each(self, items: int) -> int:
+        return min(_REGISTERS // (self.resident * items) // 8 * 8, 248 if items > self.group_size else 255)
 
     @property
-    def _register_limit(self) -> int:
-        return min(_REGISTERS // (self.resident * self.group_size) // 8 * 8, 255)
+    def register_limit(self) -> int:
+        return self.registers_each(self.group_size)
+
+    def multiplying(self, problem: Problem) -> float:
+        products = self.rows * self.columns * self.depth * self.team_count * WORDS[problem.arithmetic]
+        return products / 4096 * self.costs.multiply
+
+    @abstractmethod
+    def step_cycles(self, problem: Problem) -> tuple[float, float]:
+        """How long a step takes on an idle compute unit, and how long it keeps that unit busy."""
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
-        costs, turns = self.costs, self.turns(problem.depth)
+        costs, area = self.costs, self.rows * self.columns
         rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
-        area = self.rows * self.columns
-        words, warps = WORDS[problem.arithmetic], self.group_size // 32
-        multiplying = area * self.depth * self.team_count * words / 4096 * costs.multiply
-        left = self.quads[0] * (1 + (problem.left_loads - 1) * costs.extra_load) * costs.left
-        loading = (left + self.quads[1] * costs.right) * (0.6 if words == 2 else 1)
-        alone = costs.step + (multiplying * 4 / warps + 4 * loading) * costs.serial
+        alone, busy = self.step_cycles(problem)
         joining = 0 if self.splits == 1 else costs.join + (self.splits + 1) * area * costs.part
 
         def wave(groups: int) -> float:
-            busy = groups * (multiplying + loading * warps)
-            step = (alone**costs.overlap + busy**costs.overlap) ** (1 / costs.overlap)
-            return turns * step + costs.start + joining + groups * area * (self.team_count + 4) * costs.result
+            step = (alone**costs.overlap + (groups * busy) ** costs.overlap) ** (1 / costs.overlap)
+            results = groups * area * (self.team_count + 4)
+            return self.turns(problem.depth) * step + costs.start + joining + results * costs.result
 
         waves, rest = divmod(rounds, self.resident)
         return waves * wave(self.resident) + (wave(rest) if rest else 0)
@@ -135,19 +153,18 @@ class TensorTile(Tile):
         kernel = builder.build(
             self.template,
             tiles * self.splits,
-            self.group_size,
+            self.launched_items(profile),
             **self.geometry(product),
             **self.settings(product, builder),
-            arithmetic=product.arithmetic,
-            words=WORDS[product.arithmetic],
+            **tensor_settings(product.arithmetic),
             run_steps=self._run_steps(product),
             left=left,
             right=right,
             store_width=product.define_store(builder, widest=4),
+            foreseen=product.define_store_loads(builder) if profile.inline_ptx else [],
             partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
             arrivals=_ARRIVALS,
-            defer=(DEFER_BEGIN, DEFER_END),
-            register_limit=REGISTER_LIMIT.format(self._register_limit),
+            register_limit=REGISTER_LIMIT.format(self.registers_each(self.launched_items(profile))),
         )
         return [kernel]
 
@@ -161,7 +178,7 @@ class WarpTile(TensorTile):
     teams: int
     """Warps that share the depth of one warp's results."""
     template = "contraction_warps"
-    costs = Costs(0.437, 12.1, 10.1, 1.09, 1.38, 532, 0.0772, 4000, 3060, 0.0895, 5.6)
+    costs = Costs(0.437, 12.1, 10.1, 532, 4000, 0.0772, 3060, 0.0895, 5.6)
 
     @property
     def group_size(self) -> int:
@@ -178,6 +195,12 @@ class WarpTile(TensorTile):
     def registers(self, problem: Problem) -> float:
         sums = self.warp_rows * self.warp_columns / 32 * (1 + self.keeps_totals(problem))
         return 28 + sums + sum(self.quads) * (4 + WORDS[problem.arithmetic] * 16 / self.depth)
+
+    def step_cycles(self, problem: Problem) -> tuple[float, float]:
+        costs, warps, multiplying = self.costs, self.group_size // 32, self.multiplying(problem)
+        left = self.quads[0] * (1 + (problem.left_loads - 1) * _EXTRA_LOAD) * costs.left
+        loading = (left + self.quads[1] * costs.right) * (0.6 if WORDS[problem.arithmetic] == 2 else 1)
+        return costs.step + (multiplying / warps + loading) * _SERIAL, multiplying + loading * warps
 
 
 _WARP_SHAPES = (

@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.step_cpu import cpu_kernels
 from onnxruntime_ep_opencl.kernels_cl.step_portable import portable_tiles
 from onnxruntime_ep_opencl.kernels_cl.step_tensor import launchable, warp_shapes
-from onnxruntime_ep_opencl.kernels_cl.step_warp_groups import warp_group_shapes
+from onnxruntime_ep_opencl.kernels_cl.step_warp_groups import WarpGroupTile, warp_group_shapes
 
 _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 """Sizes that change are planned for at each of these amounts of work."""
@@ -88,8 +88,12 @@ def _variants(product: Contraction, profile: Profile) -> list[tuple[Problem, Til
 def contraction_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
         return cpu_kernels(product, profile)
+    variants = _variants(product, profile)
+    for _, tile, _ in variants:
+        if isinstance(tile, WarpGroupTile) and tile.copies_weights and product.arithmetic == "fp32":
+            product = replace(product, packing=tile.packing(product))  # twice the weights' size is enough
     return [
         replace(kernel, tuning=(repr(problem), repr(tile)))
-        for problem, tile, enabled in _variants(product, profile)
+        for problem, tile, enabled in variants
         for kernel in tile.kernels(product, profile, enabled)
     ]

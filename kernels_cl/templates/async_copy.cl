@@ -11,7 +11,7 @@
 #define AWAIT_COPIES(later) barrier(CLK_LOCAL_MEM_FENCE)
 {% endif %}
 
-// A gate opens each time that `count` warps have arrived at it, and all bytes announced to it.
+// A gate opens each time that `count` arrivals have come, and all bytes announced to it. A warp arrives as one.
 INLINE void make_gate(local ulong *gate, int count) {
 {% if profile.inline_ptx %}
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: LOCAL_ADDRESS(gate), "r"(count) : "memory");
@@ -25,14 +25,20 @@ INLINE void arrive(local ulong *gate) {
 {% endif %}
 }
 
-// Waits until the gate has opened for time number `turn`. The launch fails if that takes seconds.
-INLINE void await(local ulong *gate, uint turn) {
+// A place in a ring of stages, and how often the ring has been passed.
+typedef struct { uint slot, lap; } Place;
+INLINE Place after(Place place, uint length) {
+    return place.slot == length - 1 ? (Place){0, place.lap ^ 1} : (Place){place.slot + 1, place.lap};
+}
+
+// Waits until the place's gate has opened in that lap. The launch fails if that takes seconds.
+INLINE void await(local ulong *gates, Place place) {
 {% if profile.inline_ptx %}
     asm volatile("{{ defer[0] }} { .reg .pred open, again; .reg .b32 tries;\n"
         "mbarrier.try_wait.parity.shared.b64 open, [%0], %1; @open bra done; mov.b32 tries, 0;\n"
         "retry: mbarrier.try_wait.parity.shared.b64 open, [%0], %1, 1000; @open bra done;\n"
         "add.u32 tries, tries, 1; setp.lt.u32 again, tries, 20000000; @again bra retry; trap;\n"
-        "done: } {{ defer[1] }}" :: LOCAL_ADDRESS(gate), "r"(turn & 1) : "memory");
+        "done: } {{ defer[1] }}" :: LOCAL_ADDRESS(gates + place.slot), "r"(place.lap) : "memory");
 {% else %}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}

@@ -2,8 +2,36 @@
 {% block kernel %}
 {% include "store_quad.cl" %}
 
+#define KEY(first, c, chunk) key(ARGS, batch, min((first) + (c) / 2 * 16 + g / 2 * 4 + (c) % 2 * 2 + g % 2, KEYS - 1), 4 * (chunk) + t)
+#define VALUE(first, j, slab) value(ARGS, batch, min((first) + (j) / 4 * 16 + 4 * t + (j) % 4, KEYS - 1), 8 * (slab) + g)
+#define VALUE_WORDS(four, i) to_words((float4)((four)[0].s##i, (four)[1].s##i, (four)[2].s##i, (four)[3].s##i), false)
+{% if shares_keys %}
+{% include "async_copy.cl" %}
+{% import "warp_group_product.cl" as wgmma with context %}
+{{ wgmma }}
+{% for name, columns, depth in [("keys", 16 * key_chunks, chunks), ("values", 32 * slabs, key_chunks)] %}
+{{ wgmma.warp_group_product(name, columns, depth) }}
+INLINE void multiply_{{ name }}(local Words *exchange, float4 *results, const Words *lefts, local const float4 *rights) {
+    float sums[{{ columns // 2 }}] = {0};
+    start_{{ name }}(sums, lefts, rights, 0, exchange);
+    await_{{ name }}(sums);
+    UNROLL for (int i = 0; i < {{ columns // 2 }}; i += 4) results[i / 4] = (float4)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+}
+
+{% endfor %}
+{% set warps = group_size // 32 %}
+{% set key_jobs, value_jobs = 2 * key_chunks * chunks, key_chunks * slabs %}
+{% set key_quads, value_quads = -(-chunks * words // 8) * 128 * key_chunks, key_chunks * words * 32 * slabs %}
+// A job is a warp's share of a block: one chunk of eight keys, or 32 columns of 16 values.
+#define EACH_JOB(jobs) UNROLL for (int n = 0, job = get_local_id(0) / 32; n < ((jobs) + {{ warps - 1 }}) / {{ warps }}; n++, job += {{ warps }}) \
+    if ((jobs) % {{ warps }} == 0 || job < (jobs))
+#define FETCH(first) if ((first) < KEYS) { \
+    EACH_JOB({{ key_jobs }}) keys[n] = KEY(first, job / {{ chunks }}, job % {{ chunks }}); \
+    EACH_JOB({{ value_jobs }}) UNROLL for (int j = 0; j < 4; j++) values[n][j] = VALUE(first, job / {{ slabs }} * 4 + j, job % {{ slabs }}); }
+{% else %}
 {{ warp_product("multiply_keys", 1, 2 * key_chunks) }}
 {{ warp_product("multiply_values", 1, 4) }}
+{% endif %}
 #define KEYS {{ size(product.keys) }}
 #define NORMALISED(sum, total) ({{ "!(total > 0)" if product.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
 
@@ -47,12 +75,17 @@ INLINE float4 plain_result(PARAMS, int batch, int row, int quad) {
 // A warp holds 16 rows and walks over the keys {{ 16 * key_chunks }} at a time, scaling its sums whenever a row's largest score grows.
 // Keys and columns are dealt out so that each work-item ends up with four neighbours of either, and needs no exchange.
 KERNEL {
-    EXCHANGE(6);
+    EXCHANGE({{ 8 if shares_keys else 6 }});
     const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
     const int batch = get_group_id(0) / {{ size(blocks) }};
     const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 // teams }} + get_local_id(0) / {{ 32 * teams }} * 16 + g;
     const int team = get_local_id(0) / 32 % {{ teams }};
     const int rows[2] = {min(first_row, {{ size(product.rows) }} - 1), min(first_row + 8, {{ size(product.rows) }} - 1)};
+{% if shares_keys %}
+    local float4 stages[2][{{ key_quads + value_quads }}] __attribute__((aligned(128)));
+    float4 keys[{{ -(-key_jobs // warps) }}], values[{{ -(-value_jobs // warps) }}][4];
+    FETCH(0)
+{% endif %}
     Words queries[{{ chunks }}][2];
     float4 sums[{{ slabs }}][4];
     float largest[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
@@ -61,10 +94,23 @@ KERNEL {
 
     NO_UNROLL for (int start = 0; start < KEYS; start += {{ 16 * key_chunks * teams }}) {
         const int first = start + team * {{ 16 * key_chunks }};
-        float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}], products[{{ 2 * key_chunks }}];
+        float4 products[{{ 2 * key_chunks }}];
+{% if shares_keys %}
+        local float4 *shared_keys = stages[start / {{ 16 * key_chunks }} % 2], *shared_values = shared_keys + {{ key_quads }};
+        EACH_JOB({{ key_jobs }}) share(shared_keys, {{ 16 * key_chunks }}, job / {{ chunks }} * 8, job % {{ chunks }}, to_words(keys[n], false));
+        EACH_JOB({{ value_jobs }}) {
+{% for i in range(4) %}
+            share(shared_values, {{ 32 * slabs }}, job % {{ slabs }} * 32 + {{ 8 * i }}, job / {{ slabs }}, VALUE_WORDS(values[n], {{ i }}));
+{% endfor %}
+        }
+        PUBLISH;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        FETCH(first + {{ 16 * key_chunks }})
+        multiply_keys(exchange, products, queries[0], shared_keys);
+{% else %}
+        float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}];
         UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) {
-            const int at = min(first + c / 2 * 16 + g / 2 * 4 + c % 2 * 2 + g % 2, KEYS - 1);
-            UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) keys[chunk][c] = key(ARGS, batch, at, 4 * chunk + t);
+            UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) keys[chunk][c] = KEY(first, c, chunk);
             products[c] = 0;
         }
         UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {
@@ -73,19 +119,21 @@ KERNEL {
             multiply_keys(exchange, products, queries[chunk], words);
         }
         UNROLL for (int j = 0; j < {{ 4 * key_chunks }}; j++)
-            UNROLL for (int slab = 0; slab < {{ slabs }}; slab++)
-                values[slab][j] = value(ARGS, batch, min(first + j / 4 * 16 + 4 * t + j % 4, KEYS - 1), 8 * slab + g);
+            UNROLL for (int slab = 0; slab < {{ slabs }}; slab++) values[slab][j] = VALUE(first, j, slab);
+{% endif %}
 
+        float4 scores[2][{{ key_chunks }}];
+        UNROLL for (int i = 0; i < {{ 2 * key_chunks }}; i++) {
+            const int h = i % 2, c = i / 2;
+            const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
+            scores[h][c] = scores_of(ARGS, batch, rows[h], first / 4 + 4 * c + t, own);
+        }
         Words weights[{{ key_chunks }}][2];
         float scale[2];
         UNROLL for (int h = 0; h < 2; h++) {
-            float4 scores[{{ key_chunks }}];
             float grown = largest[h];
-            UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
-                const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
-                scores[c] = scores_of(ARGS, batch, rows[h], first / 4 + 4 * c + t, own);
-                grown = fmax(fmax(grown, fmax(scores[c].x, scores[c].y)), fmax(scores[c].z, scores[c].w));
-            }
+            UNROLL for (int c = 0; c < {{ key_chunks }}; c++)
+                grown = fmax(fmax(grown, fmax(scores[h][c].x, scores[h][c].y)), fmax(scores[h][c].z, scores[h][c].w));
             grown = fmax(grown, neighbour(exchange, grown, 1));
             grown = fmax(grown, neighbour(exchange, grown, 2));
             const float shift = grown == -INFINITY ? 0 : grown;
@@ -93,22 +141,24 @@ KERNEL {
             largest[h] = grown;
             total[h] *= scale[h];
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
-                const float4 weight = exp(scores[c] - shift);
+                const float4 weight = exp(scores[h][c] - shift);
                 total[h] += (weight.x + weight.y) + (weight.z + weight.w);
                 weights[c][h] = to_words(weight, true);
             }
         }
+        float4 added[{{ slabs }}][4] = {0};
+{% if shares_keys %}
+        multiply_values(exchange, added[0], weights[0], shared_values);
+{% endif %}
         UNROLL for (int slab = 0; slab < {{ slabs }}; slab++) {
-            float4 added[4] = {0, 0, 0, 0};
+{% if not shares_keys %}
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
                 const float4 *four = values[slab] + 4 * c;
-                Words words[4];
-{% for i in range(4) %}
-                words[{{ i }}] = to_words((float4)(four[0].s{{ i }}, four[1].s{{ i }}, four[2].s{{ i }}, four[3].s{{ i }}), false);
-{% endfor %}
-                multiply_values(exchange, added, weights[c], words);
+                const Words words[4] = {VALUE_WORDS(four, 0), VALUE_WORDS(four, 1), VALUE_WORDS(four, 2), VALUE_WORDS(four, 3)};
+                multiply_values(exchange, added[slab], weights[c], words);
             }
-            UNROLL for (int i = 0; i < 4; i++) sums[slab][i] = sums[slab][i] * (float4)(scale[0], scale[0], scale[1], scale[1]) + added[i];
+{% endif %}
+            UNROLL for (int i = 0; i < 4; i++) sums[slab][i] = sums[slab][i] * (float4)(scale[0], scale[0], scale[1], scale[1]) + added[slab][i];
         }
     }
 

@@ -50,16 +50,30 @@ INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
 }
 {% endif %}
 
+// Asks the cache for what storing will read, such as a bias or a residual.
+INLINE void foresee(PARAMS, int batch, int first_row, int first_column) {
+{% if foreseen %}
+{% set lines = -(-tile.columns // 32) %}
+    NO_UNROLL for (int at = get_local_id(0); at < {{ tile.rows * lines }}; at += {{ tile.group_size }}) {
+        const int row = min(first_row + at / {{ lines }}, {{ size(product.rows - 1) }});
+        const int column = min(first_column + at % {{ lines }} * 32, {{ size(product.columns - 1) }});
+{% for source in foreseen %}
+        asm volatile("prefetch.global.L2 [%0];" :: "l"({{ buffer(source) }} + locate_foreseen{{ loop.index0 }}(ARGS, batch, row, column)));
+{% endfor %}
+    }
+{% endif %}
+}
+
 INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
 {% if profile.inline_ptx %}
     asm volatile("{{ register_limit }}");
 {% endif %}
     FIND_TILE;
     local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
-{% set turns = -(-quads // group_size) %}
+{% set turns = -(-quads // tile.group_size) %}
 #define EACH_QUAD for (int turn = 0; turn < {{ turns }}; turn++) { \
-    const int at = item + turn * {{ group_size }}, row = at / {{ tile.columns // 4 }}, quad = at % {{ tile.columns // 4 }}; \
-    if ({{ "at >= %d" % quads if quads % group_size else "false" }}) break; \
+    const int at = item + turn * {{ tile.group_size }}, row = at / {{ tile.columns // 4 }}, quad = at % {{ tile.columns // 4 }}; \
+    if ({{ "at >= %d" % quads if quads % tile.group_size else "false" }}) break; \
     local {{ sum_type }}4 *own = results + row * {{ pitch }} + quad;
     barrier(CLK_LOCAL_MEM_FENCE);
 {% if teams > 1 %}

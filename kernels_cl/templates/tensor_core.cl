@@ -4,7 +4,6 @@
 // (low, high) on the left and (high, low) on the right as bfloat16, so one more product adds both cross terms.
 {% endif %}
 // In a warp, item 4 * g + t holds quad t of rows g and g + 8 and of column g, and gets columns 2t and 2t + 1 of those rows.
-{% set kinds = {"fp32": ["tf32", "tf32", "bf16", "bf16"], "tf32": ["tf32", "tf32"]}.get(arithmetic, ["f16"]) %}
 typedef struct { uint at[{{ words }}]; } Words;
 #define IS_FINITE(v) (fabs(v.x) + fabs(v.y) + fabs(v.z) + fabs(v.w) < INFINITY)
 

@@ -1,26 +1,28 @@
 // `wgmma`: four warps multiply 64 rows from their registers with a right operand in local memory.
 // That lies in pieces of four words, one word from each quad of a chunk of 16 k. A plane holds eight pieces of every column.
-#define PIECE(column, piece) ((uint)(piece) / 8 * {{ 8 * tile.columns }} + (uint)(column) / 8 * 64 + ((piece) & 7) * 8 + ((column) & 7))
-{% set sum_operands %}{% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
+#define PIECE(columns, column, piece) ((uint)(piece) / 8 * 8 * (columns) + (uint)(column) / 8 * 64 + ((piece) & 7) * 8 + ((column) & 7))
 
 // A warp puts one chunk of eight columns there.
-INLINE void share(local float4 *stage, int column, int chunk, Words words) {
+INLINE void share(local float4 *stage, int columns, int column, int chunk, Words words) {
     const int lane = get_local_id(0) % 32;
 {% if profile.inline_ptx %}
 {% set batch = [words, 4] | min %}
 {% for first in range(0, words, batch) %}
     asm volatile("stmatrix.sync.aligned.m8n8.x{{ batch }}.shared.b16 [%0], { %1, %2{{ ", %3, %4" if batch == 4 }} };"
-        :: LOCAL_ADDRESS(stage + PIECE(column, chunk * {{ words }} + {{ first }}) + lane % {{ 8 * batch }})
+        :: LOCAL_ADDRESS(stage + PIECE(columns, column, chunk * {{ words }} + {{ first }}) + lane % {{ 8 * batch }})
            {%- for w in range(first, first + batch) %}, "r"(words.at[{{ w }}]){% endfor %} : "memory");
 {% endfor %}
 {% else %}
     for (int w = 0; w < {{ words }}; w++)
-        ((local uint *)(stage + PIECE(column + lane / 4, chunk * {{ words }} + w)))[lane % 4] = words.at[w];
+        ((local uint *)(stage + PIECE(columns, column + lane / 4, chunk * {{ words }} + w)))[lane % 4] = words.at[w];
 {% endif %}
 }
 
-// Starts sums = lefts * rights, or += if `keep`.
-INLINE void start_product(float *sums, const Words *lefts, local const float4 *rights, int keep, local Words *exchange) {
+{# Defines `start_NAME` and `await_NAME`, for sums = lefts * rights, or += if `keep`. #}
+{% macro warp_group_product(name, columns, chunks) %}
+{% set count = columns // 2 %}
+{% set sum_operands %}{% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
+INLINE void start_{{ name }}(float *sums, const Words *lefts, local const float4 *rights, int keep, local Words *exchange) {
 {% if profile.inline_ptx %}
     // 128 bytes from one piece to the next, and 1,024 from one group of eight columns to the next.
     const ulong descriptor = 0x4000080000ul | ((uint)(ulong)rights & 0x3ffff) >> 4;
@@ -30,8 +32,8 @@ INLINE void start_product(float *sums, const Words *lefts, local const float4 *r
 {% set is_first = loop.first %}
 {% for pair in range(chunks * words // 2) if (kinds[pair % (words // 2)] == "bf16") == late %}
 {% set kind, first = kinds[pair % (words // 2)], count + 2 + 4 * pair %}
-        "add.s64 at, %{{ count }}, {{ pair // 4 * 8 * tile.columns + pair % 4 * 16 }};\n"
-        "wgmma.mma_async.sync.aligned.m64n{{ tile.columns }}k{{ 8 if kind == "tf32" else 16 }}.f32.{{ kind }}.{{ kind }} "
+        "add.s64 at, %{{ count }}, {{ pair // 4 * 8 * columns + pair % 4 * 16 }};\n"
+        "wgmma.mma_async.sync.aligned.m64n{{ columns }}k{{ 8 if kind == "tf32" else 16 }}.f32.{{ kind }}.{{ kind }} "
         "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, "
         "{ %{{ first }}, %{{ first + 1 }}, %{{ first + 2 }}, %{{ first + 3 }} }, at, {{ "keep" if is_first and loop.first else "always" }}, 1, 1{{ ", 0" if kind != "tf32" }};\n"
 {% endfor %}
@@ -51,7 +53,7 @@ INLINE void start_product(float *sums, const Words *lefts, local const float4 *r
         float sum = keep ? sums[i] : 0;
         for (int piece = 0; piece < {{ chunks * words }}; piece++) {
             local const Words *row = exchange + (piece / {{ words }} * 2 + i / 2 % 2) * {{ group_size }} + (item & ~3);
-            local const uint *words = (local const uint *)(rights + PIECE(column, piece));
+            local const uint *words = (local const uint *)(rights + PIECE({{ columns }}, column, piece));
             float part = 0;
             for (int quad = 0; quad < 4; quad++) part += word_product(piece % {{ words }}, row[quad].at[piece % {{ words }}], words[quad]);
             sum += part;
@@ -61,8 +63,11 @@ INLINE void start_product(float *sums, const Words *lefts, local const float4 *r
 {% endif %}
 }
 
-INLINE void await_product(float *sums) {
+INLINE void await_{{ name }}(float *sums) {
 {% if profile.inline_ptx %}
     asm volatile("{{ defer[0] }} wgmma.wait_group.sync.aligned 0; {{ defer[1] }}" : {{ sum_operands }} :: "memory");
+{% else %}
+    barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 }
+{% endmacro %}

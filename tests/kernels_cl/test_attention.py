@@ -55,7 +55,10 @@ def test_a_cpu_takes_long_queries_and_wide_heads_in_blocks(use_profile, lanes):
     assert assert_matches_cpu(attention_model(16, 80), feeds).dispatches == 1
 
 
-@pytest.mark.parametrize(("profile", "depth", "columns"), [("nvidia-portable", 64, 64), ("mali", 128, 128)])
+@pytest.mark.parametrize(
+    ("profile", "depth", "columns"),
+    [("nvidia-portable", 64, 64), ("mali", 128, 128), ("tensor", 64, 64), ("tensor", 40, 24), ("tensor", 72, 8)],
+)
 def test_a_gpu_walks_over_long_keys_with_few_and_with_many_rows(use_profile, device, profile, depth, columns):
     use_profile(profile, info=replace(device.info, compute_units=2))
     feeds = [feeds_for(1, rows, keys, depth, columns) for rows, keys in [(70, 131), (9, 256)]]

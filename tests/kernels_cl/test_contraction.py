@@ -19,7 +19,7 @@ TILES = [
     ("tensor", WarpTile(64, 32, 16, 2, 2, 32, 32, 2)),
     ("tensor", WarpGroupTile(128, 96, 32, 2, 1)),
     ("tensor", WarpGroupTile(64, 32, 32, 1, 3)),
-    ("tensor", WarpGroupTile(128, 48, 32, 2, 1, True, True)),
+    ("tensor", WarpGroupTile(128, 48, 32, 2, 1, True, has_feeders=True)),
     ("tensor", WarpGroupTile(64, 32, 32, 1, 3, True)),
 ]
 
