@@ -70,19 +70,27 @@ def _evaluations(tensor: Tensor, tile: int) -> Iterator[tuple[Tensor, float]]:
             yield source, _typical(source.size) * (2 if source in tensor.operands else 1)
 
 
-def only_multiplied_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
-    """The float32 tensors that every reader would round to float16."""
+def _rounds_to_halves(tensor: Tensor) -> bool:
+    if not (isinstance(tensor, Product) and tensor.arithmetic == "fp16"):
+        return False
+    return not any(node.op == "call" and node.dtype == FLOAT32 for node in walk(*tensor.expressions()))
+
+
+def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
+    """The float32 tensors that products round to float16 anyway, and that are otherwise at most a residual."""
+    rounded: set[Tensor] = set()
+    added: set[Tensor] = set()
     exact: set[Tensor] = set()
     for tensor in reversed(tensors):
-        if tensor in roots:
+        if tensor in roots or (tensor in added and tensor not in rounded):
             exact.add(tensor)
-        rounds = (
-            isinstance(tensor, Product)
-            and tensor.arithmetic == "fp16"
-            and not any(node.op == "call" and node.dtype == FLOAT32 for node in walk(*tensor.expressions()))
-        )
-        if not (rounds or (is_view(tensor) and tensor not in exact)):
-            exact.update(tensor.sources)
+        if tensor not in exact and is_view(tensor):
+            rounded.update(source for source in tensor.sources if source.size == tensor.size)
+        elif _rounds_to_halves(tensor):
+            rounded.update(tensor.sources)
+        else:
+            is_sum = isinstance(tensor, Map) and tensor.body.op == "call" and tensor.body.attr == "add"
+            (added if is_sum else exact).update(tensor.sources)
     return {tensor for tensor in tensors if tensor.dtype == FLOAT32} - exact
 
 

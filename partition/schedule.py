@@ -59,7 +59,7 @@ class Schedule:
             self._fusion = Fusion(tensors, roots, self._layouts, profile.is_cpu)
             if self._fusion.is_settled:
                 break
-        self._halves = costs.only_multiplied_as_halves(tensors, roots)
+        self._halves = costs.storable_as_halves(tensors, roots)
         for tensor, dtype in exported.items():
             self.storages.setdefault(
                 tensor, Storage(Buffer(dtype, tensor.size), tensor.shape, tuple(range(tensor.rank)))
