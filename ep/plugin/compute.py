@@ -65,15 +65,15 @@ class _Call:
 
     def run(self, context: int) -> None:
         self._context = context
-        value, dimensions, rank = self._value, self._dimensions, self._rank
+        value, kind, dimensions, rank = self._value, self._type, self._dimensions, self._rank
+        get_input, get_shape, view, unpack = self._get_input, self._get_shape, self._view, ffi.unpack
         inputs = self._tensors = []
         by_buffer = self._by_buffer = {}
         for slot, dtype in self._inputs:
-            status = self._get_input(context, slot, value) or self._get_shape(value[0], self._type, dimensions, rank)
-            if status:
+            if status := get_input(context, slot, value) or get_shape(handle := value[0], kind, dimensions, rank):
                 raise error_from(status)
-            shape = tuple(ffi.unpack(dimensions[0], rank[0])) if rank[0] else ()
-            inputs.append(tensor := self._view(shape, dtype, to_array))
+            shape = tuple(unpack(dimensions[0], axes)) if (axes := rank[0]) else ()
+            inputs.append(tensor := view(handle, shape, dtype, to_array))
             if type(tensor) is DeviceTensor:
                 by_buffer.setdefault(tensor.buffer, []).append(tensor)
         self._subgraph.run(inputs, self)
@@ -87,7 +87,7 @@ class _Call:
         shape = tuple(shape)
         if status := self._get_output(self._context, index, _as_dimensions(shape), len(shape), self._value):
             raise error_from(status)
-        tensor = self._view(shape, self._output_types[index], _refuse_output)
+        tensor = self._view(self._value[0], shape, self._output_types[index], _refuse_output)
         if type(tensor) is DeviceTensor and self._would_clobber(index, tensor):
             temporary = DeviceTensor(DeviceBuffer(tensor.buffer.device, tensor.nbytes), 0, shape, tensor.dtype)
             self._updates[index] = (temporary, tensor)
@@ -101,9 +101,9 @@ class _Call:
             return output is not sharers[0] and output != sharers[0] and overlap(output, sharers[0])
         return any(overlap(output, other) for other in sharers)
 
-    def _view(self, shape: tuple[int, ...], dtype: np.dtype, if_elsewhere: Callable[[Tensor], Tensor]) -> Tensor:
-        """The tensor that was fetched last, without a copy. Any session can be given host and device tensors."""
-        if status := self._get_address(self._value[0], self._address):
+    def _view(self, value: int, shape: tuple[int, ...], dtype: np.dtype, if_elsewhere: Callable[..., Tensor]) -> Tensor:
+        """The tensor in an OrtValue, without a copy. Any session can be given host and device tensors."""
+        if status := self._get_address(value, self._address):
             raise error_from(status)
         address = self._address[0]
         known = device_memory.recent.get(address)
