@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
 from onnxruntime_ep_opencl.runtime.threads import map_on_threads
 
 _HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
-_PACKING_THREADS = min(16, os.cpu_count() or 1)
+_PACKING_THREADS = min(8, os.cpu_count() or 1)  # more only wait for the driver and for fresh memory
 _PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a few temporary copies
 
 

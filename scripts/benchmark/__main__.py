@@ -27,6 +27,7 @@ PEER_GROUPS = {
     "torch": ["torch-eager", "torch-compiled", "torch-compiled:tf32", "torch-compiled:fp16"],
     "webgpus": ["webgpu", "webgpu:capture", "webgpu:nchw"],
 }
+_SETTLING_SECONDS = 2  # for the compile workers of a finished process to give up their contexts
 _CACHE_VARIABLES = ("ORT_OPENCL_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR")
 
 
@@ -113,6 +114,8 @@ def _first_results(arguments: argparse.Namespace, case: Case, peer: str) -> dict
         environment |= {"PYTHONPYCACHEPREFIX": str(arguments.folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
         for action in ("import", "first_cold_s", "first_warm_s", "after_import_s"):
             found |= Job(arguments, environment, action=action, case=case.name, peer=peer).finish()
+            if action == "first_cold_s":
+                time.sleep(_SETTLING_SECONDS)
     return found
 
 
