@@ -17,6 +17,8 @@ class Profile:
     group_size: int = 256
     """Work-items in a group of the kernels that share work inside a group."""
     local_bytes: int = 32 * 1024
+    unit_local_bytes: int = 64 * 1024
+    """Local memory that the groups on one compute unit share."""
     lanes: int = 4
     """Neighbouring elements that one work-item computes as a vector."""
     largest_tile: int = 128
@@ -54,11 +56,12 @@ _SETTINGS: dict[str, dict] = {
     "intel": {"local_bytes": 64 * 1024, "largest_tile": 64, "item_sums": 32},
     "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
     "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "item_sums": 32, "flush_every": 16},
-    "nvidia-portable": {"local_bytes": 48 * 1024, "largest_tile": 256, "item_sums": 144},
+    "nvidia-portable": {"local_bytes": 48 * 1024, "item_sums": 144},
     "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": 48 * 1024},
     "tensor-emulated": {"step": "tensor", **_HOPPER},
 }
 _BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): _HOPPER}
+_UNIT_LOCAL_KIB = {(6, 1): 96, (7, 0): 96, (8, 0): 164, (8, 6): 100, (8, 9): 100, (9, 0): 228}
 _BY_VENDOR = {
     "advanced micro": "amd",
     "amd": "amd",
@@ -86,6 +89,8 @@ def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
     if name not in _SETTINGS:
         raise ValueError(f"unknown device profile {name!r}; choose one of {', '.join(PROFILE_NAMES)}")
     profile = Profile(name, info, **_SETTINGS[name])
+    if info.compute_capability in _UNIT_LOCAL_KIB:
+        profile = replace(profile, unit_local_bytes=1024 * _UNIT_LOCAL_KIB[info.compute_capability])
     if profile.inline_ptx:
         if not info.compute_capability or info.compute_capability < (8, 0):
             raise ValueError(f"the profile {name!r} needs an NVIDIA GPU of compute capability 8.0 or later")

@@ -14,8 +14,10 @@ from onnxruntime_ep_opencl.kernels_cl.prefetch import define_operand
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 
 _PACKING = Packing(32, 1)
-_MULTIPLIERS = 128  # on a compute unit; only the ratios between tiles matter
-_LATENCY, _LAUNCH = 700, 6000
+# The cost model's compute unit, fitted on an H100. Only the ratios between tiles matter.
+_MULTIPLIERS, _REGISTERS, _MOST_RESIDENT = 128, 65536, 16
+_LATENCY, _LAUNCH = 600, 6000
+_MOST_SUMS_WITH_TOTALS = 64
 _HALF_RUN = 16
 """Products that are added in float16 before their sum moves to a float32."""
 
@@ -40,6 +42,10 @@ class PortableTile(Tile):
     @property
     def down(self) -> int:
         return self.rows // self.item_rows
+
+    @property
+    def item_sums(self) -> int:
+        return self.item_rows * self.item_columns
 
     @property
     def group_size(self) -> int:
@@ -83,21 +89,36 @@ class PortableTile(Tile):
             self.group_size <= profile.group_size
             and 4 * self.local_floats <= profile.local_bytes
             and max(self.rows, self.columns) <= profile.largest_tile
-            and self.item_rows * self.item_columns <= profile.item_sums
+            and self.item_sums <= profile.item_sums
             and (profile.sub_groups or not self.broadcasts)
         )
 
+    def _step_cycles(self, problem: Problem) -> float:
+        """What one item spends on a step: multiplying, reading local memory, and its share of the fetching."""
+        reads = self.item_rows + (0 if self.broadcasts else self.item_columns)
+        multiplying = self.depth / self.teams * (self.item_sums + 0.7 * reads) * (0.65 if self.halves else 1)
+        fetched = (self.rows * (2 * problem.left_loads - 1) + self.columns) * self.depth / self.group_size
+        branches = 0 if self.spread and problem.left_loads == 1 else 33
+        return (multiplying + 3.7 * fetched + branches) * _SHAPES.get(replace(self, splits=1, halves=False), 1)
+
     def estimate(self, problem: Problem, profile: Profile) -> float:
-        rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
-        steps = math.ceil(problem.depth / self.depth / self.splits)
-        resident = 65536 // (self.group_size * (64 + self.item_rows * self.item_columns))
-        reads = 1 / self.item_columns + (0 if self.broadcasts else 1 / self.item_rows)
-        step = self.rows * self.columns * self.depth / _MULTIPLIERS * (0.7 + 2.2 * reads) * (0.65 if self.halves else 1)
-        step += self.rows * self.depth * (problem.left_loads - 1) / 16
-        busy = rounds * (steps * step + self.rows * self.columns * self.teams / 4)
-        waiting = math.ceil(rounds / resident) * (steps + 2 + self.halves) * _LATENCY
+        steps, step = math.ceil(problem.depth / self.depth / self.splits), self._step_cycles(problem)
+        storing = self.item_sums * (38 / self.teams + 6 * (self.teams > 1))
+
+        def wave(groups: int) -> float:
+            turns = math.ceil(groups * self.group_size / _MULTIPLIERS)
+            return (
+                steps * math.hypot((turns + 0.12) * step, _LATENCY) + turns * storing + (1.5 + self.halves) * _LATENCY
+            )
+
+        by_registers = _REGISTERS // (self.group_size * min(2 * self.item_sums + 32, 256))
+        resident = max(1, min(by_registers, profile.unit_local_bytes // (4 * self.local_floats), _MOST_RESIDENT))
+        groups = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
+        waves, rest = divmod(groups, resident)
+        if waves and rest and self.item_sums >= 64:
+            rest += 1  # large groups end together, so the first units to be free take more than their share
         parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
-        return math.hypot(busy, waiting) + (_LAUNCH + parts / 2 if self.splits > 1 else 0)
+        return waves * wave(resident) + (wave(rest) if rest else 0) + (_LAUNCH + parts / 2 if self.splits > 1 else 0)
 
     def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.splits == 1:
@@ -140,29 +161,35 @@ class PortableTile(Tile):
 
 
 _SMALLEST = PortableTile(16, 16, 4, 1, 4, 4)
-_SHAPES = (
-    PortableTile(128, 128, 8, 1, 8, 8),
-    PortableTile(128, 128, 16, 1, 8, 8),
-    PortableTile(128, 64, 16, 1, 8, 8),
-    PortableTile(128, 64, 16, 1, 8, 4),
-    PortableTile(64, 64, 16, 1, 8, 4),
-    PortableTile(64, 64, 16, 1, 4, 4),
-    PortableTile(64, 32, 16, 1, 4, 4),
-    PortableTile(64, 32, 32, 1, 4, 4, teams=2),
-    PortableTile(32, 32, 32, 1, 4, 4, teams=4),
-    PortableTile(32, 32, 64, 1, 4, 4, teams=4),
-    PortableTile(32, 32, 16, 1, 4, 4),
-    PortableTile(16, 32, 64, 1, 4, 4, teams=8),
-    PortableTile(16, 16, 32, 1, 4, 4, teams=4),
-    PortableTile(64, 64, 16, 1, 4, 8, broadcasts=True),
-    PortableTile(64, 32, 16, 1, 4, 8, broadcasts=True),
-)
+_SHAPES = {
+    PortableTile(128, 128, 16, 1, 8, 8, spread=4): 0.97,
+    PortableTile(128, 64, 16, 1, 8, 8, spread=8): 0.97,
+    PortableTile(128, 64, 16, 1, 8, 4, spread=4): 1,
+    PortableTile(128, 48, 16, 1, 8, 12, spread=4): 0.93,
+    PortableTile(96, 96, 16, 1, 12, 12, teams=2, spread=3): 1.04,
+    PortableTile(64, 96, 32, 1, 8, 12, teams=2, spread=6): 0.97,
+    PortableTile(64, 64, 16, 1, 8, 8, spread=8): 0.89,
+    PortableTile(64, 64, 16, 1, 8, 4, spread=4): 0.97,
+    PortableTile(64, 32, 32, 1, 8, 8, teams=4, spread=4): 0.97,
+    PortableTile(64, 32, 32, 1, 8, 4, teams=4): 0.94,
+    PortableTile(64, 32, 16, 1, 4, 4): 1.04,
+    PortableTile(32, 32, 32, 1, 4, 8, teams=4): 0.93,
+    PortableTile(32, 32, 32, 1, 4, 4, teams=4): 0.96,
+    PortableTile(32, 32, 64, 1, 4, 4, teams=4): 1.06,
+    PortableTile(32, 32, 16, 1, 4, 4): 1.06,
+    PortableTile(16, 32, 64, 1, 4, 4, teams=8): 1.05,
+    PortableTile(16, 16, 32, 1, 4, 4, teams=4): 1.15,
+    PortableTile(64, 64, 16, 1, 4, 8, broadcasts=True): 1,
+    PortableTile(64, 32, 16, 1, 4, 8, broadcasts=True): 1,
+}
+"""Each with the time of its step on an H100, over what the cost model counts. Sub-groups have not been timed."""
 
 
 def portable_tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
-    shapes = list(_SHAPES)
+    with_room_for_totals = [tile for tile in _SHAPES if tile.item_sums <= _MOST_SUMS_WITH_TOTALS]
+    shapes = with_room_for_totals if problem.arithmetic == "exact" else list(_SHAPES)
     if profile.halves and problem.arithmetic == "fp16":
-        shapes += [replace(tile, halves=True) for tile in _SHAPES]
+        shapes += [replace(tile, halves=True) for tile in with_room_for_totals]
     for tile in [tile for tile in shapes if tile.fits(profile)] or [_SMALLEST]:
         yield tile
         if ix.typical(tile.count(problem)) < 2 * profile.info.compute_units:
