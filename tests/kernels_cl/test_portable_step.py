@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from helpers import assert_matches_cpu, device_session, parse_model, random_array, relative_error
+from helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 from onnxruntime_ep_opencl.kernels_cl import steps
-from onnxruntime_ep_opencl.kernels_cl.contraction import Problem
+from onnxruntime_ep_opencl.kernels_cl.contraction import EXACT_RUN, Problem
 from onnxruntime_ep_opencl.kernels_cl.device_info import DeviceInfo
 from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
-from onnxruntime_ep_opencl.kernels_cl.step_portable import PortableTile, portable_tiles
+from onnxruntime_ep_opencl.kernels_cl.step_portable import _SHAPES, PortableTile, portable_tiles
 
 BROADCASTING = PortableTile(64, 32, 16, 1, 4, 8, broadcasts=True)
 IN_TEAMS = PortableTile(32, 32, 32, 1, 4, 4, teams=4)
@@ -70,8 +70,9 @@ def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
 
 
 @pytest.mark.oclgrind
-def test_the_depth_may_leave_a_split_with_one_step_or_none(use_tile):
-    use_tile(replace(IN_TEAMS, splits=4))
+@pytest.mark.parametrize("spread", [0, 4])
+def test_the_depth_may_leave_a_split_with_one_step_or_none(use_tile, spread):
+    use_tile(replace(IN_TEAMS, splits=4, spread=spread))
     assert relative_error(*multiplier(32, 160, 32)(random_array(32, 160), random_array(160, 32))) < 2e-6
 
 
@@ -95,11 +96,42 @@ def test_halves_give_way_to_float32_outside_their_range(use_tile, tile):
     np.testing.assert_allclose(*multiply(x, w), rtol=1e-3, atol=1e-2)
 
 
+def test_a_model_at_fp16_runs_on_halves_where_the_profile_allows_them(use_profile, device):
+    if "cl_khr_fp16" not in device.info.extensions:
+        pytest.skip("this device has no float16 arithmetic")
+    model = parse_model(
+        """g (float[2,32,12,12] x) => (float[2,64,12,12] y) {
+            a = Conv<pads=[1,1,1,1]>(x, v)  b = Relu(a)  y = Conv<pads=[1,1,1,1]>(b, w) }""",
+        {"v": random_array(64, 32, 3, 3) / 16, "w": random_array(64, 64, 3, 3) / 16},
+    )
+    feeds, errors = {"x": random_array(2, 32, 12, 12)}, []
+    for halves in (False, True):
+        use_profile("amd", halves=halves)
+        (result,) = device_session(model, precision="fp16").run(None, feeds)
+        errors.append(relative_error(result, cpu_session(model).run(None, feeds)[0]))
+    assert errors[0] < errors[1] < 2**0.5 * 1e-3  # two products in a row
+
+
 def test_halves_are_offered_only_at_fp16_on_a_device_that_has_them():
     capable = profile_for(replace(GPU, has_ieee_half=True))
     assert steps._choose(LARGE._replace(arithmetic="fp16"), capable, may_split=True).halves
     for arithmetic, profile in [("fp32", capable), ("tf32", capable), ("exact", capable), ("fp16", profile_for(GPU))]:
         assert not any(tile.halves for tile in portable_tiles(LARGE._replace(arithmetic=arithmetic), profile))
+
+
+@pytest.mark.parametrize("name", ["gpu", "amd", "intel", "mali", "adreno", "nvidia-portable"])
+def test_every_tile_keeps_its_runs_short_enough(name):
+    profile = profile_for(replace(GPU, has_ieee_half=True, extensions=SUB_GROUP_EXTENSIONS), name)
+    for arithmetic, multiplied_as, run in [("exact", "float", EXACT_RUN), ("fp16", "half", 16)]:
+        for tile in portable_tiles(LARGE._replace(arithmetic=arithmetic), profile):
+            assert tile.run_steps(arithmetic, multiplied_as) * tile.depth // tile.teams == run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", _SHAPES, ids=repr)
+def test_every_listed_tile_multiplies_correctly(use_tile, tile):
+    use_tile(tile)
+    assert relative_error(*multiplier(130, 200, 132)(random_array(130, 200), random_array(200, 132))) < 2e-6
 
 
 def test_sub_groups_are_chosen_by_the_device_s_extensions():
