@@ -193,6 +193,8 @@ def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, war
     chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
     store_width = _define_quads(builder, attention, 16 * chunks, 32 * slabs)
     blocks = ix.ceil_div(attention.rows, 16 * warps.total // warps.teams)
+    if profile.inline_ptx:
+        builder.define("shuffled", "float", 1)
     # Scores feed an exponential and may pass float16's range, so they get at least tf32.
     arithmetic = "tf32" if attention.arithmetic == "fp16" else attention.arithmetic
     return builder.build(

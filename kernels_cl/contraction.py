@@ -16,26 +16,27 @@ from onnxruntime_ep_opencl.kernels_cl.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.expr import (
     FLOAT32,
     INT32,
-    Buffer,
     Expr,
     Store,
     below,
-    from_index,
+    cast,
+    const,
     guarded,
     named,
     walk,
+    within,
 )
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
 from onnxruntime_ep_opencl.kernels_cl.pointwise import vector_width
 from onnxruntime_ep_opencl.kernels_cl.prefetch import Operand, copied_bytes, define_operand
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.rows import Rows
 
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 """`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
 EXACT_RUN = 256
 """So many such products add up in float32 without rounding."""
-_MOST_FORESEEN = 4
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Contraction:
     """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
     packing: Packing | None = None
     """One that another variant needs, and that tensor-core tiles then share."""
+    tail: Rows | None = None
+    """Reductions that follow in the same launch."""
 
     @cached_property
     def problem(self) -> "Problem":
@@ -113,20 +116,15 @@ class Contraction:
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
         return width
 
-    def define_store_loads(self, builder: KernelBuilder) -> list[Buffer]:
-        """Define `locate_foreseenN(batch, row, column)` for the few buffers that storing reads along the columns."""
-        position = batch, row, column = (
-            ix.Var(self.batch, "batch"),
-            ix.Var(self.rows, "row"),
-            ix.Var(self.columns, "column"),
-        )
-        values = [store.value for store in self.stores(batch, row, column, named("sum", self.result_type))]
-        loads = [node for node in walk(*values) if node.op == "load"]
-        loads = [node for node in loads if ix.free_in(node.args[0] - column) <= {batch, row}][:_MOST_FORESEEN]
-        for number, node in enumerate(loads):
-            offset = ix.minimum(ix.maximum(node.args[0], 0), node.attr.size - 1)  # the load may have a guard
-            builder.load_hook(f"locate_foreseen{number}", position, from_index(offset, INT32))
-        return [node.attr for node in loads]
+    def define_column_loads(self, builder: KernelBuilder) -> None:
+        """Define `column_loads(column)`, which reads what storing reads for every row of a column, such as a bias."""
+        column = ix.Var(self.columns, "column")
+        total = const(0, FLOAT32)
+        for store in self.stores(ix.Var(self.batch), ix.Var(self.rows), column, named("sum", self.result_type)):
+            for node in walk(store.value):
+                if node.op == "load" and ix.free_in(node.args[0]) == {column}:
+                    total += guarded(within(node.args[0], node.attr.size), cast(node, FLOAT32), 0)
+        builder.load_hook("column_loads", [column], total)
 
 
 class Problem(NamedTuple):

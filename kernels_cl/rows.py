@@ -58,6 +58,18 @@ def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     return min(group, max(power_of_two_from(-(-vectors // 4)), min(power_of_two_from(vectors), 32)))
 
 
+def all_values(rows: Rows, position: Position) -> list[Expr]:
+    """Every term, and every value that is stored, at one position."""
+    terms: list[Expr] = []
+    results: list[Expr] = []
+    for _, term in rows.reductions:
+        terms.append(term(position, results))
+        results.append(named("", terms[-1].dtype))
+    row_start = (*position[: len(rows.outer)], *[0] * len(rows.inner))
+    stores = rows.element_stores(position, results) + rows.row_stores(row_start, results)
+    return terms + [store.value for store in stores]
+
+
 def _is_vectorisable(rows: Rows) -> bool:
     position = [ix.Var(extent) for extent in (*rows.outer, *rows.inner)]
     results: list[Expr] = []
@@ -80,7 +92,20 @@ def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
     return Emitter(KernelBuilder(profile), lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
 
 
-def row_kernel(rows: Rows, profile: Profile) -> Kernel:
+@dataclass(frozen=True)
+class RowCode:
+    """What templates/row_team.cl needs."""
+
+    count: Index
+    length: Index
+    team: int
+    width: int
+    stages: list[dict[str, object]]
+    stores: str
+
+
+def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> RowCode:
+    profile = builder.profile
     width = vector_width(innermost(rows.outer if rows.interleaved else rows.inner), profile)
     if width > 1 and ((rows.interleaved and not profile.is_cpu) or not _is_vectorisable(rows)):
         width = 1
@@ -89,11 +114,10 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         width = profile.lanes
     row_width, element_width = (width, 1) if rows.interleaved else (1, width)
     count, vectors = ix.product(rows.outer) // row_width, ix.product(rows.inner) // element_width
-    team = _team_size(rows, vectors, profile)
+    team = team or _team_size(rows, vectors, profile)
     lane, row, member = lane_of(width), ix.Var(count, "row"), ix.Var(team, "member") if team > 1 else 0
     row_lane, element_lane = (lane, 0) if rows.interleaved else (0, lane)
     outer = ix.unflatten(row * row_width + row_lane, rows.outer)
-    builder = KernelBuilder(profile)
     emitter = Emitter(builder, lane)
     cached = isinstance(vectors, int) and vectors <= team * _CACHED_VECTORS and not profile.is_cpu
 
@@ -132,7 +156,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
                 yield (*outer, *ix.unflatten(ix.Var(length, "at"), rows.inner)), None
 
     results: list[Expr] = []
-    stages = []
+    stages: list[dict[str, object]] = []
     for number, (combine, term) in enumerate(rows.reductions):
         dtype = term([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results).dtype
         partial, neutral = named(f"partial{number}", dtype, lane), identity(combine, dtype)
@@ -142,7 +166,11 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
             emitter.update(partial, combine, where(counted, term(position, results), neutral))
         left, right = named("left", dtype), named("right", dtype)
         builder.load_hook(f"combine{number}", [], call(combine, left, right), values=[left, right])
-        stages.append({"code": emitter.take(), "type": c_type(dtype), "result_type": c_type(dtype, row_width)})
+        shuffled = min(team, 32) if profile.inline_ptx and dtype == FLOAT32 and not rows.interleaved else 1
+        if shuffled > 1:
+            builder.define("shuffled", "float", 1)
+        types = {"type": c_type(dtype), "result_type": c_type(dtype, row_width)}
+        stages.append({"number": number, "code": emitter.take(), "shuffled": shuffled, **types})
         results.append(named(f"result{number}", dtype, row_lane))
 
     if rows.element_stores([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results):
@@ -157,21 +185,18 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     with emitter.block(f"if ({emitter.index(member)} == 0)"):
         for store in rows.row_stores((*outer, *[0] * len(rows.inner)), results):
             emitter.store(store)
+    return RowCode(count, vectors * width, team, element_width, stages, emitter.take())
 
+
+def row_kernel(rows: Rows, profile: Profile) -> Kernel:
+    builder = KernelBuilder(profile)
+    code = row_code(rows, builder)
     if profile.is_cpu:
-        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.typical(vectors * width), 1)
+        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.typical(code.length), 1)
     else:
-        group_size = profile.group_size if rows.interleaved else max(team, min(profile.group_size, 128))
-        rows_per_group = group_size // team
+        group_size = profile.group_size if rows.interleaved else max(code.team, min(profile.group_size, 128))
+        rows_per_group = group_size // code.team
+    groups = ix.ceil_div(code.count, rows_per_group)
     return builder.build(
-        "rows",
-        ix.ceil_div(count, rows_per_group),
-        group_size,
-        count=count,
-        team=team,
-        rows_per_group=rows_per_group,
-        interleaved=rows.interleaved,
-        width=element_width,
-        stages=stages,
-        stores=emitter.take(),
+        "rows", groups, group_size, rows=code, rows_per_group=rows_per_group, interleaved=rows.interleaved
     )

@@ -15,6 +15,8 @@ from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.ptx import DEFER_BEGIN, DEFER_END, REGISTER_LIMIT
+from onnxruntime_ep_opencl.kernels_cl.rows import power_of_two_from, row_code
+from onnxruntime_ep_opencl.kernels_cl.tail import MOST_ROWS
 
 WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
 """32-bit operand words that four values become."""
@@ -22,6 +24,7 @@ _PACKING = Packing(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
+_MOST_TAIL_TURNS = 2
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
 _EXTRA_LOAD = 1.09  # the cost of each further load of a prologue, relative to the first
@@ -149,6 +152,7 @@ class TensorTile(Tile):
         columns = ix.ceil_div(product.columns, self.columns) * self.columns
         left, right_at = self.define_left(product, builder), partial(product.right_at, packing=self.packing(product))
         right = self.define_quads(builder, "right", product, right_at, columns)
+        product.define_column_loads(builder)
         tiles = self.count(product) * enabled
         kernel = builder.build(
             self.template,
@@ -161,7 +165,6 @@ class TensorTile(Tile):
             left=left,
             right=right,
             store_width=product.define_store(builder, widest=4),
-            foreseen=product.define_store_loads(builder) if profile.inline_ptx else [],
             partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
             arrivals=_ARRIVALS,
             register_limit=REGISTER_LIMIT.format(self.registers_each(self.launched_items(profile))),
@@ -195,6 +198,17 @@ class WarpTile(TensorTile):
     def registers(self, problem: Problem) -> float:
         sums = self.warp_rows * self.warp_columns / 32 * (1 + self.keeps_totals(problem))
         return 28 + sums + sum(self.quads) * (4 + WORDS[problem.arithmetic] * 16 / self.depth)
+
+    def tail_team(self, columns: int) -> int | None:
+        """Work-items for each row of a tail, if this tile is quick with one."""
+        team = min(max(self.group_size // self.rows, power_of_two_from(columns // 32)), 32)
+        return team if self.splits == 1 and self.rows * team <= _MOST_TAIL_TURNS * self.group_size else None
+
+    def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+        if product.tail is None:
+            return {"tail": None}
+        code = row_code(product.tail, builder, self.tail_team(ix.typical(product.columns)))
+        return {"tail": code, "has_tail": ix.at_least(MOST_ROWS, product.rows)}
 
     def step_cycles(self, problem: Problem) -> tuple[float, float]:
         costs, warps, multiplying = self.costs, self.group_size // 32, self.multiplying(problem)

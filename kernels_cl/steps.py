@@ -11,10 +11,12 @@ from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction, Problem, T
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.rows import Rows
 from onnxruntime_ep_opencl.kernels_cl.step_cpu import cpu_kernels
 from onnxruntime_ep_opencl.kernels_cl.step_portable import portable_tiles
-from onnxruntime_ep_opencl.kernels_cl.step_tensor import launchable, warp_shapes
+from onnxruntime_ep_opencl.kernels_cl.step_tensor import WarpTile, launchable, warp_shapes
 from onnxruntime_ep_opencl.kernels_cl.step_warp_groups import WarpGroupTile, warp_group_shapes
+from onnxruntime_ep_opencl.kernels_cl.tail import tail_applies
 
 _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 """Sizes that change are planned for at each of these amounts of work."""
@@ -86,14 +88,23 @@ def _variants(product: Contraction, profile: Profile) -> list[tuple[Problem, Til
 
 
 def contraction_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
+    return kernels_with_tail(product, None, profile)[0]
+
+
+def kernels_with_tail(product: Contraction, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
+    """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
     if profile.is_cpu:
-        return cpu_kernels(product, profile)
+        return cpu_kernels(product, profile), 0
     variants = _variants(product, profile)
     for _, tile, _ in variants:
         if isinstance(tile, WarpGroupTile) and tile.copies_weights and product.arithmetic == "fp32":
             product = replace(product, packing=tile.packing(product))  # twice the weights' size is enough
-    return [
-        replace(kernel, tuning=(repr(problem), repr(tile)))
-        for problem, tile, enabled in variants
-        for kernel in tile.kernels(product, profile, enabled)
-    ]
+    applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
+    kernels: list[Kernel] = []
+    covered: Index = 0
+    for problem, tile, enabled in variants:
+        has_tail = applies != 0 and isinstance(tile, WarpTile) and tile.tail_team(problem.columns)
+        own = tile.kernels(replace(product, tail=rows) if has_tail else product, profile, enabled)
+        kernels += [replace(kernel, tuning=(repr(problem), repr(tile))) for kernel in own]
+        covered += enabled * applies if has_tail else 0
+    return kernels, covered

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.rows import Rows, row_kernel
-from onnxruntime_ep_opencl.kernels_cl.steps import contraction_kernels
+from onnxruntime_ep_opencl.kernels_cl.steps import kernels_with_tail
 from onnxruntime_ep_opencl.partition import costs
 from onnxruntime_ep_opencl.partition.fusion import Fusion, Group, substituted
 from onnxruntime_ep_opencl.partition.layouts import Layouts, Storage
@@ -37,6 +38,7 @@ from onnxruntime_ep_opencl.partition.tensor import (
 from onnxruntime_ep_opencl.partition.weights import Weights
 
 _CHEAP = 3
+_MOST_TAIL_ARGUMENTS = 12
 
 
 class Schedule:
@@ -69,9 +71,15 @@ class Schedule:
         self.launches: list[tuple[Kernel, list[str]]] = []
         """Each kernel with the nodes behind it."""
         self._nodes: dict[Tensor, None] = {}
+        self._next_rows: Rows | None = None
+        """What the launch after the current one does, if it is a row reduction."""
         for groups in reversed(merged_groups(self._fusion)):
-            self._nodes = {}
-            kernels = self._products(groups) if isinstance(groups[0].first, Product) else self._generate(groups[0])
+            later_nodes, self._nodes = self._nodes, {}
+            rows, self._next_rows = self._next_rows, None
+            is_product = isinstance(groups[0].first, Product)
+            kernels = (
+                self._products(groups, rows, later_nodes if rows else ()) if is_product else self._generate(groups[0])
+            )
             nodes = dict.fromkeys(tensor.node for tensor in sorted(self._nodes, key=lambda tensor: tensor.serial))
             self.launches += [(kernel, [node for node in nodes if node]) for kernel in reversed(kernels)]
         self.launches.reverse()
@@ -150,14 +158,21 @@ class Schedule:
     def _wanted(self, group: Group) -> list[Tensor]:
         return [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
 
-    def _products(self, groups: Sequence[Group]) -> list[Kernel]:
+    def _products(self, groups: Sequence[Group], rows: Rows | None, rows_nodes: Container[Tensor]) -> list[Kernel]:
         products: list[Any] = [
             (group.first, partial(self._stores, group, wanted)) for group in groups if (wanted := self._wanted(group))
         ]
         self._nodes |= dict.fromkeys(product for product, _ in products)
-        return (
-            contraction_kernels(contraction_of(products, self.reader, self.weights), self.profile) if products else []
-        )
+        if not products:
+            return []
+        contraction = contraction_of(products, self.reader, self.weights)
+        kernels, covered = kernels_with_tail(contraction, rows, self.profile)
+        if covered != 0:
+            later, names = self.launches[-1]
+            self.launches[-1] = replace(later, groups=later.groups * (1 - covered)), names
+        if covered != 1:
+            self._nodes = {tensor: None for tensor in self._nodes if tensor not in rows_nodes}
+        return kernels
 
     def _generate(self, group: Group) -> list[Kernel]:
         first = group.first
@@ -215,4 +230,6 @@ class Schedule:
             partial(stores, [tensor for tensor in wanted if tensor in group.per_row]),
             interleaved=bool(outer) and group.vars[-1] not in group.inner,
         )
-        return row_kernel(rows, self.profile)
+        kernel = row_kernel(rows, self.profile)
+        self._next_rows = rows if len(kernel.buffers) + len(kernel.scalars) <= _MOST_TAIL_ARGUMENTS else None
+        return kernel

@@ -3,10 +3,12 @@
 {% if profile.inline_ptx %}
 #define LOCAL_ADDRESS(pointer) "r"((uint)(ulong)(pointer))
 #define PUBLISH asm volatile("{{ defer[0] }} fence.proxy.async.shared::cta; {{ defer[1] }}" ::: "memory")
+#define PUBLISH_GATES asm volatile("{{ defer[0] }} fence.mbarrier_init.release.cluster; {{ defer[1] }}" ::: "memory")
 #define END_COPIES asm volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_COPIES(later) asm volatile("cp.async.wait_group " #later "; bar.warp.sync -1;" ::: "memory")
 {% else %}
 #define PUBLISH
+#define PUBLISH_GATES
 #define END_COPIES
 #define AWAIT_COPIES(later) barrier(CLK_LOCAL_MEM_FENCE)
 {% endif %}

@@ -42,16 +42,15 @@ INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
 
 // The value of the work-item that is `distance` away among the four that hold a row.
 INLINE float neighbour(local Words *exchange, float own, int distance) {
-    float other;
 {% if profile.inline_ptx %}
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(own), "r"(distance));
+    return shuffled_float(own, distance);
 {% else %}
     exchange[get_local_id(0)].at[0] = as_uint(own);
     barrier(CLK_LOCAL_MEM_FENCE);
-    other = as_float(exchange[get_local_id(0) ^ distance].at[0]);
+    const float other = as_float(exchange[get_local_id(0) ^ distance].at[0]);
     barrier(CLK_LOCAL_MEM_FENCE);
-{% endif %}
     return other;
+{% endif %}
 }
 
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.

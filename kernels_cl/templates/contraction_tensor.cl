@@ -50,18 +50,24 @@ INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
 }
 {% endif %}
 
-// Asks the cache for what storing will read, such as a bias or a residual.
-INLINE void foresee(PARAMS, int batch, int first_row, int first_column) {
-{% if foreseen %}
-{% set lines = -(-tile.columns // 32) %}
-    NO_UNROLL for (int at = get_local_id(0); at < {{ tile.rows * lines }}; at += {{ tile.group_size }}) {
-        const int row = min(first_row + at / {{ lines }}, {{ size(product.rows - 1) }});
-        const int column = min(first_column + at % {{ lines }} * 32, {{ size(product.columns - 1) }});
-{% for source in foreseen %}
-        asm volatile("prefetch.global.L2 [%0];" :: "l"({{ buffer(source) }} + locate_foreseen{{ loop.index0 }}(ARGS, batch, row, column)));
-{% endfor %}
+// Brings biases into the cache while the first operands are on their way. The store only keeps the loads alive.
+INLINE void foresee(PARAMS, int first_column, local int *unused) {
+    const int column = first_column + 8 * get_local_id(0);
+    if (get_local_id(0) < {{ tile.columns // 8 }} && column < {{ size(product.columns) }} && column_loads(ARGS, column) == -0x1.357p-99f) *unused = 0;
+}
+
+// Whether this is the last of `count` groups to get here. It then sees what the others wrote. No group waits for another.
+INLINE bool is_last(global int *counter, int count, local int *arrived) {
+{% set fence = 'asm volatile("fence.acq_rel.gpu;" ::: "memory")' if profile.inline_ptx else "mem_fence(CLK_GLOBAL_MEM_FENCE)" %}
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (get_local_id(0) == 0) {
+        {{ fence }};
+        *arrived = atomic_inc(counter) + 1;
+        {{ fence }};
+        if (*arrived == count) *counter = 0;
     }
-{% endif %}
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    return *arrived == count;
 }
 
 INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
@@ -84,21 +90,12 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
     }
 {% endif %}
 {% if tile.splits > 1 %}
-    // Whichever group of a tile arrives last adds all the parts, in a fixed order. No group waits for another.
+    // Whichever group of a tile arrives last adds all the parts, in a fixed order.
     global {{ sum_type }} *parts = {{ buffer(partial, true) }} + number * {{ 4 * quads * tile.splits }};
     UNROLL EACH_QUAD
         ((global {{ sum_type }}4 *)parts)[split * {{ quads }} + at] = *own;
     }
-    barrier(CLK_GLOBAL_MEM_FENCE);
-    if (item == 0) {
-{% set fence = 'asm volatile("fence.acq_rel.gpu;" ::: "memory")' if profile.inline_ptx else "mem_fence(CLK_GLOBAL_MEM_FENCE)" %}
-        {{ fence }};
-        *arrived = atomic_inc({{ buffer(arrivals, true) }} + number) + 1;
-        {{ fence }};
-        if (*arrived == {{ tile.splits }}) {{ buffer(arrivals, true) }}[number] = 0;
-    }
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (*arrived != {{ tile.splits }}) return;
+    if (!is_last({{ buffer(arrivals, true) }} + number, {{ tile.splits }}, arrived)) return;
     UNROLL EACH_QUAD
         {{ sum_type }}4 sum = 0;
         UNROLL for (int other = 0; other < {{ tile.splits }}; other++) {

@@ -74,7 +74,7 @@ KERNEL {
     if (item < {{ stages }}) {
         make_gate(filled + item, {{ planes + 128 if feeders else planes if right_copy else warps }});
         make_gate(emptied + item, {{ warps }});
-        PUBLISH;
+        PUBLISH_GATES;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 {% if feeders %}
@@ -107,7 +107,7 @@ KERNEL {
 {% endif %}
 {% endif %}
 
-    foresee(ARGS, batch, first_row, first_column);
+    foresee(ARGS, first_column, &arrived);
     {{ left.type }} next_left[{{ 2 * chunks }}];
     float sums[{{ count }}];
     {{ sum_type }} totals[{{ count }}];

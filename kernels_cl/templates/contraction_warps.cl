@@ -1,5 +1,6 @@
 {% extends "contraction_tensor.cl" %}
 {% block steps %}
+{% import "row_team.cl" as row_team with context %}
 {% set down, across, chunks = tile.warp_rows // 16, tile.warp_columns // 8, tile.depth // 16 %}
 {% set warps_across, warps_down = tile.columns // tile.warp_columns, tile.rows // tile.warp_rows %}
 {{ warp_product("multiply", down, across) }}
@@ -14,7 +15,7 @@
 KERNEL {
     local float4 shared[RESULT_QUADS];
     local int arrived;
-    EXCHANGE({{ 2 * down + across }});
+{{ row_team.scratch(tail) if tail }}    EXCHANGE({{ 2 * down + across }});
     FIND_TILE;
     const int warp = item / 32, team = warp / {{ warps_across * warps_down }};
     const int row = warp / {{ warps_across }} % {{ warps_down }} * {{ tile.warp_rows }} + g;
@@ -29,7 +30,7 @@ KERNEL {
 {% set blank = "" if profile.inline_ptx else "step >= last_step ? to_words(0, true) : " %}
     int step = first_step + team;
     UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) FETCH(step)
-    foresee(ARGS, batch, first_row, first_column);
+    foresee(ARGS, first_column, &arrived);
     NO_UNROLL for (; step{{ " - team" if blank }} < last_step; step += {{ tile.teams }}) {
 {% if run_steps %}
         EACH_SUM sums[i] = 0;
@@ -49,5 +50,20 @@ KERNEL {
     EACH_SUM deposit(shared, team * {{ tile.rows }} + row + i / {{ across }} * 16, column + i % {{ across }} * 8 + 2 * t,
                      {{ "totals[i]" if run_steps else "convert_%s4(sums[i])" % sum_type }});
     finish(ARGS, shared, &arrived);
+{% if tail %}
+
+    // The last group to finish these rows reduces them.
+    if (!{{ size(has_tail) }} || !is_last({{ buffer(arrivals, true) }} + first_row / {{ tile.rows }}, {{ size(column_tiles) }}, &arrived)) return;
+    UNROLL for (int first = 0; first < {{ tile.rows }}; first += {{ group_size // tail.team }}) {
+    const int member = item % {{ tail.team }}, wanted_row = first_row + first + item / {{ tail.team }};
+    const int row = min(wanted_row, min(first_row + {{ tile.rows }}, {{ size(tail.count) }}) - 1);
+{{ row_team.reduce(tail, 1) }}    if (wanted_row == row) {
+{{ tail.stores | indent(8, true) }}
+    }
+{% if tail.stages | selectattr("shuffled", "lt", tail.team) | list %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
+    }
+{% endif %}
 }
 {% endblock %}

@@ -128,3 +128,16 @@ def test_products_of_one_input_share_a_launch(use_profile, profile):
         {"wq": random_array(24, 32), "wk": random_array(24, 16), "wv": random_array(24, 48)},
     )
     assert assert_matches_cpu(model, {"x": random_array(5, 24)}).dispatches == 1
+
+
+@pytest.mark.parametrize(("ending", "dispatches"), [("Identity", 1), ("Transpose", 2)])
+def test_a_small_product_also_does_the_norm_that_follows_its_rows(use_tile, ending, dispatches):
+    use_tile("tensor", WarpTile(16, 16, 16, 1, 1, 16, 16, 4))
+    model = parse_model(
+        f"""g (float[N,40] x, float[N,40] r) => (float[N,40] y) {{
+            a = MatMul(x, w)  b = Add(a, r)  c = {ending}(b)  y = LayerNormalization(c, gain) }}""",
+        {"w": random_array(40, 40), "gain": random_array(40)},
+    )
+    for rows in (40, 3, 600) if ending == "Identity" else (40,):
+        feeds = {"x": random_array(rows, 40), "r": random_array(rows, 40, seed=1)}
+        assert assert_matches_cpu(model, feeds).dispatches == dispatches + (rows > 512)

@@ -1,0 +1,26 @@
+"""Row reductions that a small product does itself, which saves a launch: the last group to finish some rows takes them."""
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction
+from onnxruntime_ep_opencl.kernels_cl.expr import named, walk
+from onnxruntime_ep_opencl.kernels_cl.index import Index
+from onnxruntime_ep_opencl.kernels_cl.rows import Rows, all_values
+
+MOST_ROWS = 512
+_WIDEST_ROW = 1024
+
+
+def tail_applies(product: Contraction, rows: Rows) -> Index:
+    """1 for the sizes at which `rows` can follow `product` block by block."""
+    columns = product.columns
+    if rows.interleaved or product.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:
+        return 0
+    if (ix.product(rows.outer), ix.product(rows.inner)) != (product.rows, columns):
+        return 0
+    row, column = ix.Var(product.rows), ix.Var(columns)
+    written = {store.buffer: store.offset for store in product.stores(0, row, column, named("", product.result_type))}
+    position = (*ix.unflatten(row, rows.outer), *ix.unflatten(column, rows.inner))
+    loads = [node for node in walk(*all_values(rows, position)) if node.op == "load" and node.attr in written]
+    if any(ix.recombined(node.args[0]) != ix.recombined(written[node.attr]) for node in loads):
+        return 0
+    return ix.at_least(MOST_ROWS, product.rows)
