@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _SHARED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
-_LARGEST_PIECE = 2 << 20
+_LARGEST_PIECE = 3 << 19
 _THREADS = min(6, os.cpu_count() or 1)
 _by_device: weakref.WeakKeyDictionary[Device, Transfers] = weakref.WeakKeyDictionary()
 
@@ -37,8 +37,8 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def _pieces(nbytes: int) -> range:
-    share = -(-nbytes // (_THREADS * _ALIGNMENT)) * _ALIGNMENT
-    return range(0, nbytes, _SHARED_BYTES if nbytes < _SHARED_BYTES else min(share, _LARGEST_PIECE))
+    count = min(max(nbytes // _SHARED_BYTES, 2), _THREADS) if nbytes >= _SHARED_BYTES else 1
+    return range(0, nbytes, min(-(-nbytes // (count * _ALIGNMENT)) * _ALIGNMENT, _LARGEST_PIECE) or 1)
 
 
 def _receive(arrival: cl.Event, target: np.ndarray, source: np.ndarray) -> None:
@@ -99,6 +99,8 @@ class Transfers:
         self._staging[start : start + source.size] = source
         status = driver.write(self._queue, buffer, 0, offset, source.size, self._address + start, 0, 0, 0)
         driver.check(status, "an upload")
+        if source.size >= _SHARED_BYTES:
+            driver.flush(self._queue)  # or the driver holds some pieces back until the last has come
 
     def download(self, buffer: int, array: np.ndarray, first: int = 0) -> None:
         target, staging = _as_bytes(array), self._staging
