@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.partition.extract import is_constant, nested_nodes, values_read
+from onnxruntime_ep_opencl.partition.sequences import sequences_of, torn_apart
 from onnxruntime_ep_opencl.partition.support import only_moves_data, why_unsupported
 
 Edges = Mapping[ir.Node, list[ir.Node]]
@@ -39,12 +40,19 @@ def carve(
         for source in sources:
             consumers[source].append(node)
 
-    levels = _earliest_levels(producers, reasons)
-    if reasons or is_body:  # a body is carved only when the node around it is on the CPU
-        _move_constant_nodes_to_their_readers(levels, consumers, reasons)
-        for island in _islands(levels, producers, consumers, reasons):
-            if all(only_moves_data(node) for node in island):
-                reasons.update(dict.fromkeys(island, "it only moves data between nodes on the CPU"))
+    def home(node: ir.Node) -> int | None:
+        return None if node in reasons else levels.get(node)
+
+    while True:
+        levels = _earliest_levels(producers, reasons)
+        if reasons or is_body:  # a body is carved only when the node around it is on the CPU
+            _move_constant_nodes_to_their_readers(levels, consumers, reasons)
+            for island in _islands(levels, producers, consumers, reasons):
+                if all(only_moves_data(node) for node in island):
+                    reasons.update(dict.fromkeys(island, "it only moves data between nodes on the CPU"))
+        if not (torn := torn_apart(graph, home)):
+            break
+        reasons.update(dict.fromkeys(torn, "its sequence would have to leave the device"))
     groups = defaultdict(list)
     for node in graph:
         if node not in reasons:
@@ -61,7 +69,8 @@ def why_on_cpu(
         if part.name in cpu_nodes or part.op_type in cpu_nodes:
             return "the option cpu_nodes names it" if part is node else "the option cpu_nodes names a node inside it"
     for value in (*values_read(node), *node.outputs):
-        if value.name and not is_constant(value) and (reason := _why_not_passable(value)):
+        may_cross = value.name and not is_constant(value) and value not in sequences_of(node)
+        if may_cross and (reason := _why_not_passable(value)):
             return reason
     return why_unsupported(node, profile)
 

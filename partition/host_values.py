@@ -66,8 +66,10 @@ def simplified(value: Expr) -> Expr:
     if value.op not in ("call", "where", "cast", "check"):
         return value
     value = rebuilt(value, [simplified(arg) for arg in value.args])
+    if value.op != "call":
+        return value
     indices: list[Any] = [_as_index(arg) for arg in value.args]
-    if value.op != "call" or any(index is None for index in indices):
+    if any(index is None for index in indices):
         return value
     if value.attr in _INDEX_FUNCTIONS:
         return from_index(_INDEX_FUNCTIONS[value.attr](*indices), value.dtype)

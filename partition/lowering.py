@@ -24,7 +24,7 @@ from onnxruntime_ep_opencl.partition.extract import is_constant, values_captured
 from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Lowered, Node, Operator
 from onnxruntime_ep_opencl.partition.repetition import Repetition
-from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Tensor, dependencies
+from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Tensor, TensorSequence, dependencies
 
 ops.register_all()
 MOST_HOST_ELEMENTS = 1 << 16
@@ -220,7 +220,9 @@ class Lowering:
         """What the pending steps and the graph's outputs will read."""
         keys = chain(self._outputs, *(step.awaited for step in self.pending))
         kept = [tensor for step in self.pending if step.finishes for tensor in step.finishes[0].keep]
-        return list(dict.fromkeys([*kept, *filter(None, map(self._tensors.get, keys))]))
+        for tensor in filter(None, map(self._tensors.get, keys)):
+            kept += tensor.parts if isinstance(tensor, TensorSequence) else [tensor]
+        return list(dict.fromkeys(kept))
 
     def _tensor(self, key: tuple[Scope, ir.Value]) -> Tensor | None:
         if key not in self._tensors:

@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.lowering import Lowering, attributes_of, constant_for, operator_for
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Node
 from onnxruntime_ep_opencl.partition.repetition import Repetition
+from onnxruntime_ep_opencl.partition.sequences import is_inner_sequence, sequences_of
 from onnxruntime_ep_opencl.partition.tensor import Input, Tensor
 
 _PLAIN_TYPES = frozenset(
@@ -59,6 +60,8 @@ def _reason(node: ir.Node, opsets: dict[str, int], profile: Profile) -> str | No
         for inner in body:
             if reason := _reason(inner, opsets | body.opset_imports, profile):
                 return f"its body has a {inner.op_type} node, and {reason}"
+    if not all(map(is_inner_sequence, sequences_of(node))):
+        return "its sequence is an input or output, or passes through another kind of operator"
     key = _signature(node, opsets, profile)
     if key not in _verdicts or bodies(node):
         if len(_verdicts) >= _MOST_VERDICTS:
@@ -93,7 +96,7 @@ def _signature(node: ir.Node, opsets: dict[str, int], profile: Profile) -> Hasha
 
 def _check_type(value: ir.Value, profile: Profile, raw_types: bool) -> None:
     if value.type is not None and not isinstance(value.type, ir.TensorType):
-        raise Unsupported("sequences, maps and optional values stay on the CPU")
+        raise Unsupported("it takes or gives a sequence, a map or an optional value")
     if value.dtype is not None and value.dtype not in _PLAIN_TYPES and not (raw_types and is_constant(value)):
         raise Unsupported(f"the type {value.dtype.name.lower()} is not implemented")
     if value.dtype == ir.DataType.DOUBLE and not profile.has_double:
@@ -111,7 +114,7 @@ def _stand_in(number: int, value: ir.Value, lowering: Lowering) -> Tensor:
 def _try_lowering(node: ir.Node, opsets: dict[str, int], profile: Profile) -> None:
     operator = operator_for(node)
     for value in (*node.inputs, *node.outputs):
-        if value is not None and value.name:
+        if value is not None and value.name and value not in sequences_of(node):
             _check_type(value, profile, operator.raw_types)
     lowering = Lowering(profile, "fp32")
     inputs = [None if value is None else _stand_in(number, value, lowering) for number, value in enumerate(node.inputs)]

@@ -220,6 +220,14 @@ class Softmax(Map):
         self.scores, self.axes = scores, tuple(axes)
 
 
+class TensorSequence(Tensor):
+    """Stands for an ONNX sequence. Nothing reads it: operators on sequences hand out its parts."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        super().__init__((), FLOAT32)
+        self.parts = list(parts)
+
+
 class Reduction(Tensor):
     """Combines `term(*position)` over `axes` of `shape`; those axes are kept with extent 1."""
 
@@ -300,6 +308,8 @@ class Anchor(Tensor):
     `order` lists the axes as they should be stored, slowest first.
     """
 
+    halved: Sequence[Tensor] = ()
+    """The operands that it may round to float16."""
     kin: Hashable = None
     """Two anchors of one kin have the same shape and read the same values, weights aside. They share a kernel:
     `generate(read, stores, twin)` of the first, which calls `stores(position, value, twin's value)`."""

@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Map, Tensor
 
 _BEYOND_ANY_AXIS = 2**31 - 1
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # for the CPU provider, whichever way the steps go
 
 
 @lowers("Concat", moves_data=True)
@@ -67,6 +68,7 @@ def slice_(
             first, last = _bound(node, start, extent, 0, extent), _bound(node, end, extent, 0, extent)
             span = last - first
         else:
+            end = -_BEYOND_ANY_AXIS if end in _TO_THE_END else end
             first, last = _bound(node, start, extent, 0, extent - 1), _bound(node, end, extent, -1, extent - 1)
             first = ix.minimum(first, extent - 1)
             span = first - last

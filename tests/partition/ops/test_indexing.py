@@ -5,7 +5,7 @@ import pytest
 from one_node import Weight, node_model
 from operator_cases import case, comparing_with_cpu, floats, ints
 
-from helpers import assert_matches_cpu, random_array
+from helpers import assert_matches_cpu, parse_model, random_array
 
 X = random_array(3, 6, 40)
 LONG = random_array(2, 40_000)
@@ -89,3 +89,17 @@ def test_non_zero_compiles_nothing_for_another_count():
     model, _ = node_model("NonZero", X, dynamic=True)
     feeds = [{"in0": X * (limit < X)} for limit in (0, 1, 9, 2)]
     assert assert_matches_cpu(model, feeds).compilations == 0
+
+
+def test_a_backward_slice_to_the_greatest_integer_reaches_the_first_element():
+    numbers = {"start": np.array([-2]), "end": np.array([2**63 - 1]), "axis": np.array([0]), "step": np.array([-1])}
+    model = parse_model("g (float[N] x) => (float[?] y) { y = Slice(x, start, end, axis, step) }", numbers)
+    assert_matches_cpu(model, {"x": random_array(5)})
+
+
+def test_padding_to_a_multiple_of_a_window():
+    text = """g (float[N] x) => (float[?] y) {
+        size = Shape(x)  rest = Mod(size, window)  gap = Sub(window, rest)  after = Mod(gap, window)
+        pads = Concat<axis=0>(zero, after)  y = Pad(x, pads) }"""
+    model = parse_model(text, {"window": np.array([4]), "zero": np.array([0])})
+    assert assert_matches_cpu(model, [{"x": random_array(length)} for length in (9, 8, 3)]).compilations == 0
