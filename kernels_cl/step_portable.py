@@ -32,8 +32,8 @@ class PortableTile(Tile):
     """Whether the right operand is passed around sub-groups of `down` items, and not through local memory."""
     halves: bool = False
     """Whether it multiplies in float16."""
-    spread: int = 0
-    """Over how many of a step's last k the next slice is written to local memory; 0 for after them."""
+    puts: range = range(0)
+    """During which of an item's k the next slice is written to local memory; if none, after the last."""
 
     @property
     def across(self) -> int:
@@ -98,8 +98,9 @@ class PortableTile(Tile):
         reads = self.item_rows + (0 if self.broadcasts else self.item_columns)
         multiplying = self.depth / self.teams * (self.item_sums + 0.7 * reads) * (0.65 if self.halves else 1)
         fetched = (self.rows * (2 * problem.left_loads - 1) + self.columns) * self.depth / self.group_size
-        branches = 0 if self.spread and problem.left_loads == 1 else 33
-        return (multiplying + 3.7 * fetched + branches) * _SHAPES.get(replace(self, splits=1, halves=False), 1)
+        branches = 0 if self.puts and problem.left_loads == 1 else 33
+        edges = 1.08 if problem.columns % self.columns else 1
+        return (multiplying + 3.7 * fetched + branches) * edges * _SHAPES.get(replace(self, splits=1, halves=False), 1)
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
         steps, step = math.ceil(problem.depth / self.depth / self.splits), self._step_cycles(problem)
@@ -118,7 +119,7 @@ class PortableTile(Tile):
         if waves and rest and self.item_sums >= 64:
             rest += 1  # large groups end together, so the first units to be free take more than their share
         parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
-        return waves * wave(resident) + (wave(rest) if rest else 0) + (_LAUNCH + parts / 2 if self.splits > 1 else 0)
+        return waves * wave(resident) + (wave(rest) if rest else 0) + (_LAUNCH + 0.75 * parts if self.splits > 1 else 0)
 
     def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.splits == 1:
@@ -144,7 +145,8 @@ class PortableTile(Tile):
         builder = KernelBuilder(profile)
         left = self.define_left(product, builder)
         batch, step = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.depth, self.depth), "step")
-        quad = ix.Var(ix.ceil_div(product.columns, self.columns) * (self.columns // 4), "quad")
+        quads = ix.ceil_div(product.columns, 4)
+        quad = ix.Var(quads, "quad")
         k, lane = ix.Var(self.depth, "k"), lane_of(4)
         right = product.right_at(batch, quad * 4 + lane, step * self.depth + k, _PACKING)
         return builder.build(
@@ -152,25 +154,26 @@ class PortableTile(Tile):
             self.count(parts) * enabled,
             self.group_size,
             **self.geometry(product),
+            last_quad=None if product.columns % self.columns == 0 else quads - 1,
             left=left,
             right=define_operand(builder, "right", [batch, quad, step, k], k, right, lane),
             # Without branches the last slice is fetched three times, which a costly operand would not repay.
-            is_branchless=self.spread > 0 and product.left_loads == 1,
+            is_branchless=bool(self.puts) and product.left_loads == 1,
             store_width=parts.define_store(builder, widest=4),
         )
 
 
 _SMALLEST = PortableTile(16, 16, 4, 1, 4, 4)
 _SHAPES = {
-    PortableTile(128, 128, 16, 1, 8, 8, spread=4): 0.97,
-    PortableTile(128, 64, 16, 1, 8, 8, spread=8): 0.97,
-    PortableTile(128, 64, 16, 1, 8, 4, spread=4): 1,
-    PortableTile(128, 48, 16, 1, 8, 12, spread=4): 0.93,
-    PortableTile(96, 96, 16, 1, 12, 12, teams=2, spread=3): 1.04,
-    PortableTile(64, 96, 32, 1, 8, 12, teams=2, spread=6): 0.97,
-    PortableTile(64, 64, 16, 1, 8, 8, spread=8): 0.89,
-    PortableTile(64, 64, 16, 1, 8, 4, spread=4): 0.97,
-    PortableTile(64, 32, 32, 1, 8, 8, teams=4, spread=4): 0.97,
+    PortableTile(128, 128, 16, 1, 8, 8, puts=range(12, 16)): 0.97,
+    PortableTile(128, 64, 16, 1, 8, 8, puts=range(8, 16)): 0.97,
+    PortableTile(128, 64, 16, 1, 8, 4, puts=range(12, 16)): 1,
+    PortableTile(128, 48, 16, 1, 8, 12, puts=range(8, 14)): 0.875,
+    PortableTile(96, 96, 16, 1, 12, 12, teams=2, puts=range(5, 8)): 1.04,
+    PortableTile(64, 96, 32, 1, 8, 12, teams=2, puts=range(6, 14)): 0.92,
+    PortableTile(64, 64, 16, 1, 8, 8, puts=range(8, 16)): 0.89,
+    PortableTile(64, 64, 16, 1, 8, 4, puts=range(12, 16)): 0.97,
+    PortableTile(64, 32, 32, 1, 8, 8, teams=4, puts=range(4, 8)): 0.97,
     PortableTile(64, 32, 32, 1, 8, 4, teams=4): 0.94,
     PortableTile(64, 32, 16, 1, 4, 4): 1.04,
     PortableTile(32, 32, 32, 1, 4, 8, teams=4): 0.93,

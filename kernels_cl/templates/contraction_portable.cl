@@ -19,9 +19,11 @@
     local type *to = (local type *)(slices + filling) + item % {{ depth_quads }} * {{ 4 * (tile.rows + tile.skew) }} + LEFT_ROW(turn); \
     to[0] = quad.x, to[{{ tile.rows }}] = quad.y, to[{{ 2 * tile.rows }}] = quad.z, to[{{ 3 * tile.rows }}] = quad.w; \
 }
+// Columns past the end repeat the last ones, which costs less than a test.
+#define EXISTING(quad) {{ "(quad)" if last_quad is none else "min((int)(quad), %s)" % size(last_quad) }}
 {% if tile.broadcasts %}
 // A sub-group shares its columns. Each of its items holds their weights for one k, and hands them to the others.
-#define OWN_WEIGHTS(step) ARGS, batch, first_quad + c * {{ across }} + x, step, y
+#define OWN_WEIGHTS(step) ARGS, batch, EXISTING(first_quad + c * {{ across }} + x), step, y
 #define BROADCAST(word, k) sub_group_broadcast(as_uint(word), k)
 #define broadcast_float4(v, k) as_float4((uint4)(BROADCAST(v.x, k), BROADCAST(v.y, k), BROADCAST(v.z, k), BROADCAST(v.w, k)))
 #define broadcast_half4(v, k) as_half4((uint2)(BROADCAST(v.lo, k), BROADCAST(v.hi, k)))
@@ -29,7 +31,7 @@
 {% set span, lines = tile.span, group_size // tile.span %}
 #define RIGHT_COLUMN(turn) item / {{ span * tile.depth }} * {{ span }} + item % {{ span }} + turn * {{ lines }} / {{ tile.depth }} * {{ span }}
 #define RIGHT_K(turn) (item / {{ span }} % {{ tile.depth }} + turn * {{ lines }} % {{ tile.depth }})
-#define RIGHT_QUAD(step, turn) ARGS, batch, first_quad + RIGHT_COLUMN(turn), step, RIGHT_K(turn)
+#define RIGHT_QUAD(step, turn) ARGS, batch, EXISTING(first_quad + RIGHT_COLUMN(turn)), step, RIGHT_K(turn)
 #define PUT_RIGHT(type, step, turn) *(slices + filling + {{ tile.left_quads }} + RIGHT_K(turn) * {{ tile.columns // 4 }} + RIGHT_COLUMN(turn)) = \
     convert_##type##4(right(RIGHT_QUAD(step, turn), next_right[turn]))
 {% endif %}

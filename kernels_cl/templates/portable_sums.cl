@@ -69,7 +69,7 @@
             sums[r][c] = 0;
         }
 {% endif %}
-{% for turn in range(turns) if is_branchless and k == share - tile.spread + turn * tile.spread // turns %}
+{% for turn in range(turns) if is_branchless and k == tile.puts[turn * (tile.puts | length) // turns] %}
         {{ put("next", turn) }}
 {% endfor %}
 {% endfor %}

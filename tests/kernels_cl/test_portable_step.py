@@ -56,7 +56,7 @@ def multiplier(rows, depth, columns, **options):
 
 @pytest.mark.parametrize(
     "tile",
-    [PortableTile(64, 48, 32, 1, 8, 12, teams=4, spread=4), BROADCASTING, replace(BROADCASTING, splits=2)],
+    [PortableTile(64, 48, 32, 1, 8, 12, teams=4, puts=range(4, 8)), BROADCASTING, replace(BROADCASTING, splits=2)],
     ids=repr,
 )
 def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
@@ -70,9 +70,9 @@ def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
 
 
 @pytest.mark.oclgrind
-@pytest.mark.parametrize("spread", [0, 4])
-def test_the_depth_may_leave_a_split_with_one_step_or_none(use_tile, spread):
-    use_tile(replace(IN_TEAMS, splits=4, spread=spread))
+@pytest.mark.parametrize("puts", [range(0), range(4, 8)])
+def test_the_depth_may_leave_a_split_with_one_step_or_none(use_tile, puts):
+    use_tile(replace(IN_TEAMS, splits=4, puts=puts))
     assert relative_error(*multiplier(32, 160, 32)(random_array(32, 160), random_array(160, 32))) < 2e-6
 
 
