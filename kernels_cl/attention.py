@@ -49,6 +49,7 @@ class _Warps(NamedTuple):
     """So many divide the keys of the same 16 rows."""
     share_keys: bool
     """Whether all take the same keys from local memory, through `wgmma`."""
+    shared_chunks: int = 4
 
 
 def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
@@ -195,18 +196,16 @@ def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, war
     blocks = ix.ceil_div(attention.rows, 16 * warps.total // warps.teams)
     if profile.inline_ptx:
         builder.define("shuffled", "float", 1)
-    # Scores feed an exponential and may pass float16's range, so they get at least tf32.
-    arithmetic = "tf32" if attention.arithmetic == "fp16" else attention.arithmetic
     return builder.build(
         "attention_tensor",
         attention.batch * blocks * enabled,
         32 * warps.total,
         product=attention,
-        **tensor_settings(arithmetic),
+        **tensor_settings(attention.arithmetic),
         chunks=chunks,
         slabs=slabs,
         shares_keys=warps.share_keys,
-        key_chunks=4 if warps.share_keys else 2 if chunks + 2 * slabs <= 8 else 1,
+        key_chunks=warps.shared_chunks if warps.share_keys else 2 if chunks + 2 * slabs <= 8 else 1,
         blocks=blocks,
         teams=warps.teams,
         store_width=store_width,

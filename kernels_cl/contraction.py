@@ -19,12 +19,9 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     Expr,
     Store,
     below,
-    cast,
-    const,
     guarded,
     named,
     walk,
-    within,
 )
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder, lane_of
@@ -92,7 +89,10 @@ class Contraction:
         left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
         dense_bytes = copied_bytes(left, row, lane)
         operands = self.left_loads, dense_bytes or 4, dense_bytes > 0, self.has_plain_weights
-        return Problem(batch, rows, columns, depth, self.arithmetic, *operands)
+        column = ix.Var(self.columns)
+        stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
+        has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
+        return Problem(batch, rows, columns, depth, self.arithmetic, *operands, has_residual)
 
     @property
     def result_type(self) -> np.dtype:
@@ -116,16 +116,6 @@ class Contraction:
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
         return width
 
-    def define_column_loads(self, builder: KernelBuilder) -> None:
-        """Define `column_loads(column)`, which reads what storing reads for every row of a column, such as a bias."""
-        column = ix.Var(self.columns, "column")
-        total = const(0, FLOAT32)
-        for store in self.stores(ix.Var(self.batch), ix.Var(self.rows), column, named("sum", self.result_type)):
-            for node in walk(store.value):
-                if node.op == "load" and ix.free_in(node.args[0]) == {column}:
-                    total += guarded(within(node.args[0], node.attr.size), cast(node, FLOAT32), 0)
-        builder.load_hook("column_loads", [column], total)
-
 
 class Problem(NamedTuple):
     """The sizes that a tile is chosen for."""
@@ -141,6 +131,8 @@ class Problem(NamedTuple):
     left_is_dense: bool = False
     """Whether fetching a quad is one plain copy."""
     has_plain_weights: bool = False
+    has_residual: bool = False
+    """Whether storing a result also loads an element of its own."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, computed_as, walk
+from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 
@@ -22,6 +22,7 @@ _C_TYPES = {"f2": "half", "f4": "float", "f8": "double", "b1": "uchar"}
 _C_TYPES |= {f"i{size}": name for size, name in {1: "char", 2: "short", 4: "int", 8: "long"}.items()}
 _C_TYPES |= {f"u{size}": "u" + _C_TYPES[f"i{size}"] for size in (1, 2, 4, 8)}
 _VECTOR = -1  # in place of a lane's number
+_HALF_BITS = np.dtype(np.uint16)  # halves move as integers, because some drivers move them one by one otherwise
 
 
 def c_type(dtype: np.dtype, width: int = 1) -> str:
@@ -243,16 +244,20 @@ class Emitter:
         return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", ix.is_multiple(start, self.width)
 
     def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
-        if lane != _VECTOR:
-            name, position = self._builder.buffer(buffer), self.index(offset, lane)
-            if dtype != computed_as(buffer.dtype):  # several elements as one word
-                return f"*(global const {c_type(dtype)} *)({name} + {position})"
-            return f"vload_half({position}, {name})" if buffer.dtype == FLOAT16 else f"{name}[{position}]"
-        address, aligned = self._vector_address(buffer, offset, written=False)
-        if buffer.dtype == FLOAT16:
-            return f"vload{'a' * aligned}_half{self.width}(0, {address})"
-        vector = c_type(buffer.dtype, self.width)
-        return f"*(global const {vector} *)({address})" if aligned else f"vload{self.width}(0, {address})"
+        width = self.width if lane == _VECTOR else 1
+        is_half = buffer.dtype == FLOAT16 and dtype == FLOAT32
+        moved = _HALF_BITS if is_half else buffer.dtype if width > 1 else dtype
+        if width > 1:
+            address, aligned = self._vector_address(buffer, offset, written=False)
+            pointer = f"(global const {c_type(moved, width if aligned else 1)} *)({address})"
+            code = f"*{pointer}" if aligned else f"vload{width}(0, {pointer})"
+        elif moved == buffer.dtype:
+            code = f"{self._builder.buffer(buffer)}[{self.index(offset, lane)}]"
+        else:  # the bits of a half, or several elements as one word
+            code = f"*(global const {c_type(moved)} *)({self._builder.buffer(buffer)} + {self.index(offset, lane)})"
+        if is_half:
+            return f"vload_half{width if width > 1 else ''}(0, (const half *)&{self._temporary(c_type(moved, width), code)})"
+        return code
 
     def _guard(self, expr: Expr, lane: int, type_name: str) -> str:
         condition = self.scalar(expr.args[0], max(lane, 0))
@@ -279,6 +284,11 @@ class Emitter:
         step = Expr("call", variable.dtype, (variable, operand), function)
         self.line(f"{variable.attr} = {self._compute(step, [variable.attr, self.value(operand)], self.width)};")
 
+    def _half_bits(self, vector: str) -> str:
+        bits = self._variable(c_type(_HALF_BITS, self.width))
+        self.line(f"vstore_half{self.width}({vector}, 0, (half *)&{bits});")
+        return bits
+
     def store(self, store: Store) -> None:
         if store.condition is not None:
             with self.block(f"if ({self.scalar(store.condition)})"):
@@ -287,12 +297,12 @@ class Emitter:
         buffer, value = store.buffer, store.value
         is_half = buffer.dtype == FLOAT16
         if self._is_dense(store.offset) and value.dtype != BOOL:
-            vector = self.value(value)
+            vector, moved = self.value(value), buffer.dtype
+            if is_half:
+                vector, moved = self._half_bits(vector), _HALF_BITS
             address, aligned = self._vector_address(buffer, store.offset, written=True)
-            if aligned and not is_half:
-                self.line(f"*(global {c_type(buffer.dtype, self.width)} *)({address}) = {vector};")
-            else:
-                self.line(f"vstore{'_half' * is_half}{self.width}({vector}, 0, {address});")
+            pointer = f"(global {c_type(moved, self.width if aligned else 1)} *)({address})"
+            self.line(f"*{pointer} = {vector};" if aligned else f"vstore{self.width}({vector}, 0, {pointer});")
             return
         name = self._builder.buffer(buffer, written=True)
         for lane in range(self.width if self.varies(store.offset) else 1):

@@ -54,10 +54,16 @@ class Costs(NamedTuple):
     step: float
     start: float
     result: float
+    store: float
+    """How long a work-item waits for each of its results to be stored."""
+    residual: float
     join: float
     part: float
     overlap: float
     """The norm that combines time spent working and time spent waiting."""
+
+    def combined(self, *times: float) -> float:
+        return sum(time**self.overlap for time in times) ** (1 / self.overlap)
 
 
 @dataclass(frozen=True)
@@ -137,12 +143,14 @@ class TensorTile(Tile):
         costs, area = self.costs, self.rows * self.columns
         rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
         alone, busy = self.step_cycles(problem)
+        turns = self.turns(problem.depth)
         joining = 0 if self.splits == 1 else costs.join + (self.splits + 1) * area * costs.part
+        storing = area * (self.team_count + 4) * costs.result
+        waiting = costs.start + joining + area / self.group_size * (costs.store + problem.has_residual * costs.residual)
+        serial = turns * costs.combined(alone, busy) + storing + waiting
 
         def wave(groups: int) -> float:
-            step = (alone**costs.overlap + (groups * busy) ** costs.overlap) ** (1 / costs.overlap)
-            results = groups * area * (self.team_count + 4)
-            return self.turns(problem.depth) * step + costs.start + joining + results * costs.result
+            return serial if groups == 1 else costs.combined(serial, groups * (turns * busy + storing))
 
         waves, rest = divmod(rounds, self.resident)
         return waves * wave(self.resident) + (wave(rest) if rest else 0)
@@ -152,7 +160,6 @@ class TensorTile(Tile):
         columns = ix.ceil_div(product.columns, self.columns) * self.columns
         left, right_at = self.define_left(product, builder), partial(product.right_at, packing=self.packing(product))
         right = self.define_quads(builder, "right", product, right_at, columns)
-        product.define_column_loads(builder)
         tiles = self.count(product) * enabled
         kernel = builder.build(
             self.template,
@@ -181,7 +188,7 @@ class WarpTile(TensorTile):
     teams: int
     """Warps that share the depth of one warp's results."""
     template = "contraction_warps"
-    costs = Costs(0.437, 12.1, 10.1, 532, 4000, 0.0772, 3060, 0.0895, 5.6)
+    costs = Costs(0.437, 12.1, 10.1, 532, 4000, 0.0772, 1, 1, 3060, 0.0895, 5.6)
 
     @property
     def group_size(self) -> int:

@@ -29,6 +29,8 @@ class Feeding(NamedTuple):
     """What each step takes longer without feeders."""
     quad: float
     """The same for each quad."""
+    issue: float
+    """The share of converting that keeps other warps waiting."""
     total: float
     """For moving the sums of eight columns out of the tensor cores."""
 
@@ -48,8 +50,8 @@ class WarpGroupTile(TensorTile):
     """Whether four more warps fill the rings."""
     template = "contraction_warp_groups"
     residencies = 2
-    costs = Costs(1.2, 25, 40, 200, 3000, 0.05, 4080, 0.0297, 4)
-    feeding = Feeding(0.019, 250, 30, 4)
+    costs = Costs(0.587, 14.8, 15.4, 115, 2430, 0.097, 6.75, 27.4, 2790, 0.0271, 2.42)
+    feeding = Feeding(0.0127, 107, 1.4, 2.37, 3.96)
 
     @property
     def group_size(self) -> int:
@@ -87,8 +89,7 @@ class WarpGroupTile(TensorTile):
             converting += left * feeding.quad * problem.left_bytes / 4
             waiting += feeding.step
         loaded = self.depth * (self.rows * problem.left_bytes + self.columns * (words if self.copies_weights else 2))
-        loads = (self.multiplying(problem), loaded * feeding.byte, sets * converting)
-        busy = sum(load**costs.overlap for load in loads) ** (1 / costs.overlap)
+        busy = costs.combined(self.multiplying(problem), loaded * feeding.byte, sets * converting * feeding.issue)
         return waiting + converting + self.multiplying(problem) / sets, busy
 
     def _reads_ahead(self, problem: Problem) -> bool:

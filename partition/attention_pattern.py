@@ -138,4 +138,7 @@ def as_attention(product: Product, profile: Profile) -> Tensor:
     rank = product.rank
     # Heads are merged next, so a row's heads lie side by side.
     order = [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None
-    return Anchor(product.shape, FLOAT32, list(dict.fromkeys(source for source, _ in reads)), generate, order)
+    anchor = Anchor(product.shape, FLOAT32, list(dict.fromkeys(source for source, _ in reads)), generate, order)
+    if product.arithmetic == "fp16":
+        anchor.halved = [side.attr for side in (queries, keys, product.right) if side.op == "read"]
+    return anchor

@@ -88,6 +88,9 @@ def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> s
             rounded.update(source for source in tensor.sources if source.size == tensor.size)
         elif _rounds_to_halves(tensor):
             rounded.update(tensor.sources)
+        elif isinstance(tensor, Anchor):
+            rounded.update(tensor.halved)
+            exact.update(source for source in tensor.sources if source not in tensor.halved)
         else:
             is_sum = isinstance(tensor, Map) and tensor.body.op == "call" and tensor.body.attr == "add"
             (added if is_sum else exact).update(tensor.sources)

@@ -50,12 +50,6 @@ INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
 }
 {% endif %}
 
-// Brings biases into the cache while the first operands are on their way. The store only keeps the loads alive.
-INLINE void foresee(PARAMS, int first_column, local int *unused) {
-    const int column = first_column + 8 * get_local_id(0);
-    if (get_local_id(0) < {{ tile.columns // 8 }} && column < {{ size(product.columns) }} && column_loads(ARGS, column) == -0x1.357p-99f) *unused = 0;
-}
-
 // Whether this is the last of `count` groups to get here. It then sees what the others wrote. No group waits for another.
 INLINE bool is_last(global int *counter, int count, local int *arrived) {
 {% set fence = 'asm volatile("fence.acq_rel.gpu;" ::: "memory")' if profile.inline_ptx else "mem_fence(CLK_GLOBAL_MEM_FENCE)" %}

@@ -107,7 +107,6 @@ KERNEL {
 {% endif %}
 {% endif %}
 
-    foresee(ARGS, first_column, &arrived);
     {{ left.type }} next_left[{{ 2 * chunks }}];
     float sums[{{ count }}];
     {{ sum_type }} totals[{{ count }}];

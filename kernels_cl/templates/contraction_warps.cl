@@ -30,7 +30,6 @@ KERNEL {
 {% set blank = "" if profile.inline_ptx else "step >= last_step ? to_words(0, true) : " %}
     int step = first_step + team;
     UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) FETCH(step)
-    foresee(ARGS, first_column, &arrived);
     NO_UNROLL for (; step{{ " - team" if blank }} < last_step; step += {{ tile.teams }}) {
 {% if run_steps %}
         EACH_SUM sums[i] = 0;

@@ -1,7 +1,7 @@
 """A case on disk: the model, the inputs of each call, and the CPU provider's outputs for them."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +57,9 @@ class Case:
         return self.folder / f"{self.name}.pickle"
 
     def load(self) -> Recording:
-        return pickle.loads(self.recording.read_bytes())
+        recording = pickle.loads(self.recording.read_bytes())
+        # Copies lie in NumPy's own memory, as a caller's arrays do.
+        return replace(recording, calls=[{name: a.copy() for name, a in call.items()} for call in recording.calls])
 
     def record(self, skeletons: Path | None, threads: int) -> None:
         import onnxruntime as ort

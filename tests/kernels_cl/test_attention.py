@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from helpers import assert_matches_cpu, parse_model, random_array
+import onnxruntime_ep_opencl as opencl
+from helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 
 LOWEST = np.finfo(np.float32).min
 
@@ -65,3 +66,15 @@ def test_a_gpu_walks_over_long_keys_with_few_and_with_many_rows(use_profile, dev
     feeds[0]["mask"][..., :70] = -np.inf
     feeds[1]["mask"][..., 200:] += 30
     assert assert_matches_cpu(attention_model(depth, columns), feeds).dispatches == 1
+
+
+@pytest.mark.parametrize("rows", [9, 70])
+def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
+    use_profile("tensor", info=replace(device.info, compute_units=2))
+    model, feeds = attention_model(32, 32), feeds_for(1, rows, 80, 32, 32)
+    feeds["q"][..., 0], feeds["k"][..., 0] = 512, 256
+    with opencl.trace() as counters:
+        (result,) = device_session(model, precision="fp16").run(None, feeds)
+    assert counters.dispatches == 1
+    # Scores near 2**17 have float32 steps of 2**-6, which the weights inherit.
+    assert relative_error(result, cpu_session(model).run(None, feeds)[0]) < 2**-6
