@@ -12,12 +12,12 @@ from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.support import in_place_pairs
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
-from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
+from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, immortal
 from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
 from onnxruntime_ep_opencl.subgraph import Subgraph, Tensor, overlap, to_array
 
 _MOST_REMEMBERED_VIEWS = 64
-_custom_ops: dict[int, "CustomOp"] = {}
+_custom_ops: dict[int, "CustomOp"] = immortal({})  # a session that outlives this module still reads their tables
 
 
 class CustomOp:

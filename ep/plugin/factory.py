@@ -12,7 +12,7 @@ from onnxruntime_ep_opencl.runtime.threads import import_in_background
 TENSORS_KEY = "tensors"
 """The metadata that tells the two published devices apart: `host` or `device`."""
 _GPU_HARDWARE = 1
-_releases: dict[int, Callable[[], None]] = {}
+_releases: dict[int, Callable[[], None]] = immortal({})
 
 
 def _store(pointer: Any, value: int, index: int = 0) -> int:

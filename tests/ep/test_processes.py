@@ -119,6 +119,19 @@ def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
     assert int(finished.stdout) > 0
 
 
+def test_a_session_can_outlive_the_modules():
+    source = """
+        from helpers import *
+        from onnxruntime_ep_opencl.runtime.replay import Replay
+
+        session = device_session(layer_model())
+        session.run(None, {"x": random_array(3, 8)})
+        Replay.hook = lambda: session
+    """
+    overwriting_freed_memory = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
+    assert run_python(source, GLIBC_TUNABLES=overwriting_freed_memory).stderr == ""
+
+
 def test_registering_loads_neither_a_driver_nor_the_planner():
     finished = run_python("""
         import sys
