@@ -118,8 +118,11 @@ class PortableTile(Tile):
         waves, rest = divmod(groups, resident)
         if waves and rest and self.item_sums >= 64:
             rest += 1  # large groups end together, so the first units to be free take more than their share
+        cycles = waves * wave(resident) + (wave(rest) if rest else 0)
+        if groups > resident and self.item_sums > 64:
+            cycles *= 1.08  # so few are resident that little covers the start and the end of each
         parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
-        return waves * wave(resident) + (wave(rest) if rest else 0) + (_LAUNCH + 0.75 * parts if self.splits > 1 else 0)
+        return cycles + (_LAUNCH + 0.75 * parts if self.splits > 1 else 0)
 
     def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.splits == 1:
