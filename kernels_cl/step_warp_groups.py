@@ -50,8 +50,8 @@ class WarpGroupTile(TensorTile):
     """Whether four more warps fill the rings."""
     template = "contraction_warp_groups"
     residencies = 2
-    costs = Costs(0.587, 14.8, 15.4, 115, 2430, 0.097, 6.75, 27.4, 2790, 0.0271, 2.42)
-    feeding = Feeding(0.0127, 107, 1.4, 2.37, 3.96)
+    costs = Costs(0.678, 12.6, 12.4, 140, 1400, 0.0931, 12.3, 19.1, 2740, 0.0318, 2.42)
+    feeding = Feeding(0.0128, 108, 0.497, 2.96, 2.38)
 
     @property
     def group_size(self) -> int:
