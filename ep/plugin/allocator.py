@@ -70,8 +70,7 @@ def locate(address: int) -> tuple[_Allocation, int]:
 
 
 def _is_ours(memory_device: int) -> bool:
-    is_gpu = api.MemoryDevice_GetDeviceType(memory_device) == _GPU_MEMORY
-    return is_gpu and api.MemoryDevice_GetVendorId(memory_device) == VENDOR_ID
+    return api.MemoryDevice_GetVendorId(memory_device) == VENDOR_ID
 
 
 @cache
@@ -102,10 +101,8 @@ def _free(this: int, address: int) -> None:
 
 @callback("b hhh", on_error=False)
 def _can_copy(this: int, source: int, target: int) -> bool:
-    ends = (source, target)
-    return any(map(_is_ours, ends)) and all(
-        _is_ours(end) or api.MemoryDevice_GetDeviceType(end) == _CPU_MEMORY for end in ends
-    )
+    others = [end for end in (source, target) if not _is_ours(end)]
+    return not others or (len(others) == 1 and api.MemoryDevice_GetDeviceType(others[0]) == _CPU_MEMORY)
 
 
 @callback("! hpphn")

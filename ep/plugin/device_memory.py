@@ -42,13 +42,13 @@ def copy_value(source_value: int, target_value: int) -> None:
     if not nbytes:
         return
     if not holds(source):
-        write_into(tensor_at(target, (nbytes,), _BYTE, None), np.frombuffer(host_bytes(source_value), _BYTE))
+        write_into(tensor_at(target, (nbytes,), _BYTE, None), np.frombuffer(host_bytes(source, nbytes), _BYTE))
         return
     origin = tensor_at(source, (nbytes,), _BYTE, None)
     if holds(target):
         copy_on_device(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device))
     else:
-        read_into(np.frombuffer(host_bytes(target_value), _BYTE), origin)
+        read_into(np.frombuffer(host_bytes(target, nbytes), _BYTE), origin)
 
 
 def copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
-from onnxruntime_ep_opencl.plugin.values import host_bytes, type_and_shape
+from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
 from onnxruntime_ep_opencl.weights import tensor_over
 
 _TENSOR_TYPE = 1
@@ -164,7 +164,7 @@ def _view_tensor(value: int, copy: bool = False) -> ir.Tensor | ir.PackedTensor 
     dtype, shape = type_and_shape(value)
     if dtype == ir.DataType.STRING:
         return None
-    data = np.frombuffer(host_bytes(value), np.uint8)
+    data = np.frombuffer(host_bytes(*address_and_size(value)), np.uint8)
     return tensor_over(data.copy() if copy else data, dtype, shape)
 
 

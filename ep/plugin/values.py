@@ -15,7 +15,6 @@ def address_and_size(value: int) -> tuple[int, int]:
     return fetch(api.GetTensorData, value), fetch(api.GetTensorSizeInBytes, value)
 
 
-def host_bytes(value: int) -> memoryview:
-    """The memory of a tensor on the host. It is valid only as long as the OrtValue is."""
-    address, nbytes = address_and_size(value)
+def host_bytes(address: int, nbytes: int) -> memoryview:
+    """The memory of a tensor on the host. It is valid only as long as its OrtValue is."""
     return memoryview(ffi.buffer(ffi.cast("char *", address), nbytes) if nbytes else bytearray())

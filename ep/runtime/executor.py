@@ -13,6 +13,7 @@ import onnx_ir as ir
 import pyopencl as cl
 
 from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.options import Options
 from onnxruntime_ep_opencl.partition.errors import InputError
@@ -162,34 +163,38 @@ class Executor:
     def _replay(self, replay: Replay, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         plan, transfers = replay.plan, self._transfers
         uploads = downloads = 0
-        lent = [(buffer, inputs[number]) for number, buffer in plan.inputs]
-        lent += [
-            (e.buffer, target)
-            for e, target in zip(plan.exports, targets, strict=True)
-            if e.buffer not in plan.inherited
-        ]
-        borrowed = {buffer: t.buffer for buffer, t in lent if type(t) is DeviceTensor and t.offset_bytes == 0}
-        if self.device.info.is_cpu and plan.is_last:
-            for buffer, target in lent[len(plan.inputs) :]:
-                if isinstance(target, np.ndarray) and _is_worth_sharing(target):
-                    borrowed[buffer] = memory.DeviceBuffer(self.device, target.nbytes, host=target)
-        replay.place(borrowed)
+        borrowed: dict[Buffer, memory.DeviceBuffer] = {}
+        copied_in, copied_out = [], []
         for number, buffer in plan.inputs:
             source = inputs[number]
-            if type(source) is not DeviceTensor:
-                if source.nbytes:
-                    transfers.upload(source, replay.addresses[buffer])  # type: ignore[arg-type]
-                    uploads += 1
-            elif source.offset_bytes and source.nbytes:
+            if type(source) is DeviceTensor and not source.offset_bytes:
+                borrowed[buffer] = source.buffer
+            elif source.nbytes:
+                copied_in.append((buffer, source))
+        for export, target in zip(plan.exports, targets, strict=True):
+            buffer = export.buffer
+            is_free = buffer not in plan.inherited and buffer not in borrowed
+            if is_free and type(target) is DeviceTensor and not target.offset_bytes:
+                borrowed[buffer] = target.buffer
+            elif target.nbytes:
+                copied_out.append((buffer, target))
+                may_share = is_free and self.device.info.is_cpu and plan.is_last
+                if may_share and isinstance(target, np.ndarray) and _is_worth_sharing(target):
+                    borrowed[buffer] = memory.DeviceBuffer(self.device, target.nbytes, host=target)
+        replay.place(borrowed)
+        for buffer, source in copied_in:
+            if isinstance(source, np.ndarray):
+                transfers.upload(source, replay.addresses[buffer])
+                uploads += 1
+            else:
                 memory.copy_bytes(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
         dispatches = self._enqueue(replay)
-        for export, target in zip(plan.exports, targets, strict=True):
+        for buffer, target in copied_out:
             if isinstance(target, np.ndarray):
-                if target.nbytes:
-                    transfers.download(replay.addresses[export.buffer], target)
-                    downloads += 1
-            elif (borrowed.get(export.buffer) is not target.buffer or target.offset_bytes) and target.nbytes:
-                memory.copy_bytes(replay.memory(export.buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
+                transfers.download(replay.addresses[buffer], target)
+                downloads += 1
+            else:
+                memory.copy_bytes(replay.memory(buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
         if plan.checks_indices:
             transfers.download(replay.error_flag, self._flag)
         waits = int(downloads > 0 or plan.checks_indices)

@@ -55,6 +55,8 @@ class Replay:
         """The OpenCL handle behind each buffer in the current run."""
         self._homes: dict[Buffer, DeviceBuffer] = dict(weights)
         self._borrowed: set[Buffer] = set()
+        self._on_loan: dict[Buffer, DeviceBuffer] = {}
+        """The caller's and the parent's memory, which is held only during a run."""
         self._last_homes: dict[Buffer, weakref.ref[DeviceBuffer]] = {}
         for buffer, memory in weights.items():
             self._point(buffer, memory.handle.int_ptr)
@@ -88,12 +90,12 @@ class Replay:
         last_homes = self._last_homes
         for buffer, memory in borrowed.items():
             if buffer not in last_homes or last_homes[buffer]() is not memory:
-                self._house(buffer, memory)
-        self._homes.update(borrowed)
+                self._point_at(buffer, memory)
+        self._on_loan = borrowed.copy()
         if self.parent:
             for buffer in self.plan.inherited:
                 if buffer in self.parent.addresses:
-                    self._homes[buffer] = self.parent.memory(buffer)
+                    self._on_loan[buffer] = self.parent.memory(buffer)
                     self._point(buffer, self.parent.addresses[buffer])
 
     def _resize(self, groups: Sequence[int], scalars: Sequence[Any], slots: Any, elements: Any, shapes: Any) -> None:
@@ -135,12 +137,15 @@ class Replay:
         self._version = self._arena.version
 
     def _house(self, buffer: Buffer, memory: DeviceBuffer) -> None:
+        self._point_at(buffer, memory)
+        self._homes[buffer] = memory
+
+    def _point_at(self, buffer: Buffer, memory: DeviceBuffer) -> None:
         last = self._last_homes.get(buffer)
         if last is None or last() is not memory:
             self._last_homes.pop(buffer, None)
             self._point(buffer, memory.handle.int_ptr)
             self._last_homes[buffer] = weakref.ref(memory)
-        self._homes[buffer] = memory
 
     def _point(self, buffer: Buffer, address: int) -> None:
         value = driver.ffi.new("uintptr_t *", address)
@@ -149,11 +154,10 @@ class Replay:
         self.addresses[buffer] = address
 
     def memory(self, buffer: Buffer) -> DeviceBuffer:
-        return self._homes[buffer]
+        return self._on_loan.get(buffer) or self._homes[buffer]
 
     def give_back(self) -> None:
-        for buffer in (*self._borrowed, *self.plan.inherited):
-            self._homes.pop(buffer, None)
+        self._on_loan.clear()
 
     @property
     def error_flag(self) -> int:
