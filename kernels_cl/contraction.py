@@ -48,6 +48,10 @@ class Packing:
         blocks = (1, ix.ceil_div(columns, self.columns), ix.ceil_div(depth, self.depth), self.columns, self.depth)
         return ix.flatten(position, blocks)
 
+    def size(self, batches: int, columns: int, depth: int) -> int:
+        """In elements."""
+        return batches * (columns + -columns % self.columns) * (depth + -depth % self.depth)
+
     def value(self, stored: Expr) -> Expr:
         return stored
 

@@ -28,6 +28,8 @@ class Buffer:
     size: Index
     zeroed: bool = False
     """It starts as zeros, and its kernels leave it so."""
+    stands_alone: bool = False
+    """It must be an argument of its own."""
 
 
 def computed_as(dtype: np.dtype) -> np.dtype:
@@ -111,7 +113,23 @@ def call(name: str, *operands: Operand) -> Expr:
         for known, other in (args, args[::-1]):
             if known.op == "const":
                 return other if known.attr == (name == "and") else known
+    if name == "add" and dtype == FLOAT32:
+        for one, other in (args, args[::-1]):
+            if one.op == "const" and one.attr == 1 and other.op == "call" and other.attr == "erf":
+                return _erf_plus_one(other.args[0])
     return Expr("call", dtype, args, name)
+
+
+def _erf_plus_one(value: Expr) -> Expr:
+    """The heart of GELU, which needs neither the last digits of a small erf nor an exact division by the root of 2."""
+    if (
+        value.op == "call"
+        and value.attr == "divide_exactly"
+        and value.args[1].op == "const"
+        and 1 <= value.args[1].attr <= 2
+    ):
+        value = value.args[0] * (1 / float(value.args[1].attr))
+    return call("erf_plus_one", value)
 
 
 def equal(left: Operand, right: Operand) -> Expr:

@@ -57,6 +57,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: _builtin(name, on_host) for name, on_host in _BUILTINS.items()},
     **{name: _builtin(name, on_host, cost=1) for name, on_host in _ROUNDINGS.items()},
     **{name: Function(host, {"f": name + "_{T}({0})"}, cost=12, helper=name) for name, host in _OWN_ON_CPU.items()},
+    "erf_plus_one": Function(lambda x: math.erfc(-x), {"f": "erf_plus_one_{T}({0})"}, cost=12, helper="erf_plus_one"),
     "add": _wrapping(np.add, "+"),
     "subtract": _wrapping(np.subtract, "-"),
     "multiply": _wrapping(np.multiply, "*"),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -35,14 +36,40 @@ class Kernel:
     """Its source defines `run`, which takes the buffers and then, if there are any, the scalars as one struct."""
 
     name: str
-    source: str
-    buffers: tuple[Buffer, ...]
+    code: str
+    """Its source, but for the macros `PARAMS` and `ARGS`."""
+    arguments: Mapping[Buffer, str]
+    written: frozenset[Buffer]
     scalars: tuple[Index, ...]
     groups: Index
     """Work-groups to launch. A variant that does not suit the shape at hand has none."""
     group_size: int
     tuning: tuple[str, str] | None = None
     """The problem that it solves and the tile that was chosen, if there was a choice."""
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(self.arguments)
+
+    @cached_property
+    def source(self) -> str:
+        parameters = {
+            name: f"global {'const ' * (buffer not in self.written)}{c_type(buffer.dtype)} *restrict {name}"
+            for buffer, name in self.arguments.items()
+        }
+        if self.scalars:
+            parameters["sizes"] = "const Sizes sizes"
+        return f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n{self.code}"
+
+    def with_bundle(self, bundle: Buffer, starts: Mapping[Buffer, int]) -> Kernel:
+        """The kernel that finds these buffers, which it only reads, at those bytes of `bundle`."""
+        name = f"bundle_{min(self.arguments[buffer] for buffer in starts)}"
+        aliases = "".join(
+            f"#define {self.arguments[buffer]} ((global const {c_type(buffer.dtype)} *)({name} + {start}))\n"
+            for buffer, start in starts.items()
+        )
+        others = {buffer: own for buffer, own in self.arguments.items() if buffer not in starts}
+        return replace(self, code=aliases + self.code, arguments=others | {bundle: name})
 
 
 def lane_of(width: int) -> Index:
@@ -117,18 +144,13 @@ class KernelBuilder:
         body = _templates.get_template(f"{template}.cl").render(
             size=self.size, buffer=self.buffer, profile=self.profile, group_size=group_size, **values
         )
-        parameters = {
-            name: f"global {'const ' * (buffer not in self._written)}{c_type(buffer.dtype)} *restrict {name}"
-            for buffer, name in self._buffers.items()
-        }
-        if self._scalars:
-            parameters["sizes"] = "const Sizes sizes"
-        source = _templates.get_template("frame.cl").render(
+        code = _templates.get_template("frame.cl").render(
             profile=self.profile,
             group_size=group_size,
-            parameters=parameters,
             scalars=len(self._scalars),
             functions=[*self._definitions.values(), *self._hooks],
             body=body,
         )
-        return Kernel(template, source, tuple(self._buffers), tuple(self._scalars), groups, group_size)
+        return Kernel(
+            template, code, dict(self._buffers), frozenset(self._written), tuple(self._scalars), groups, group_size
+        )

@@ -154,6 +154,7 @@ class WarpGroupTile(TensorTile):
         first = product.right(batch, 8 * group, plane * packing.plane_depth, packing)
         (source,) = (node for node in walk(first) if node.op == "load")
         builder.load_hook("locate_right", [batch, group, plane], from_index(source.args[0], INT32))
+        source.attr.stands_alone = True  # once an instruction has its address, nothing in it counts as read-only
         return source.attr
 
 

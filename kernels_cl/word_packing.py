@@ -45,6 +45,11 @@ class WordPacking(Packing):
         position = (batch, k // self.plane_depth, column // 8, piece, column % 8, k % 16 // 4, k % per_word)
         return ix.flatten(position, (1, planes, ix.ceil_div(columns, 8), 8, 8, 4, per_word))
 
+    def size(self, batches: int, columns: int, depth: int) -> int:
+        """The last tile reads past the last column."""
+        size = super().size(batches, columns, depth) + WIDEST_TILE * self.plane_depth
+        return 2 * size if self.words == 8 else size
+
     def value(self, stored: Expr) -> Expr:
         return stored if self.words == 2 else bitcast(bitcast(stored, INT32) + -_HALF_A_DIGIT, FLOAT32)
 
@@ -61,7 +66,7 @@ class WordPacking(Packing):
         batch, columns, depth = weights.shape
         groups, planes, chunks = columns // 8, depth // self.plane_depth, self.plane_depth // 16
         size = batch * columns * planes * 32
-        packed = np.zeros(size + WIDEST_TILE * 32, np.uint32)  # the last tile reads past the last column
+        packed = np.zeros(self.size(*weights.shape) * weights.itemsize // 4, np.uint32)
         places = packed[:size].reshape(batch, planes, groups, chunks, len(parts), -1, 8, 4)
         for number, part in enumerate(parts):
             places[:, :, :, :, number] = part.reshape(batch, groups, 8, planes, chunks, 4, -1).transpose(

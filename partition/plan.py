@@ -13,6 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
+from onnxruntime_ep_opencl.partition.bundles import bundled
 from onnxruntime_ep_opencl.partition.layouts import Storage
 from onnxruntime_ep_opencl.partition.lowering import Lowering
 from onnxruntime_ep_opencl.partition.schedule import Schedule
@@ -62,12 +63,15 @@ class Plan:
         kept = [tensor for tensor in alive if not isinstance(tensor, Constant | Known | Input) and _has_data(tensor)]
         schedule = Schedule(dict(zip(exported, types, strict=True)), kept, ready, lowering.profile)
 
-        self.launches = [launch for launch in schedule.launches if launch[0].groups != 0]
-        self.kernels = [kernel for kernel, _ in self.launches]
+        launches = [launch for launch in schedule.launches if launch[0].groups != 0]
+        self.kernels, weights = [kernel for kernel, _ in launches], schedule.weights.by_buffer
+        if not lowering.profile.is_cpu:
+            self.kernels, weights = bundled(self.kernels, weights)
+        self.launches = [(kernel, nodes) for kernel, (_, nodes) in zip(self.kernels, launches, strict=True)]
         self.exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
         self.export_types = [export.buffer.dtype for export in self.exports]
         used = dict.fromkeys(buffer for kernel in self.kernels for buffer in kernel.buffers)
-        self.weights = {buffer: weight for buffer, weight in schedule.weights.by_buffer.items() if buffer in used}
+        self.weights = {buffer: weight for buffer, weight in weights.items() if buffer in used}
         inputs = {
             t: s for t, s in schedule.storages.items() if isinstance(t, Input) and t not in ready and s.buffer in used
         }

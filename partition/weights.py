@@ -87,6 +87,7 @@ class Weights:
             *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views),
         )
         batches, _, depth = views[0].shape
-        offset = packing.offset(batch if batches > 1 else 0, column, k, sum(view.shape[1] for view in views), depth)
-        buffer = self._buffer(key, dtype, ix.total(view.constant.size for view in views), pack)
+        columns = sum(view.shape[1] for view in views)
+        offset = packing.offset(batch if batches > 1 else 0, column, k, columns, depth)
+        buffer = self._buffer(key, dtype, packing.size(batches, columns, depth), pack)
         return packing.value(load(buffer, offset))

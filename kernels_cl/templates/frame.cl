@@ -1,4 +1,4 @@
-{# What surrounds every kernel: its argument list, a few helpers, and its hooks. #}
+{# What surrounds every kernel: a few helpers and its hooks. #}
 {% if profile.has_double %}
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 {% endif %}
@@ -6,8 +6,6 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size({{ group_size }}, 1, 1))) void run(PARAMS)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define PARAMS {{ parameters.values() | join(", ") }}
-#define ARGS {{ parameters | join(", ") }}
 {% if scalars %}
 typedef struct { long at[{{ scalars }}]; } Sizes;
 {% endif %}

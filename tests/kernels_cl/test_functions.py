@@ -31,3 +31,20 @@ def test_the_cpu_versions_of_exp_erf_and_tanh_are_within_2_ulp(use_profile, widt
             finite = np.isfinite(rounded) & np.isfinite(part)
             np.testing.assert_array_equal(result[~finite], rounded[~finite])
             assert np.all(np.abs(result[finite] - expected[finite]) <= 2 * np.spacing(np.abs(rounded[finite])))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_the_heart_of_gelu_is_within_the_rounding_of_its_sum(use_profile, profile):
+    use_profile(profile)
+    root = np.float32(2**0.5)
+    model = parse_model(
+        "g (float[N] x) => (float[N] y) { d = Div(x, root)  e = Erf(d)  y = Add(e, one) }",
+        {"root": root, "one": np.float32(1)},
+    )
+    sizes = np.concatenate([np.linspace(0, 8, 2**16), np.geomspace(1e-37, 3e38, 2**12), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    with opencl.trace() as counters:
+        (result,) = device_session(model).run(None, {"x": x})
+    assert counters.dispatches == 1
+    np.testing.assert_allclose(result, EXACT["f"](x.astype(np.float64) / root) + 1, rtol=0, atol=2**-22)
+    assert not result[x < -20].any()  # or GELU would grow with its input

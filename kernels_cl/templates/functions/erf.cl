@@ -1,3 +1,5 @@
+#ifndef HAS_ERF_{{ type }}
+#define HAS_ERF_{{ type }}
 INLINE {{ type }} erf_{{ type }}({{ type }} x) {
 {% if not profile.is_cpu or "double" in type %}
     return erf(x);
@@ -19,3 +21,4 @@ INLINE {{ type }} erf_{{ type }}({{ type }} x) {
     return size < 1 ? near * x + x : as_{{ type }}(as_uint{{ width }}(1 - far) | sign);
 {% endif %}
 }
+#endif

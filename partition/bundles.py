@@ -1,0 +1,53 @@
+"""Puts weights that the same kernels read into one buffer, because a driver spends time on each buffer of each launch."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl import index as ix
+from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
+from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
+from onnxruntime_ep_opencl.partition.weights import Weight
+
+_ALIGNMENT = 256
+_SMALL = 64 << 10
+_LARGE, _MOST_LARGE = 4 << 20, 128 << 20
+"""Another plan may bundle a weight differently, and so hold it twice. Only a small model's matrices are worth that."""
+
+
+def _room(buffer: Buffer) -> int:
+    return -(-ix.typical(buffer.size) * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> Weight:
+    def make() -> np.ndarray:
+        joined = np.zeros(nbytes, np.uint8)
+        for weight, start, end in zip(weights, starts, [*starts[1:], nbytes], strict=True):
+            part = np.ascontiguousarray(weight.make()).reshape(-1).view(np.uint8)
+            joined[start:end][: part.size] = part
+        return joined
+
+    return Weight(tuple(weight.key for weight in weights), make)
+
+
+def bundled(kernels: Sequence[Kernel], weights: Mapping[Buffer, Weight]) -> tuple[list[Kernel], dict[Buffer, Weight]]:
+    """The same kernels and weights, with fewer buffers."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        for buffer in filter(weights.__contains__, kernel.buffers):
+            readers[buffer].append(number)
+    limit = _LARGE if sum(map(_room, readers)) <= _MOST_LARGE else _SMALL
+    groups: dict[tuple[int, ...], list[Buffer]] = defaultdict(list)
+    for buffer, numbers in readers.items():
+        if _room(buffer) <= limit and not buffer.stands_alone:
+            groups[tuple(numbers)].append(buffer)
+    new_kernels, new_weights = list(kernels), dict(weights)
+    for shared_by, members in groups.items():
+        if len(members) > 1:
+            *starts, nbytes = np.cumsum([0, *map(_room, members)]).tolist()
+            bundle = Buffer(np.dtype(np.uint8), nbytes)
+            new_weights[bundle] = _joined([new_weights.pop(member) for member in members], starts, nbytes)
+            for number in shared_by:
+                new_kernels[number] = new_kernels[number].with_bundle(bundle, dict(zip(members, starts, strict=True)))
+    return new_kernels, new_weights
