@@ -24,7 +24,7 @@ from onnxruntime_ep_opencl.partition.extract import is_constant, values_captured
 from onnxruntime_ep_opencl.partition.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.registry import OPERATORS, Inline, Lowered, Node, Operator
 from onnxruntime_ep_opencl.partition.repetition import Repetition
-from onnxruntime_ep_opencl.partition.tensor import Constant, Input, Known, Tensor, TensorSequence, dependencies
+from onnxruntime_ep_opencl.partition.tensor import Constant, Formula, Input, Known, Tensor, TensorSequence, dependencies
 
 ops.register_all()
 MOST_HOST_ELEMENTS = 1 << 16
@@ -64,6 +64,14 @@ class Step:
 
 class _AwaitsLoop(Exception):
     """A step is lowered again once its loop has run."""
+
+
+def _read_through(tensor: Tensor) -> list[Tensor]:
+    """What the readers of `tensor` really read."""
+    if isinstance(tensor, TensorSequence | Formula):
+        parts = tensor.parts if isinstance(tensor, TensorSequence) else tensor.sources
+        return [source for part in parts for source in _read_through(part)]
+    return [tensor]
 
 
 def operator_for(node: ir.Node) -> Operator:
@@ -220,9 +228,8 @@ class Lowering:
         """What the pending steps and the graph's outputs will read."""
         keys = chain(self._outputs, *(step.awaited for step in self.pending))
         kept = [tensor for step in self.pending if step.finishes for tensor in step.finishes[0].keep]
-        for tensor in filter(None, map(self._tensors.get, keys)):
-            kept += tensor.parts if isinstance(tensor, TensorSequence) else [tensor]
-        return list(dict.fromkeys(kept))
+        tensors = [*kept, *filter(None, map(self._tensors.get, keys))]
+        return list(dict.fromkeys(part for tensor in tensors for part in _read_through(tensor)))
 
     def _tensor(self, key: tuple[Scope, ir.Value]) -> Tensor | None:
         if key not in self._tensors:

@@ -31,6 +31,7 @@ from onnxruntime_ep_opencl.partition.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor
 
 _TIE = 1e-6  # so near to a half, a coordinate is a tie that rounding has moved
+_NEARLY_WHOLE = 1 + 1e-6  # bytes are truncated, as on the CPU, but a level area must not lose a step to rounding
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "round_prefer_floor": lambda x: where(x - call("floor", x) > 0.5 + _TIE, call("ceil", x), call("floor", x)),
     "round_prefer_ceil": lambda x: where(x - call("floor", x) < 0.5 - _TIE, call("floor", x), call("ceil", x)),
@@ -211,6 +212,9 @@ def resize(
     transform = coordinate_transformation_mode
     if mode not in ("nearest", "linear", "cubic") or transform not in _TRANSFORMS or nearest_mode not in _ROUNDINGS:
         raise Unsupported("this mode of resizing is not implemented")
+    stored_type = x.dtype
+    if mode == "linear" and not antialias and x.dtype.itemsize == 1:
+        x = algebra.pointwise(node, lambda value: cast(value, FLOAT32), x)
     if mode != "nearest":
         node.require_kind(x, "f")
     if node.opset < 11:
@@ -237,7 +241,10 @@ def resize(
             x = _linear(x, axis)
         else:
             x = _filtered(x, axis, cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
-    return reduce(partial(_extrapolated, extrapolation_value), resized, x) if crops else x
+    x = reduce(partial(_extrapolated, extrapolation_value), resized, x) if crops else x
+    if x.dtype == stored_type:
+        return x
+    return algebra.pointwise(node, lambda value: cast(value * _NEARLY_WHOLE, stored_type), x)
 
 
 def _extrapolated(value: float, x: Tensor, axis: _Axis) -> Tensor:

@@ -183,3 +183,13 @@ def test_a_qdq_product_sums_integers(profile, use_profile):
     q = np.tile(np.repeat(U8([255, 1, 255, 0]), 1024), (2, 1))
     (result,) = device_session(parse_model(graph, {"w": w, "scale": F32(0.1)})).run(None, {"q": q})
     np.testing.assert_array_equal(result, np.full((2, 16), F32(1024) * (F32(0.1) * F32(0.1))))
+
+
+def test_nothing_quantised_is_computed_again_after_a_read_back():
+    text = """g (float[N,8] x, float[8] flags) => (float[?,8] y) {
+        a = MatMul(x, w)  q = QuantizeLinear(a, scale)  real = DequantizeLinear(q, scale)
+        found = NonZero(flags)  count = Shape<start=1>(found)  repeats = Concat<axis=0>(count, one)
+        y = Tile(real, repeats) }"""
+    model = parse_model(text, {"w": np.eye(8, dtype=np.float32), "scale": np.float32(0.25), "one": np.array([1])})
+    feeds = {"x": random_array(3, 8), "flags": np.float32([0, 1] * 4)}
+    assert assert_matches_cpu(model, feeds).dispatches == 3  # the product, the count and the tiling

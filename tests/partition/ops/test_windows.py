@@ -7,7 +7,7 @@ import pytest
 from one_node import Weight
 from operator_cases import case, comparing_with_cpu, floats, ints
 
-from helpers import assert_matches_cpu, parse_model, random_array
+from helpers import assert_matches_cpu, device_session, parse_model, random_array
 
 LINE, IMAGE, VOLUME = random_array(2, 4, 19), random_array(2, 4, 7, 10), random_array(1, 4, 4, 5, 6)
 SAME = ["SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -149,3 +149,12 @@ test_sampling = comparing_with_cpu(
         for mode, ratio, version in itertools.product(("avg", "max"), (0, 2), (10, 16))
     ),
 )
+
+
+@pytest.mark.parametrize("name", ["uint8", "int8"])
+def test_bytes_are_interpolated(name):
+    text = f'g ({name}[1,2,H,W] x, float[4] scales) => ({name}[1,2,?,?] y) {{ y = Resize<mode="linear">(x, , scales) }}'
+    x = np.random.default_rng(0).integers(0, 256, (1, 2, 5, 7)).astype(name)
+    assert_matches_cpu(parse_model(text), {"x": x, "scales": np.float32([1, 1, 2, 4])})
+    level = {"x": np.full_like(x, 101), "scales": np.float32([1, 1, 3.3, 1.7])}
+    assert (device_session(parse_model(text)).run(None, level)[0] == 101).all()
