@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Callable
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 _STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _SHARED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
-_LARGEST_PIECE = 3 << 19
-_THREADS = min(6, os.cpu_count() or 1)
+_WAKING_BYTES = 180_000  # what a thread could copy in the time that it takes to wake another
+_LARGEST_PIECE = 1152 << 10
+_THREADS = min(4, os.cpu_count() or 1)
 _by_device: weakref.WeakKeyDictionary[Device, Transfers] = weakref.WeakKeyDictionary()
 
 
@@ -37,7 +39,7 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def _pieces(nbytes: int) -> range:
-    count = min(max(nbytes // _SHARED_BYTES, 2), _THREADS) if nbytes >= _SHARED_BYTES else 1
+    count = min(math.isqrt(nbytes // _WAKING_BYTES), _THREADS) if nbytes >= _SHARED_BYTES else 1
     return range(0, nbytes, min(-(-nbytes // (count * _ALIGNMENT)) * _ALIGNMENT, _LARGEST_PIECE) or 1)
 
 
@@ -126,6 +128,8 @@ class Transfers:
         if self._large_arrivals:
             # The threads wake while the device still works, and each copies a piece as soon as it has come.
             jobs, self._large_arrivals = self._large_arrivals, []
+            if len(jobs) <= _THREADS:
+                jobs.insert(0, jobs.pop())  # this thread takes the last piece, and need not be woken afterwards
             driver.flush(self._queue)
             self._helpers.run(jobs)
         driver.check(driver.finish(self._queue), "a run on the device")
