@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.attention_tiles import FOR_FEW_ROWS, FOR_MANY_ROWS, AttentionTile
@@ -41,17 +40,6 @@ class Attention:
     arithmetic: Arithmetic
 
 
-class _Warps(NamedTuple):
-    """Of a work-group on tensor cores."""
-
-    total: int
-    teams: int
-    """So many divide the keys of the same 16 rows."""
-    share_keys: bool
-    """Whether all take the same keys from local memory, through `wgmma`."""
-    shared_chunks: int = 4
-
-
 def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
         return [_on_cpu(attention, profile)]
@@ -60,12 +48,9 @@ def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     kernels = [] if many == 1 else [_row_by_row(attention, profile, 1 - many)]
     if profile.step == "tensor":
         shares_keys = profile.warp_groups and max(attention.depth, attention.columns) <= _WIDEST_SHARED_HEAD
-        plenty = (
-            _Warps(8 if attention.arithmetic == "fp32" else 4, 1, True) if shares_keys else _Warps(_WARPS, 1, False)
-        )
         is_full *= ix.at_least(attention.rows, 48 if shares_keys else 0)
-        choices = {plenty: many * is_full, _Warps(_WARPS, _WARPS, False): many * (1 - is_full)}
-        return kernels + [_on_tensor_cores(attention, profile, on, warps) for warps, on in choices.items() if on != 0]
+        choices = {(1, shares_keys): many * is_full, (_WARPS, False): many * (1 - is_full)}
+        return kernels + [_on_tensor_cores(attention, profile, on, *way) for way, on in choices.items() if on != 0]
     large, small = (
         next((tile for tile in tiles if tile.fits(attention.depth, attention.columns, profile)), None)
         for tiles in (FOR_MANY_ROWS, FOR_FEW_ROWS)
@@ -189,25 +174,29 @@ def _in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: Atte
     )
 
 
-def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, warps: _Warps) -> Kernel:
+def _on_tensor_cores(attention: Attention, profile: Profile, enabled: Index, teams: int, shares_keys: bool) -> Kernel:
+    """`teams` warps divide the keys of the same 16 rows. Shared keys go through local memory and `wgmma`."""
     builder = KernelBuilder(profile)
     chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
     store_width = _define_quads(builder, attention, 16 * chunks, 32 * slabs)
-    blocks = ix.ceil_div(attention.rows, 16 * warps.total // warps.teams)
+    blocks = ix.ceil_div(attention.rows, 16 * _WARPS // teams)
+    key_chunks = 2 if chunks + 2 * slabs <= 8 else 1
+    if shares_keys and attention.arithmetic != "fp32":  # whose words leave no registers for more
+        key_chunks = 4
     if profile.inline_ptx:
         builder.define("shuffled", "float", 1)
     return builder.build(
         "attention_tensor",
         attention.batch * blocks * enabled,
-        32 * warps.total,
+        32 * _WARPS,
         product=attention,
         **tensor_settings(attention.arithmetic),
         chunks=chunks,
         slabs=slabs,
-        shares_keys=warps.share_keys,
-        key_chunks=warps.shared_chunks if warps.share_keys else 2 if chunks + 2 * slabs <= 8 else 1,
+        shares_keys=shares_keys,
+        key_chunks=key_chunks,
         blocks=blocks,
-        teams=warps.teams,
+        teams=teams,
         store_width=store_width,
         sum_type="float",
     )

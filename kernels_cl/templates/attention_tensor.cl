@@ -21,7 +21,7 @@ INLINE void multiply_{{ name }}(local Words *exchange, float4 *results, const Wo
 {% endfor %}
 {% set warps = group_size // 32 %}
 {% set key_jobs, value_jobs = 2 * key_chunks * chunks, key_chunks * slabs %}
-{% set key_quads, value_quads = -(-chunks * words // 8) * 128 * key_chunks, key_chunks * words * 32 * slabs %}
+{% set key_quads, value_quads = -(-chunks * words // 8) * 128 * key_chunks, -(-key_chunks * words // 8) * 256 * slabs %}
 // A job is a warp's share of a block: one chunk of eight keys, or 32 columns of 16 values.
 #define EACH_JOB(jobs) UNROLL for (int n = 0, job = get_local_id(0) / 32; n < ((jobs) + {{ warps - 1 }}) / {{ warps }}; n++, job += {{ warps }}) \
     if ((jobs) % {{ warps }} == 0 || job < (jobs))

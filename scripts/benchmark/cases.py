@@ -15,7 +15,15 @@ GROUPS = {
     "kernels": ["product-4096", "vocoder-3x1", "vocoder-7x1", "vocoder-11x5"],
     "dynamic": [f"{name}-{size}" for size in ("1x16", "1x128", "32x256") for name in ("minilm", "minilm_dynamic")],
     "quantised": [f"resnet50{form}-{batch}" for batch in (1, 32) for form in ("", *FORMATS)],
-    "published": ["piper", "kokoro", "ocr_detector", "ocr_recogniser", "minilm_published", "minilm_int8"],
+    "published": [
+        "piper",
+        "kokoro",
+        "kokoro_int8",
+        "ocr_detector",
+        "ocr_recogniser",
+        "minilm_published",
+        "minilm_int8",
+    ],
 }
 
 

@@ -8,7 +8,7 @@ import gzip
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from onnx import numpy_helper
 
 from scripts.benchmark.cases import Feeds
 
-_CALLS = 21  # one to warm up, and twenty sizes that the session has not seen
 _LARGEST_KEPT = 20_000
 
 
@@ -69,6 +68,8 @@ class Published:
     """Set where the CPU provider differs from itself by more than rounding."""
     checked_value: str = ""
     """Compared in place of the output, if that turns on the sign of rounding noise. The whole model is still timed."""
+    sizes: int = 20
+    """Timed, after one more to warm up. The session has seen none of them."""
     small: bool = False
     """Its skeleton keeps every weight, rounded."""
     refilled_feeds: Feeds = field(default_factory=dict)
@@ -85,7 +86,7 @@ class Published:
 
     def calls(self, refilled: bool) -> list[Feeds]:
         random = np.random.default_rng(0)
-        return [self.feeds(random, call) | (self.refilled_feeds if refilled else {}) for call in range(_CALLS)]
+        return [self.feeds(random, call) | (self.refilled_feeds if refilled else {}) for call in range(1 + self.sizes)]
 
 
 _KOKORO, _MINILM = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/all-MiniLM-L6-v2"
@@ -100,6 +101,7 @@ MODELS = {
         _KOKORO,
         "onnx/model.onnx",
         _kokoro_feeds,
+        sizes=8,
         checked_value="/decoder/decoder/Concat_4_output_0",
         refilled_feeds={"speed": np.array([8], np.float32)},
         refilled_weights={"encoder.predictor.F0_proj.bias": np.array([150], np.float32)},
@@ -109,6 +111,7 @@ MODELS = {
     "minilm_published": Published(_MINILM, "onnx/model.onnx", _sentence_feeds),
     "minilm_int8": Published(_MINILM, "onnx/model_quantized.onnx", _sentence_feeds, tolerance=0.2),
 }
+MODELS["kokoro_int8"] = replace(MODELS["kokoro"], file="onnx/model_quantized.onnx", tolerance=0.2, sizes=3)
 
 
 def _typical_deviation(values: np.ndarray) -> float:

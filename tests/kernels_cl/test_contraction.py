@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -106,7 +107,9 @@ def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-@pytest.mark.parametrize("tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1), WarpGroupTile(64, 32, 64, 1, 1, True)], ids=repr)
+@pytest.mark.parametrize(
+    "tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1), WarpGroupTile(64, 32, 64, 1, 1, True)], ids=repr
+)
 def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
     use_tile("tensor", tile)
     model = parse_model(
@@ -141,3 +144,46 @@ def test_a_small_product_also_does_the_norm_that_follows_its_rows(use_tile, endi
     for rows in (40, 3, 600) if ending == "Identity" else (40,):
         feeds = {"x": random_array(rows, 40), "r": random_array(rows, 40, seed=1)}
         assert assert_matches_cpu(model, feeds).dispatches == dispatches + (rows > 512)
+
+
+FED = WarpGroupTile(64, 32, 32, 1, 1, copies_weights=True, has_feeders=True)
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
+def test_weights_packed_as_words_are_as_accurate_as_float32(use_tile, scale):
+    use_tile("tensor", FED)
+    weights = random_array(4096, 24) * np.float32(scale)
+    x = random_array(16, 4096) * np.float32(scale)
+    x[8:] *= np.float32(10) ** np.random.default_rng(0).uniform(-6, 0, (8, 4096)).astype(np.float32)
+    result = run_on_device(product_model(16, weights), {"x": x})
+    assert relative_error(result, x.astype(np.float64) @ weights.astype(np.float64)) < 2e-6
+
+
+def test_weights_packed_as_words_keep_what_is_not_finite(use_tile):
+    use_tile("tensor", FED)
+    weights, x = random_array(40, 12), np.clip(random_array(20, 40), -0.9, 0.9)
+    weights[3, 1], weights[0, 2], weights[39, 3] = np.inf, -np.inf, np.finfo(np.float32).min
+    weights[5, 4] = np.uint32(0x7FFFFFFF).view(np.float32)
+    assert_matches_cpu(product_model(20, weights), {"x": x})
+
+
+@pytest.mark.parametrize("tile", [FED, WarpGroupTile(192, 48, 64, 1, 1, True, True), TILES[-1][1]], ids=repr)
+def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile):
+    use_tile("tensor", tile)
+    model = parse_model(
+        """g (float[N,H,W,40] x) => (float[N,20,A,B] y) {
+            t = Transpose<perm=[0,3,1,2]>(x)  r = LeakyRelu(t)  y = Conv<pads=[2,1,0,1], strides=[2,1]>(r, w) }""",
+        {"w": random_array(20, 40, 3, 3) / 16},
+    )
+    assert_matches_cpu(model, [{"x": random_array(*sizes, 40)} for sizes in [(2, 9, 11), (1, 3, 2)]])
+
+
+def test_the_variants_of_a_changing_size_share_one_packing_of_their_weights(use_profile, device):
+    if not use_profile("tensor", info=replace(device.info, compute_units=132)).warp_groups:
+        pytest.skip("these tensor cores have no warp groups")
+    gc.collect()
+    weights, before = random_array(512, 256) / 16, opencl.device_bytes()
+    model, feeds = product_model("N", weights), {"x": random_array(3, 512)}
+    session = device_session(model)
+    assert relative_error(session.run(None, feeds)[0], feeds["x"] @ weights) < 2e-6
+    assert 2 * weights.nbytes <= opencl.device_bytes() - before < 2.5 * weights.nbytes
