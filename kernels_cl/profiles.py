@@ -58,7 +58,7 @@ _SETTINGS: dict[str, dict] = {
     "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "item_sums": 32, "flush_every": 16},
     "nvidia-portable": {"local_bytes": 48 * 1024, "item_sums": 144},
     "nvidia": {"step": "tensor", "inline_ptx": True, "local_bytes": 48 * 1024},
-    "tensor-emulated": {"step": "tensor", **_HOPPER},
+    "tensor-emulated": {"step": "tensor", **_HOPPER, "local_bytes": 144 * 1024},  # emulating takes some more
 }
 _BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): _HOPPER}
 _UNIT_LOCAL_KIB = {(6, 1): 96, (7, 0): 96, (8, 0): 164, (8, 6): 100, (8, 9): 100, (9, 0): 228}

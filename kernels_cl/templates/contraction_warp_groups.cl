@@ -86,7 +86,8 @@ KERNEL {
             if (warp == {{ warps }}) FEED_RIGHT(place.slot, turn)
             UNROLL for (int set = 0; set < {{ warps // 4 }}; set++)
                 feed_left(ARGS, shared, place.slot, batch, first_row, first_step + turn, warp % 4 + 4 * set);
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: LOCAL_ADDRESS(filled + place.slot) : "memory");
+            asm volatile("{{ "cp.async.mbarrier.arrive.noinc.shared.b64" if left_copy else "mbarrier.arrive.shared.b64 _," }} [%0];"
+                :: LOCAL_ADDRESS(filled + place.slot) : "memory");
         }
         asm volatile("cp.async.wait_all;" ::: "memory");
         return;
