@@ -111,7 +111,13 @@ MODELS = {
     "minilm_published": Published(_MINILM, "onnx/model.onnx", _sentence_feeds),
     "minilm_int8": Published(_MINILM, "onnx/model_quantized.onnx", _sentence_feeds, tolerance=0.2),
 }
-MODELS["kokoro_int8"] = replace(MODELS["kokoro"], file="onnx/model_quantized.onnx", tolerance=0.2, sizes=3)
+MODELS["kokoro_int8"] = replace(
+    MODELS["kokoro"],
+    file="onnx/model_quantized.onnx",
+    tolerance=0.2,
+    sizes=3,
+    refilled_feeds={"speed": np.array([7.45], np.float32)},  # no duration is then near a tie that noise could tip
+)
 
 
 def _typical_deviation(values: np.ndarray) -> float:
