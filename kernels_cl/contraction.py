@@ -92,7 +92,8 @@ class Contraction:
         row, lane = ix.Var(self.rows), ix.Var(4)
         left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
         dense_bytes = copied_bytes(left, row, lane)
-        operands = self.left_loads, dense_bytes or 4, dense_bytes > 0, self.has_plain_weights
+        is_dense = dense_bytes > 0 and ix.typical(self.depth_run) >= 16
+        operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
         column = ix.Var(self.columns)
         stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
         has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
@@ -133,7 +134,7 @@ class Problem(NamedTuple):
     """For each element of the left operand."""
     left_bytes: int = 4
     left_is_dense: bool = False
-    """Whether fetching a quad is one plain copy."""
+    """Whether fetching is plain copying, of runs long enough to need few addresses."""
     has_plain_weights: bool = False
     has_residual: bool = False
     """Whether storing a result also loads an element of its own."""

@@ -18,6 +18,7 @@ _SMALL_PRODUCT = 250_000_000
 _WIDTHS = {64: (32, 64, 96, 128, 192), 128: (32, 48, 64, 96, 128, 144, 160, 192, WIDEST_TILE), 192: (64, 96, 128, 192)}
 _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
+_SPARE_REGISTERS = 16
 _FEEDERS, _FEEDER_REGISTERS = 128, 56
 
 
@@ -50,8 +51,8 @@ class WarpGroupTile(TensorTile):
     """Whether four more warps fill the rings."""
     template = "contraction_warp_groups"
     residencies = 2
-    costs = Costs(0.678, 12.6, 12.4, 140, 1400, 0.0931, 12.3, 19.1, 2740, 0.0318, 2.42)
-    feeding = Feeding(0.0128, 108, 0.497, 2.96, 2.38)
+    costs = Costs(0.691, 7.49, 7.84, 131, 1590, 0.0914, 15.1, 23.3, 2640, 0.0324, 2.4)
+    feeding = Feeding(0.00996, 165, 0.237, 5.27, 1.52)
 
     @property
     def group_size(self) -> int:
@@ -93,7 +94,8 @@ class WarpGroupTile(TensorTile):
         return waiting + converting + self.multiplying(problem) / sets, busy
 
     def _reads_ahead(self, problem: Problem) -> bool:
-        return self.has_feeders and self.registers(problem) + self.quads[0] * problem.left_bytes <= self.register_limit
+        needed = self.registers(problem) + self.quads[0] * problem.left_bytes + _SPARE_REGISTERS
+        return self.has_feeders and needed <= self.register_limit
 
     def _stages(self, problem: Problem, profile: Profile) -> tuple[int, int] | None:
         """The longest rings that fit, for the right operand and the left."""
@@ -102,7 +104,7 @@ class WarpGroupTile(TensorTile):
         turns = self.turns(problem.depth)
         if self.has_feeders:
             length = min(self.room(profile) // (right_bytes + left_bytes), _MOST_STAGES, max(turns, 2))
-            return (length, length) if length >= 2 else None
+            return (length, length) if length >= min(turns, 3) and length > 1 else None
         for length in range(min(_MOST_STAGES, max(turns, 3)), 2, -1):
             right = max(min(length, turns), 2) if self.copies_weights else _SHARED_STAGES
             for left in (min(length, turns), min(length - 1, turns)):
