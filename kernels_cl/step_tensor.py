@@ -28,7 +28,7 @@ _MOST_TAIL_TURNS = 2
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
 _EXTRA_LOAD = 1.09  # the cost of each further load of a prologue, relative to the first
-_SERIAL = 3.75  # how much longer a warp takes over its work than it keeps a compute unit busy
+_SERIAL = 4.31  # how much longer a warp takes over its work than it keeps a compute unit busy
 _LARGE_PRODUCT, _CROWDING = 1_000_000_000, 2  # from there on, warps that load for themselves wait for memory
 _KINDS = {"fp32": ["tf32", "tf32", "bf16", "bf16"], "tf32": ["tf32", "tf32"], "fp16": ["f16"], "exact": ["f16"]}
 """The type of each pair of words."""
@@ -189,7 +189,7 @@ class WarpTile(TensorTile):
     teams: int
     """Warps that share the depth of one warp's results."""
     template = "contraction_warps"
-    costs = Costs(1.08, 7.69, 5.88, 555, 1180, 0.0262, 2.36, 73.9, 2990, 0.0344, 2.29)
+    costs = Costs(0.982, 7.92, 6.07, 552, 1250, 0.0332, 1.6, 1.75, 2980, 0.0387, 2.43)
 
     @property
     def group_size(self) -> int:

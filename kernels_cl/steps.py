@@ -23,6 +23,7 @@ _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 _MOST_VARIANTS = 3
 _WORTH_A_VARIANT = 1.05
 _LAUNCH_CYCLES = 8000
+_TAIL_CYCLES = 2500  # what a tail saves
 
 
 def _tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
@@ -72,13 +73,25 @@ def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Proble
     ]
 
 
-def _variants(product: Contraction, profile: Profile) -> list[tuple[Problem, Tile, Index]]:
+def _takes_tail(tile: Tile, problem: Problem) -> bool:
+    return isinstance(tile, WarpTile) and tile.tail_team(problem.columns) is not None
+
+
+def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
+    def cycles(tile: Tile) -> float:
+        return tile.estimate(problem, profile) - _TAIL_CYCLES * _takes_tail(tile, problem)
+
+    return min(_ranked_tiles(problem, profile, True), key=cycles)
+
+
+def _variants(product: Contraction, profile: Profile, has_tail: bool) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
     sizes = (product.batch, product.rows, product.columns, product.depth)
     problem = product.problem
     grown = next((name for name in ("rows", "columns", "batch") if isinstance(getattr(product, name), ix.Poly)), None)
     if grown is None:
-        return [(problem, _choose(problem, profile, may_split=True), 1)]
+        default = _best_before_rows(problem, profile) if has_tail else None
+        return [(problem, _choose(problem, profile, may_split=True, default=default), 1)]
     ranges = _ranges(problem, grown, replace(profile, trial=0))
     reached = [*(ix.at_least(ix.product(sizes[:3]), least) for _, _, least in ranges), 0]
     return [
@@ -95,15 +108,15 @@ def kernels_with_tail(product: Contraction, rows: Rows | None, profile: Profile)
     """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
     if profile.is_cpu:
         return cpu_kernels(product, profile), 0
-    variants = _variants(product, profile)
+    applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
+    variants = _variants(product, profile, applies != 0)
     for _, tile, _ in variants:
         if isinstance(tile, WarpGroupTile) and tile.copies_weights and product.arithmetic == "fp32":
             product = replace(product, packing=tile.packing(product))  # twice the weights' size is enough
-    applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
     kernels: list[Kernel] = []
     covered: Index = 0
     for problem, tile, enabled in variants:
-        has_tail = applies != 0 and isinstance(tile, WarpTile) and tile.tail_team(problem.columns)
+        has_tail = applies != 0 and _takes_tail(tile, problem)
         own = tile.kernels(replace(product, tail=rows) if has_tail else product, profile, enabled)
         kernels += [replace(kernel, tuning=(repr(problem), repr(tile))) for kernel in own]
         covered += enabled * applies if has_tail else 0
