@@ -256,7 +256,8 @@ class Emitter:
         else:  # the bits of a half, or several elements as one word
             code = f"*(global const {c_type(moved)} *)({self._builder.buffer(buffer)} + {self.index(offset, lane)})"
         if is_half:
-            return f"vload_half{width if width > 1 else ''}(0, (const half *)&{self._temporary(c_type(moved, width), code)})"
+            bits = self._temporary(c_type(moved, width), code)
+            return f"vload_half{width if width > 1 else ''}(0, (const half *)&{bits})"
         return code
 
     def _guard(self, expr: Expr, lane: int, type_name: str) -> str:

@@ -84,7 +84,7 @@ class Copy:
 def define_copy(
     builder: KernelBuilder, name: str, parameters: Sequence[ix.Var], value: Expr, lane: ix.Var
 ) -> Copy | None:
-    """Define `locate_NAME(batch, line, ...)`, where the lanes lie side by side, and `has_NAME`: if not, they are zeros."""
+    """Define `locate_NAME(batch, line, ...)`, where the lanes start, and `has_NAME`, false if they are zeros."""
     copied = _copied_load(value, parameters[1], lane)
     if copied is None:
         return None

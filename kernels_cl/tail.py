@@ -1,4 +1,4 @@
-"""Row reductions that a small product does itself, which saves a launch: the last group to finish some rows takes them."""
+"""Row reductions that a small product does itself, to save a launch: the last group at some rows takes them."""
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
 from onnxruntime_ep_opencl.kernels_cl.contraction import Contraction

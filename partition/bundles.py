@@ -1,4 +1,4 @@
-"""Puts weights that the same kernels read into one buffer, because a driver spends time on each buffer of each launch."""
+"""Puts weights that the same kernels read into one buffer, because a launch takes longer for each buffer."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
