@@ -31,6 +31,10 @@ class Buffer:
     stands_alone: bool = False
     """It must be an argument of its own."""
 
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
 
 def computed_as(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype == FLOAT16 else dtype

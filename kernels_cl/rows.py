@@ -58,27 +58,27 @@ def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     return min(group, max(power_of_two_from(-(-vectors // 4)), min(power_of_two_from(vectors), 32)))
 
 
-def all_values(rows: Rows, position: Position) -> list[Expr]:
-    """Every term, and every value that is stored, at one position."""
+def _terms(rows: Rows, position: Position) -> tuple[list[Expr], list[Expr]]:
+    """Each reduction's term, and a stand-in for its result."""
     terms: list[Expr] = []
     results: list[Expr] = []
     for _, term in rows.reductions:
         terms.append(term(position, results))
         results.append(named("", terms[-1].dtype))
+    return terms, results
+
+
+def all_values(rows: Rows, position: Position) -> list[Expr]:
+    """Every term, and every value that is stored, at one position."""
+    terms, results = _terms(rows, position)
     row_start = (*position[: len(rows.outer)], *[0] * len(rows.inner))
     stores = rows.element_stores(position, results) + rows.row_stores(row_start, results)
     return terms + [store.value for store in stores]
 
 
 def _is_vectorisable(rows: Rows) -> bool:
-    position = [ix.Var(extent) for extent in (*rows.outer, *rows.inner)]
-    results: list[Expr] = []
-    for _, term in rows.reductions:
-        value = term(position, results)
-        if value.dtype != FLOAT32 or not runs_as_vectors(value):
-            return False
-        results.append(named("", FLOAT32))
-    return True
+    terms, _ = _terms(rows, [ix.Var(extent) for extent in (*rows.outer, *rows.inner)])
+    return all(term.dtype == FLOAT32 and runs_as_vectors(term) for term in terms)
 
 
 def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
@@ -87,8 +87,8 @@ def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
     if not profile.is_cpu or rows.interleaved or ix.always_below(length, profile.lanes) or not _is_vectorisable(rows):
         return False
     inner = ix.unflatten(ix.Var(length // profile.lanes) * profile.lanes + lane, rows.inner)
-    position, results = (*map(ix.Var, rows.outer), *inner), [named("", FLOAT32) for _ in rows.reductions]
-    terms = [term(position, results[:number]) for number, (_, term) in enumerate(rows.reductions)]
+    position = (*map(ix.Var, rows.outer), *inner)
+    terms, results = _terms(rows, position)
     return Emitter(KernelBuilder(profile), lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
 
 

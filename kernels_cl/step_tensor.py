@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
 from onnxruntime_ep_opencl.kernels_cl.ptx import DEFER_BEGIN, DEFER_END, REGISTER_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.rows import power_of_two_from, row_code
-from onnxruntime_ep_opencl.kernels_cl.tail import MOST_ROWS
+from onnxruntime_ep_opencl.kernels_cl.tail import has_few_rows
 
 WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
 """32-bit operand words that four values become."""
@@ -219,7 +219,7 @@ class WarpTile(TensorTile):
         if product.tail is None:
             return {"tail": None}
         code = row_code(product.tail, builder, self.tail_team(ix.typical(product.columns)))
-        return {"tail": code, "has_tail": ix.at_least(MOST_ROWS, product.rows)}
+        return {"tail": code, "has_tail": has_few_rows(product)}
 
     def step_cycles(self, problem: Problem) -> tuple[float, float]:
         costs, warps, multiplying = self.costs, self.group_size // 32, self.multiplying(problem)

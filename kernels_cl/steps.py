@@ -110,9 +110,9 @@ def kernels_with_tail(product: Contraction, rows: Rows | None, profile: Profile)
         return cpu_kernels(product, profile), 0
     applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
     variants = _variants(product, profile, applies != 0)
-    for _, tile, _ in variants:
-        if isinstance(tile, WarpGroupTile) and tile.copies_weights and product.arithmetic == "fp32":
-            product = replace(product, packing=tile.packing(product))  # twice the weights' size is enough
+    copying = next((tile for _, tile, _ in variants if isinstance(tile, WarpGroupTile) and tile.copies_weights), None)
+    if copying and len(variants) > 1 and product.arithmetic == "fp32":
+        product = replace(product, packing=copying.packing(product))  # twice the weights' size is enough
     kernels: list[Kernel] = []
     covered: Index = 0
     for problem, tile, enabled in variants:

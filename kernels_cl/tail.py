@@ -6,8 +6,13 @@ from onnxruntime_ep_opencl.kernels_cl.expr import named, walk
 from onnxruntime_ep_opencl.kernels_cl.index import Index
 from onnxruntime_ep_opencl.kernels_cl.rows import Rows, all_values
 
-MOST_ROWS = 512
+_MOST_ROWS = 512
 _WIDEST_ROW = 1024
+
+
+def has_few_rows(product: Contraction) -> Index:
+    """1 for the sizes at which a kernel runs its tail."""
+    return ix.at_least(_MOST_ROWS, product.rows)
 
 
 def tail_applies(product: Contraction, rows: Rows) -> Index:
@@ -23,4 +28,4 @@ def tail_applies(product: Contraction, rows: Rows) -> Index:
     loads = [node for node in walk(*all_values(rows, position)) if node.op == "load" and node.attr in written]
     if any(ix.recombined(node.args[0]) != ix.recombined(written[node.attr]) for node in loads):
         return 0
-    return ix.at_least(MOST_ROWS, product.rows)
+    return has_few_rows(product)

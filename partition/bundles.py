@@ -17,7 +17,7 @@ _LARGE, _MOST_LARGE = 4 << 20, 128 << 20
 
 
 def _room(buffer: Buffer) -> int:
-    return -(-ix.typical(buffer.size) * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return ix.typical(ix.ceil_div(buffer.nbytes, _ALIGNMENT)) * _ALIGNMENT
 
 
 def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> Weight:

@@ -87,14 +87,14 @@ class Plan:
         own = {b: None for b in used | late if not (b.zeroed or b in self.weights or b in self.inherited)}
         peek = lowering.assumptions.peek
         early = [buffer for _, buffer in self.inputs]
-        self.slots = assign_slots(self.kernels, own, early, late, lambda b: peek(b.size) * b.dtype.itemsize)
+        self.slots = assign_slots(self.kernels, own, early, late, lambda b: peek(b.nbytes))
         self.sizes = size_function(
             lowering.pattern,
             lowering.assumptions.guards,
             [
                 [kernel.groups for kernel in self.kernels],
                 [kernel.scalars for kernel in self.kernels],
-                [list(dict.fromkeys(b.size * b.dtype.itemsize for b in slot)) for slot in self.slots],
+                [list(dict.fromkeys(b.nbytes for b in slot)) for slot in self.slots],
                 list(dict.fromkeys(buffer.size for buffer in used | late)),
                 [export.shape for export in self.exports],
             ],

@@ -20,7 +20,7 @@ _PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a 
 
 
 def _nbytes(buffer: Buffer) -> int:
-    return ix.typical(buffer.size) * buffer.dtype.itemsize
+    return ix.typical(buffer.nbytes)
 
 
 def _packing_threads(largest_first: Sequence[Buffer]) -> int:

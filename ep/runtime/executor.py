@@ -24,12 +24,11 @@ from onnxruntime_ep_opencl.runtime import loops, memory
 from onnxruntime_ep_opencl.runtime.arena import Arena
 from onnxruntime_ep_opencl.runtime.compiler import prestart
 from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.runtime.memory import DeviceTensor
+from onnxruntime_ep_opencl.runtime.memory import DeviceTensor, Tensor
 from onnxruntime_ep_opencl.runtime.replay import Replay
 from onnxruntime_ep_opencl.runtime.transfers import transfers_for
 from onnxruntime_ep_opencl.runtime.tuned import tuned_profile
 
-Tensor: TypeAlias = "np.ndarray | DeviceTensor"
 PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
 MOST_PLANS = 32
 """Alternatives kept at each point of a subgraph; the one unused for longest goes first."""

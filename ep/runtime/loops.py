@@ -11,9 +11,8 @@ import numpy as np
 from onnxruntime_ep_opencl.partition.errors import InputError
 from onnxruntime_ep_opencl.partition.repetition import Repetition, empty_stack
 from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, copy_bytes
+from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
 
-Tensor = np.ndarray | DeviceTensor
 Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
 """Gives the destination of an output, by its number, shape and type."""
 _MOST_HOST_ELEMENTS = 8

@@ -81,6 +81,9 @@ class DeviceTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Tensor = np.ndarray | DeviceTensor
+
+
 def copy_bytes(source: DeviceBuffer, start: int, target: DeviceBuffer, to: int, nbytes: int) -> None:
     if nbytes:
         queue = source.device.queue

@@ -132,8 +132,8 @@ class Replay:
                 if buffer not in self._borrowed:
                     self._house(buffer, memory)
         for buffer in self.plan.zeroed:
-            assert isinstance(buffer.size, int)
-            self._house(buffer, self._arena.slot(buffer, buffer.size * buffer.dtype.itemsize, zeroed=True))
+            assert isinstance(buffer.nbytes, int)
+            self._house(buffer, self._arena.slot(buffer, buffer.nbytes, zeroed=True))
         self._version = self._arena.version
 
     def _house(self, buffer: Buffer, memory: DeviceBuffer) -> None:

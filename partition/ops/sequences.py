@@ -1,5 +1,6 @@
 """Sequences of tensors, as PyTorch's exporters write them around split, unbind and stack. They cost nothing."""
 
+import itertools
 from collections.abc import Sequence
 
 from onnxruntime_ep_opencl.kernels_cl import index as ix
@@ -42,7 +43,8 @@ def split(node: Node, x: Tensor, given: Tensor | None = None, *, axis: int = 0, 
             raise Unsupported(f"a sequence of more than {_MOST_PARTS:,} tensors stays on the CPU")
         lengths = [share] * (count - 1) + [1 if share == 1 else extent - share * (count - 1)] * (count > 0)
     node.require(node.assume.equal(ix.total(lengths), extent), "cannot split {} into {}", x.shape, lengths)
-    parts = [algebra.narrow(x, axis, ix.total(lengths[:n]), node.size(length)) for n, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    parts = [algebra.narrow(x, axis, start, node.size(length)) for start, length in zip(starts, lengths, strict=False)]
     if given is None and not keepdims:
         parts = [algebra.reshape(part, (*x.shape[:axis], *x.shape[axis + 1 :])) for part in parts]
     return TensorSequence(parts)
