@@ -27,10 +27,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 
 import onnxruntime_ep_opencl as opencl
-from onnxruntime_ep_opencl import observers
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime.devices import open_device
-from onnxruntime_ep_opencl.watching import watching
+from onnxruntime_ep_opencl.common import observers
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.watching import watching
+from onnxruntime_ep_opencl.device.devices import open_device
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _TABLE_HEADING = "## ONNX's node suite\n"

@@ -24,9 +24,9 @@ def python(*arguments: str | Path, folder: Path = ROOT) -> None:
 
 
 def install(extras: str) -> None:
-    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "ep/plugin/build_doorway.py"))
+    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "ep/plugin/build_shim.py"))
     stamp = VENV / f"installed-{extras}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    if stamp.exists() and any((ROOT / "ep/plugin").glob("_doorway.*")):
+    if stamp.exists() and any((ROOT / "ep/plugin").glob("_shim.*")):
         return
     print(f"Installing the package with [{extras}] into {VENV}", flush=True)
     if not (VENV / "pyvenv.cfg").exists() or not any(PYTHON.parent.glob("pip*")):
@@ -68,13 +68,15 @@ def lint() -> None:
     python("-m", "ruff", "check")
     python("-m", "ruff", "format", "--check")
     with tempfile.TemporaryDirectory() as folder:
-        # mypy cannot follow setuptools' mapping of three folders onto one package, so it gets a copy.
+        # These tools cannot follow setuptools' mapping of three folders onto one package, so they get a copy.
         package = Path(folder, "onnxruntime_ep_opencl")
         shutil.copytree(ROOT / "ep", package)
         for name in ("kernels_cl", "partition"):
             shutil.copytree(ROOT / name, package / name)
         settings = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
         python("-m", "mypy", *settings, "--package", package.name, folder=Path(folder))
+        linter = [PYTHON.with_name("lint-imports"), "--no-cache", "--no-logo", ROOT / "pyproject.toml"]
+        subprocess.run(linter, cwd=folder, check=True)
 
 
 def main() -> None:

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pyopencl as cl
 import pytest
 
-from onnxruntime_ep_opencl.kernels_cl.profiles import profile_for
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.partition import plan
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device.devices import DeviceError, open_device
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
+from onnxruntime_ep_opencl.partition.plan import plan
 from onnxruntime_ep_opencl.runtime import arena
-from onnxruntime_ep_opencl.runtime.devices import DeviceError, open_device
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import parse_model, random_array, relative_error
+from support.helpers import parse_model, random_array, relative_error
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parent.parent / "examples"

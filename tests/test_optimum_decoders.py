@@ -5,7 +5,7 @@ import pytest
 from onnxruntime import IOBinding, OrtValue
 
 import onnxruntime_ep_opencl as opencl
-from helpers import cpu_session, device_session, parse_model, random_array, relative_error
+from support.helpers import cpu_session, device_session, parse_model, random_array, relative_error
 
 CACHE = "float[batch,1,past,16]"
 INPUTS = f"int64[batch,tokens] ids, int64[batch,total] mask, {CACHE} past_key, {CACHE} past_value"

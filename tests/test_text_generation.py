@@ -12,8 +12,8 @@ import pytest
 from onnxruntime import IOBinding, OrtValue
 
 import onnxruntime_ep_opencl as opencl
-from helpers import cpu_session, device_session, relative_error
 from scripts.benchmark.decoder import Decoder, build
+from support.helpers import cpu_session, device_session, relative_error
 
 SMALL = Decoder(layers=2, heads=4, cache_heads=2, channels=16, inner=96, vocabulary=208)
 PROMPT, TOKENS = list(range(3, 23)), 12

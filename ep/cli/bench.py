@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from onnxruntime_ep_opencl import tracing
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, size_text
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
-from onnxruntime_ep_opencl.compare import distance, distance_text
+from onnxruntime_ep_opencl.cli.workload import Subject, require_launches
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common.compare import distance, distance_text
 
 _FEWEST_RUNS = 5
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxruntime_ep_opencl import tracing
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.locate import Finding, Search, tolerance_for
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches, write_file
-from onnxruntime_ep_opencl.compare import distance, distance_text
-from onnxruntime_ep_opencl.messages import one_line
-from onnxruntime_ep_opencl.partition.model_file import save_model
+from onnxruntime_ep_opencl.cli.workload import Subject, require_launches, write_file
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common.compare import distance, distance_text
+from onnxruntime_ep_opencl.common.messages import one_line
+from onnxruntime_ep_opencl.partition.graph.model_file import save_model
 
 _DEFAULT_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2}
 

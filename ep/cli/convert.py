@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from onnxruntime_ep_opencl.api.conversion import convert, restore
 from onnxruntime_ep_opencl.cli.output import console, counted, say
-from onnxruntime_ep_opencl.conversion import convert, restore
-from onnxruntime_ep_opencl.messages import printable
+from onnxruntime_ep_opencl.common.messages import printable
 
 
 def convert_files(source: Path, target: Path, **options: Any) -> None:

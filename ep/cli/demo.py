@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl import tracing
+from onnxruntime_ep_opencl.api.sample_inputs import Feeds
 from onnxruntime_ep_opencl.cli.bench import time_runs
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.output import counted, say, show_table
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
-from onnxruntime_ep_opencl.compare import distance
-from onnxruntime_ep_opencl.messages import one_line
-from onnxruntime_ep_opencl.sample_inputs import Feeds
+from onnxruntime_ep_opencl.cli.workload import Subject, require_launches
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common.compare import distance
+from onnxruntime_ep_opencl.common.messages import one_line
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

@@ -3,8 +3,8 @@
 from typing import Any
 
 from onnxruntime_ep_opencl.cli.output import say, show_json, show_table, size_text
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime.devices import DeviceError, ListedDevice, list_devices, open_device
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device.devices import DeviceError, ListedDevice, list_devices, open_device
 
 
 def _describe(listed: ListedDevice) -> dict[str, Any]:

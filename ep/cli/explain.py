@@ -8,21 +8,21 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl import observers
+from onnxruntime_ep_opencl.api.sample_inputs import resolve_shapes
 from onnxruntime_ep_opencl.cli import page
 from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text
 from onnxruntime_ep_opencl.cli.placement import Crossing, Step, arrange, total_bytes
 from onnxruntime_ep_opencl.cli.profile import profile_subgraphs
-from onnxruntime_ep_opencl.cli.subject import Subject, Values, run_unoptimised, write_file
-from onnxruntime_ep_opencl.messages import one_line
-from onnxruntime_ep_opencl.partition.context_node import Part, is_context_node, unpack
-from onnxruntime_ep_opencl.partition.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.extract import extract
-from onnxruntime_ep_opencl.partition.host_values import as_integers
-from onnxruntime_ep_opencl.partition.plan import first_plan
-from onnxruntime_ep_opencl.sample_inputs import resolve_shapes
-from onnxruntime_ep_opencl.watching import watching
-from onnxruntime_ep_opencl.weights import detach_weights
+from onnxruntime_ep_opencl.cli.workload import Subject, Values, run_unoptimised, write_file
+from onnxruntime_ep_opencl.common import observers
+from onnxruntime_ep_opencl.common.messages import one_line
+from onnxruntime_ep_opencl.common.watching import watching
+from onnxruntime_ep_opencl.partition.graph.ep_context import Part, is_context_node, unpack
+from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
+from onnxruntime_ep_opencl.partition.graph.extract import extract
+from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
+from onnxruntime_ep_opencl.partition.plan.plan import first_plan
+from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 
 
 def _input_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:

@@ -11,11 +11,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from onnxruntime_ep_opencl.cli.subject import Subject, Values, run_by_name, run_unoptimised
-from onnxruntime_ep_opencl.compare import distance, distance_text
-from onnxruntime_ep_opencl.cpu_provider import open_session
-from onnxruntime_ep_opencl.messages import one_line
-from onnxruntime_ep_opencl.partition.extract import boundary, extract, nested_nodes
+from onnxruntime_ep_opencl.cli.workload import Subject, Values, run_by_name, run_unoptimised
+from onnxruntime_ep_opencl.common.compare import distance, distance_text
+from onnxruntime_ep_opencl.common.cpu_provider import open_session
+from onnxruntime_ep_opencl.common.messages import one_line
+from onnxruntime_ep_opencl.partition.graph.extract import boundary, extract, nested_nodes
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 _STEPWISE = {"Floor", "Ceil", "Round", "Sign", "Mod"}

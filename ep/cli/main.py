@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from onnxruntime_ep_opencl.messages import one_line
+from onnxruntime_ep_opencl.common.messages import one_line
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,7 +33,7 @@ Force = Annotated[bool, Option("--force", help="Replace an output file that exis
 
 
 def open_subject(model: Path, shape: list[str] | None, inputs: Path | None, **provider_options: str | None) -> Any:
-    from onnxruntime_ep_opencl.cli.subject import Subject
+    from onnxruntime_ep_opencl.cli.workload import Subject
 
     return Subject(model, shape or [], inputs, provider_options)
 

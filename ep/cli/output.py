@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from onnxruntime_ep_opencl.messages import printable
+from onnxruntime_ep_opencl.common.messages import printable
 
 _LONGEST_UNBROKEN, _USUAL_WIDTH = 16, 80  # in a narrower terminal, unbroken columns would be cut short
 

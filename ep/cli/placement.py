@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.partition import context_node
-from onnxruntime_ep_opencl.partition.extract import boundary, is_constant, values_read
+from onnxruntime_ep_opencl.partition.graph import ep_context
+from onnxruntime_ep_opencl.partition.graph.extract import boundary, is_constant, values_read
 
 
 @dataclass
@@ -59,7 +59,7 @@ def arrange(groups: list[list[ir.Node]], reasons: dict[ir.Node, str], sizes: dic
     members = {node: index for index, group in enumerate(groups) for node in group}
     nodes = next((node.graph for node in (*members, *reasons) if node.graph is not None), ())
     groups_in_order = list(dict.fromkeys(members[node] for node in nodes if node in members))
-    is_converted = any(context_node.is_context_node(node) for node in members)
+    is_converted = any(ep_context.is_context_node(node) for node in members)
     order = groups_in_order if is_converted else list(range(len(groups)))
     place = {node: order.index(index) + 1 for node, index in members.items()}
     on_cpu: list[list[PlacedNode]] = [[] for _ in range(len(groups) + 1)]
@@ -79,7 +79,7 @@ def _placed(node: ir.Node, reason: str | None = None) -> PlacedNode:
 
 def _device_step(group: list[ir.Node], sizes: dict[str, int]) -> Step:
     taken, given = boundary(group)
-    nodes = list(context_node.read_subgraph(group[0])[0].graph) if context_node.is_context_node(group[0]) else group
+    nodes = list(ep_context.read_subgraph(group[0])[0].graph) if ep_context.is_context_node(group[0]) else group
     uploads = [_crossing(value, sizes) for value in taken if not is_constant(value)]
     return Step(True, [_placed(node) for node in nodes], uploads, [_crossing(value, sizes) for value in given])
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl import observers
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches, write_file
-from onnxruntime_ep_opencl.watching import watching
+from onnxruntime_ep_opencl.cli.workload import Subject, require_launches, write_file
+from onnxruntime_ep_opencl.common import observers
+from onnxruntime_ep_opencl.common.watching import watching
 
 _REPEATS = 3
 _NODES_SHOWN = 1

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxruntime_ep_opencl.adoption_settings import LOG_VARIABLE, environment_for
+from onnxruntime_ep_opencl.api.adoption_settings import LOG_VARIABLE, environment_for
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.output import counted, say
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime.devices import open_device
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device.devices import open_device
 
 
 def run_program(program: list[str], is_module: bool, small_models: bool, options: Mapping[str, str | None]) -> int:

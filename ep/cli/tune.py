@@ -2,12 +2,12 @@
 
 from rich.progress import track
 
-from onnxruntime_ep_opencl import tuning
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.output import console, counted, say
 from onnxruntime_ep_opencl.cli.profile import subgraph_runs
-from onnxruntime_ep_opencl.cli.subject import Subject, require_launches
-from onnxruntime_ep_opencl.runtime.tuned import store_winners
+from onnxruntime_ep_opencl.cli.workload import Subject, require_launches
+from onnxruntime_ep_opencl.runtime import autotune
+from onnxruntime_ep_opencl.runtime.tuning_db import store_winners
 
 
 def tune_model(subject: Subject, candidates: int) -> None:
@@ -16,9 +16,9 @@ def tune_model(subject: Subject, candidates: int) -> None:
     session = subject.device_session()
     runs = subgraph_runs(session, subject.feeds)
     require_launches(len(runs))
-    trials = (trial for executor, inputs in runs for trial in tuning.trials(executor, inputs, range(candidates)))
+    trials = (trial for executor, inputs in runs for trial in autotune.trials(executor, inputs, range(candidates)))
     done = list(track(trials, "Trying tiles", len(runs) * candidates, console=console(stderr=True), transient=True))
-    winners = tuning.winners(done)
+    winners = autotune.winners(done)
     store_winners(subject.device, subject.options, {problem: tile for problem, (tile, _, _) in winners.items()})
     for reason in dict.fromkeys(trial.rejected.splitlines()[0] for trial in done if trial.rejected):
         say(f"Some candidates were rejected: {reason}", stderr=True)

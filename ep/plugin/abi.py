@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from onnxruntime_ep_opencl.plugin._doorway import ffi
+from onnxruntime_ep_opencl.plugin._shim import ffi
 
 API_VERSION = 24  # the tables only grow, so every later release serves this version
 EP_NAME = "OpenCLExecutionProvider"

@@ -1,4 +1,4 @@
-"""The allocator and the data transfer behind device tensors.
+"""The allocator behind device tensors.
 
 ONNX Runtime adds offsets to the addresses it is given, so an address here is an allocation's number and an offset.
 All OpenCL devices share one address space: an allocation gets its buffer from the device that first uses it.
@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
-from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, immortal
+from onnxruntime_ep_opencl.common.immortal import immortal
+from onnxruntime_ep_opencl.plugin.abi import api, fetch
+from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.runtime.devices import Device
-    from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
+    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
 
 VENDOR_ID = 0x4F434C  # "OCL"; larger than any PCI vendor's
-_CPU_MEMORY, _GPU_MEMORY = 0, 1
+_GPU_MEMORY = 1
 _OFFSET_BITS = 40
 _FIRST_NUMBER = 1 << 18  # puts every address above the host's, so a stray access faults instead of corrupting
 
@@ -69,10 +70,6 @@ def locate(address: int) -> tuple[_Allocation, int]:
     return _allocations[number], offset
 
 
-def _is_ours(memory_device: int) -> bool:
-    return api.MemoryDevice_GetVendorId(memory_device) == VENDOR_ID
-
-
 @cache
 def memory_info() -> int:
     return fetch(api.CreateMemoryInfo_V2, b"OpenCL", _GPU_MEMORY, VENDOR_ID, 0, 0, 0, 0)
@@ -99,24 +96,6 @@ def _free(this: int, address: int) -> None:
             allocation.buffer.release()
 
 
-@callback("b hhh", on_error=False)
-def _can_copy(this: int, source: int, target: int) -> bool:
-    others = [end for end in (source, target) if not _is_ours(end)]
-    return not others or (len(others) == 1 and api.MemoryDevice_GetDeviceType(others[0]) == _CPU_MEMORY)
-
-
-@callback("! hpphn")
-def _copy_tensors(this: int, sources: object, targets: object, streams: int, count: int) -> int:
-    from onnxruntime_ep_opencl.plugin import device_memory  # too slow to import for every `register()`
-
-    for index in range(count):
-        device_memory.copy_value(ffi.cast("uintptr_t *", sources)[index], ffi.cast("uintptr_t *", targets)[index])
-    return 0
-
-
 @cache
 def allocator() -> Table:
     return immortal(Table({1: _allocate, 2: _free, 3: constant("h h", memory_info()), 4: _allocate}))
-
-
-data_transfer = immortal(Table({1: constant("v h", None), 2: _can_copy, 3: _copy_tensors}))

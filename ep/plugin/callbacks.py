@@ -1,25 +1,19 @@
 """Python functions that ONNX Runtime can call, and the C structures that hold them. No exception gets past here."""
 
-import ctypes
 import logging
 import sys
 from collections.abc import Callable, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
-from onnxruntime_ep_opencl.options import OptionError
-from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.common.immortal import immortal
+from onnxruntime_ep_opencl.common.options import OptionError
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, api, ffi, function_type
 
 _FAIL, _INVALID_ARGUMENT = 1, 2  # never EP_FAIL, after which ONNX Runtime moves the session to the CPU for good
 _TABLE_SLOTS = 64  # more than any table has, so a newer ONNX Runtime finds its added slots empty
 _log = logging.getLogger("onnxruntime_ep_opencl")
-
-
-def immortal(value: Any) -> Any:
-    """Keep `value` through interpreter shutdown, when sessions that are still alive call back to release things."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
 
 
 def _raise_on_return(interrupt: BaseException, caller: FrameType | None) -> None:

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl import observers
-from onnxruntime_ep_opencl.fallback_warning import warn_of_fallback
-from onnxruntime_ep_opencl.options import Options, is_given
-from onnxruntime_ep_opencl.partition import context_node
-from onnxruntime_ep_opencl.partition.carve import Carving, carve, why_on_cpu
-from onnxruntime_ep_opencl.partition.context_node import Part
-from onnxruntime_ep_opencl.partition.extract import boundary, extract, values_read
-from onnxruntime_ep_opencl.partition.model_file import ModelFileError
+from onnxruntime_ep_opencl.common import observers
+from onnxruntime_ep_opencl.common.collector import collector_paused
+from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
+from onnxruntime_ep_opencl.common.options import Options, is_given
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.partition.frontend.carve import Carving, carve, why_on_cpu
+from onnxruntime_ep_opencl.partition.graph import ep_context
+from onnxruntime_ep_opencl.partition.graph.ep_context import Part
+from onnxruntime_ep_opencl.partition.graph.extract import boundary, extract, values_read
+from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, encode, fetch, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.graph_reader import GraphReader, input_names, output_names
-from onnxruntime_ep_opencl.runtime.collector import collector_paused
-from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.subgraph import Subgraph
-from onnxruntime_ep_opencl.weights import detach_weights
+from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
+from onnxruntime_ep_opencl.runtime.subgraph import Subgraph
 
 _INT_ATTRIBUTE, _STRING_ATTRIBUTE = 1, 5
 
@@ -52,14 +52,14 @@ class Claims:
             return []  # bodies are offered first, and their If or Loop can be claimed only if they are left alone
         reader = GraphReader(graph)
         model = reader.model
-        converted = [node for node in model.graph if context_node.is_context_node(node) and node not in reader.refused]
+        converted = [node for node in model.graph if ep_context.is_context_node(node) and node not in reader.refused]
         carving = Carving([], dict.fromkeys(model.graph, "no OpenCL device works"))
         if self._device is not None:
             carving = carve(
                 model.graph, self._device.profile, self._options.cpu_nodes, reader.refused, is_body=bool(parent)
             )
         groups = [group for group in carving.groups if boundary(group)[1]]
-        parts = [Part.of(extract(model, group)) for group in groups] + [context_node.unpack(node) for node in converted]
+        parts = [Part.of(extract(model, group)) for group in groups] + [ep_context.unpack(node) for node in converted]
         groups += [[node] for node in converted]
         if not parent:
             reasons = {node: why for node, why in carving.reasons.items() if node not in converted}
@@ -111,12 +111,12 @@ def _keep_outputs(part: Part, names: list[str]) -> None:
 
 
 def _create_context_node(name: str, part: Part, options: Options) -> int:
-    inputs, attributes = context_node.pack(part.model, options.precision)
+    inputs, attributes = ep_context.pack(part.model, options.precision)
     handles = [_create_attribute(key, value) for key, value in attributes.items()]
     texts = [[ffi.new("char[]", encode(text)) for text in names] for names in (inputs, part.output_names)]
     arrays = (ffi.new("char *[]", texts[0]), ffi.new("char *[]", texts[1]), ffi.new("uintptr_t[]", handles))
     counted = [argument for array in arrays for argument in (array, len(array))]
-    return fetch(api.CreateNode, encode(context_node.OP_TYPE), encode(context_node.DOMAIN), encode(name), *counted)
+    return fetch(api.CreateNode, encode(ep_context.OP_TYPE), encode(ep_context.DOMAIN), encode(name), *counted)
 
 
 def _create_attribute(name: str, value: str | int) -> int:

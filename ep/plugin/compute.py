@@ -8,13 +8,14 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.partition.errors import InputError
-from onnxruntime_ep_opencl.partition.support import in_place_pairs
+from onnxruntime_ep_opencl.common.immortal import immortal
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.partition.frontend.support import in_place_pairs
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
-from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, immortal
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor
-from onnxruntime_ep_opencl.subgraph import Subgraph, Tensor, overlap, to_array
+from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
+from onnxruntime_ep_opencl.runtime.subgraph import Subgraph, Tensor, overlap, to_array
 
 _MOST_REMEMBERED_VIEWS = 64
 _custom_ops: dict[int, "CustomOp"] = immortal({})  # a session that outlives this module still reads their tables

@@ -4,12 +4,12 @@ import threading
 
 import numpy as np
 
-from onnxruntime_ep_opencl.options import Options
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device.devices import Device, open_device
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, copy_bytes
 from onnxruntime_ep_opencl.plugin.allocator import holds, locate, recent, uploads
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
-from onnxruntime_ep_opencl.runtime.devices import Device, open_device
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, copy_bytes
-from onnxruntime_ep_opencl.subgraph import read_into, to_array, write_into
+from onnxruntime_ep_opencl.runtime.subgraph import read_into, to_array, write_into
 
 _BYTE = np.dtype(np.uint8)
 _binding = threading.RLock()

@@ -1,12 +1,14 @@
-"""The factory that ONNX Runtime gets from the doorway. It touches no driver, so a process may still fork."""
+"""The factory that ONNX Runtime gets from the shim. It touches no driver, so a process may still fork."""
 
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+from onnxruntime_ep_opencl.common.immortal import immortal
 from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, decode, encode, fetch, ffi, make_pairs, take_pairs
-from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text, immortal, status_for
+from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text, status_for
+from onnxruntime_ep_opencl.plugin.data_transfer import data_transfer
 from onnxruntime_ep_opencl.plugin.provider import Provider
 
 TENSORS_KEY = "tensors"
@@ -60,7 +62,7 @@ def _create_allocator(this: int, memory_info: int, options: int, result: Any) ->
 
 @callback("! hp")
 def _create_data_transfer(this: int, result: Any) -> int:
-    return _store(result, allocator.data_transfer.address)
+    return _store(result, data_transfer.address)
 
 
 _factory = immortal(

@@ -9,7 +9,7 @@ from types import FrameType
 
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.partition.errors import InputError
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin import allocator
 
 _FEEDS_PARAMETERS = ("input_feed", "input_dict_ort_values")

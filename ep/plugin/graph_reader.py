@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
-from onnxruntime_ep_opencl.weights import tensor_over
+from onnxruntime_ep_opencl.plugin.weight_store import tensor_over
 
 _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)

@@ -7,18 +7,18 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from onnxruntime_ep_opencl.fallback_warning import warn_of_fallback
-from onnxruntime_ep_opencl.options import OptionError, Options
+from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
+from onnxruntime_ep_opencl.common.options import OptionError, Options
+from onnxruntime_ep_opencl.common.threads import Background
 from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
 from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
 from onnxruntime_ep_opencl.plugin.starting import start
-from onnxruntime_ep_opencl.runtime.threads import Background
 
 if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.device.devices import Device
     from onnxruntime_ep_opencl.plugin.claims import Claims
-    from onnxruntime_ep_opencl.runtime.devices import Device
 
 _OPTION_PREFIX = f"ep.{EP_NAME.lower()}."
 _ON_RUN_START = 8
@@ -51,8 +51,8 @@ class Provider:
 
     def _finish_starting(self) -> Claims:
         opening = self._starting.result()
+        from onnxruntime_ep_opencl.device.devices import DeviceError
         from onnxruntime_ep_opencl.plugin.claims import Claims
-        from onnxruntime_ep_opencl.runtime.devices import DeviceError
 
         try:
             self.device = opening.result()

@@ -11,12 +11,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.runtime.collector import collector_paused
-from onnxruntime_ep_opencl.runtime.threads import Background
+from onnxruntime_ep_opencl.common.collector import collector_paused
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.threads import Background
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.runtime.devices import Device
+    from onnxruntime_ep_opencl.device.devices import Device
 
 _FOR_ARITHMETIC_ON_DIMENSIONS = ("sympy", "onnx_ir._symbolic_shapes")
 """onnx-ir imports these for a feature that is not used here. They would take longer than all the rest."""
@@ -52,11 +52,12 @@ def import_planner() -> None:
 
 
 def _open(given: Mapping[str, str]) -> Device:
-    from onnxruntime_ep_opencl.runtime import compiler, devices
+    from onnxruntime_ep_opencl.compiler import programs
+    from onnxruntime_ep_opencl.device import devices
 
     options = Options.resolve(given)
     device = devices.open_device(options.device, options.cache_dir)
-    compiler.prestart(device, options)
+    programs.prestart(device, options)
     return device
 
 
@@ -66,7 +67,7 @@ def start(given: Mapping[str, str]) -> Background[Device]:
 
     Run it in the background, where Ctrl-C cannot reach it: that would leave libraries half imported for good.
     """
-    import_module("onnxruntime_ep_opencl.runtime.compiler")
+    import_module("onnxruntime_ep_opencl.compiler.programs")
     opening = Background(partial(_open, given))
     import_planner()
     gc.collect(1)  # now, in one pass, rather than in two once the session waits for us

@@ -1,1 +1,1 @@
-"""Devices, compilation, memory and the replay of plans."""
+"""Runs plans on a device."""

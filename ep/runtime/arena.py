@@ -8,14 +8,14 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 import numpy as np
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
-from onnxruntime_ep_opencl.partition.weights import AnyWeight, Weight, WordWeight
-from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer
-from onnxruntime_ep_opencl.runtime.threads import map_on_threads
-from onnxruntime_ep_opencl.runtime.transfers import transfers_for
-from onnxruntime_ep_opencl.runtime.word_weights import WordPacker
+from onnxruntime_ep_opencl.common.threads import map_on_threads
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer
+from onnxruntime_ep_opencl.device.transfers import transfers_for
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
+from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, Weight, WordWeight
+from onnxruntime_ep_opencl.runtime.prepack import WordPacker
 
 _HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
 _PACKING_THREADS = min(8, os.cpu_count() or 1)  # more only wait for the driver and for fresh memory

@@ -12,24 +12,25 @@ import numpy as np
 import onnx_ir as ir
 import pyopencl as cl
 
-from onnxruntime_ep_opencl import tracing
-from onnxruntime_ep_opencl.kernels_cl.kernel import ERROR_FLAG
-from onnxruntime_ep_opencl.kernels_cl.profiles import Profile
-from onnxruntime_ep_opencl.options import Options
-from onnxruntime_ep_opencl.partition.errors import InputError
-from onnxruntime_ep_opencl.partition.host_values import as_integers
-from onnxruntime_ep_opencl.partition.plan import Plan, first_plan
-from onnxruntime_ep_opencl.partition.repetition import description
-from onnxruntime_ep_opencl.runtime import loops, memory
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common.collector import collector_paused
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.compiler.programs import prestart
+from onnxruntime_ep_opencl.device import memory
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.memory import Tensor
+from onnxruntime_ep_opencl.device.transfers import transfers_for
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
+from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
+from onnxruntime_ep_opencl.partition.ir.loop import description
+from onnxruntime_ep_opencl.partition.plan.plan import Plan, first_plan
+from onnxruntime_ep_opencl.runtime import loops
 from onnxruntime_ep_opencl.runtime.arena import Arena
-from onnxruntime_ep_opencl.runtime.collector import collector_paused
-from onnxruntime_ep_opencl.runtime.compiler import prestart
-from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.runtime.memory import Tensor
-from onnxruntime_ep_opencl.runtime.replay import Replay
-from onnxruntime_ep_opencl.runtime.routes import Routes
-from onnxruntime_ep_opencl.runtime.transfers import transfers_for
-from onnxruntime_ep_opencl.runtime.tuned import tuned_profile
+from onnxruntime_ep_opencl.runtime.executable import Replay
+from onnxruntime_ep_opencl.runtime.io_binding import Routes
+from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 
 PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
 MOST_PLANS = 32

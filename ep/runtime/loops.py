@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxruntime_ep_opencl.partition.errors import InputError
-from onnxruntime_ep_opencl.partition.repetition import Repetition, empty_stack
-from onnxruntime_ep_opencl.runtime.devices import Device
-from onnxruntime_ep_opencl.runtime.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
+from onnxruntime_ep_opencl.partition.ir.loop import Repetition, empty_stack
 
 Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
 """Gives the destination of an output, by its number, shape and type."""

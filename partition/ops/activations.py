@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, call, const, where
-from onnxruntime_ep_opencl.partition.algebra import pointwise
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, const, where
+from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
+from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 
 def logistic(x: Expr) -> Expr:

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     FLOAT16,
     FLOAT64,
@@ -21,12 +21,12 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     fold,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition.algebra import pointwise
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.host_values import simplified
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.host_values import simplified
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Tensor
+from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise, quotient
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 _FUNCTIONS = {
     "Add": "add",
@@ -55,11 +55,6 @@ def greater(node: Node, left: Tensor, right: Tensor) -> Tensor:
 @lowers("Where")
 def select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return pointwise(node, where, condition, if_true, if_false)
-
-
-def quotient(dividend: Expr, divisor: Expr) -> Expr:
-    """ONNX's Div: floats are rounded correctly, and integers towards zero."""
-    return call("divide_exactly" if dividend.dtype.kind == "f" else "divide", dividend, divisor)
 
 
 @lowers("Div")

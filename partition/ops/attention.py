@@ -2,10 +2,11 @@
 
 import math
 
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, TRUE, Expr, below, cast, from_index, guarded, where
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.attention import (
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, TRUE, Expr, below, cast, from_index, guarded, where
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Map, Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.attention import (
     appended,
     attend,
     capped,
@@ -13,8 +14,7 @@ from onnxruntime_ep_opencl.partition.attention import (
     scale_or_default,
     split_heads,
 )
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Map, Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 
 def _padded_mask(node: Node, mask: Tensor, shape: Shape) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.block_product import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import (
     TILE,
     BlockProduct,
     BlockWeights,
@@ -14,14 +14,14 @@ from onnxruntime_ep_opencl.kernels_cl.block_product import (
     block_product_kernels,
     tiled,
 )
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Expr, Store, bit_field, cast, const
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, bit_field, cast, const
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Anchor, Constant, Formula, Tensor, as_data
+from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, readable
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed, plus
-from onnxruntime_ep_opencl.partition.quantisation import UINT8, dequantised, readable
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Anchor, Constant, Formula, Tensor, as_data
 
 _WORD = np.dtype(np.uint32)
 _HASHED_ELEMENTS = 64

@@ -7,18 +7,18 @@ from itertools import repeat
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import BOOL, INT64, Buffer, Expr, Store, from_index, where
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.pointwise import pointwise_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.extract import nodes_behind, values_read
-from onnxruntime_ep_opencl.partition.host_values import known_sizes, opaque
-from onnxruntime_ep_opencl.partition.registry import Inline, Lowered, Node, lowers
-from onnxruntime_ep_opencl.partition.repetition import Carried, Repetition, empty_stack
-from onnxruntime_ep_opencl.partition.tensor import Constant, Known, Launch, Map, Tensor
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT64, Buffer, Expr, Store, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.graph.extract import nodes_behind, values_read
+from onnxruntime_ep_opencl.partition.ir.host_values import known_sizes, opaque
+from onnxruntime_ep_opencl.partition.ir.loop import Carried, Repetition, empty_stack
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Known, Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Inline, Lowered, Node, lowers
 
 _MOST_UNROLLED_TURNS, _MOST_UNROLLED_NODES = 256, 4096
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.contraction import Arithmetic
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, below, call, cast, const, guarded, within
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
-from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Expr, below, call, cast, const, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
 
 _MANY_TAPS, _MANY_TAPS_ON_CPU = 1 << 20, 1 << 14
 _FEW_CHANNELS = 8

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.nms import suppression_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     FLOAT32,
     INT32,
@@ -19,15 +21,13 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.suppression import suppression_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
+from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import with_places
 from onnxruntime_ep_opencl.partition.ops.sorting import first_in_order
-from onnxruntime_ep_opencl.partition.registry import Lowered, Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
 
 _Box = list[tuple[Expr, Expr]]
 """The two ends along each axis."""

@@ -2,12 +2,22 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, cast, equal, from_index, guarded, to_index, where, within
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.host_values import host_index
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Position, Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
+    INT64,
+    Expr,
+    cast,
+    equal,
+    from_index,
+    guarded,
+    to_index,
+    where,
+    within,
+)
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 _LATEST_START = 2**31 - 1
 

@@ -5,29 +5,29 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.cached_attention import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.dispatch.kv_cache_attention import (
     Cache,
     CachedAttention,
     cached_attention_kernels,
     fits_head,
 )
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.attention import (
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Input, Launch, Map, Tensor, picked
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.attention import (
     capped,
     heads_per_key,
     require_alike,
     scale_or_default,
     split_heads,
 )
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.rotary import listed_positions, rotated_at
 from onnxruntime_ep_opencl.partition.ops.transformer import rms_norm
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Input, Launch, Map, Tensor, picked
 
 _DEFAULTS = {"causal": 1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
 """Of the attributes that are not implemented; the rest default to 0."""

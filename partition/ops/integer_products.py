@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.partition.ir.tensor import Tensor, as_data
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.quantisation import Parameter, centred, parameter, requantised, rescaled
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.convolution import convolve, with_bias
 from onnxruntime_ep_opencl.partition.ops.quantise import dynamic_quantize
-from onnxruntime_ep_opencl.partition.quantisation import Parameter, centred, parameter, requantised, rescaled
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Tensor, as_data
 
 
 def _scales(left: Parameter, right: Parameter) -> Parameter:

@@ -1,11 +1,11 @@
 """Matrix products."""
 
-from onnxruntime_ep_opencl.kernels_cl.determinant import determinant_kernel
-from onnxruntime_ep_opencl.kernels_cl.expr import Buffer
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Launch, Tensor
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.determinant import determinant_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
+from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 
 @lowers("MatMul")

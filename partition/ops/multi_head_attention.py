@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, below, from_index, where
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.attention import (
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, below, from_index, where
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.attention import (
     Adjustment,
     appended,
     attend,
@@ -14,11 +16,9 @@ from onnxruntime_ep_opencl.partition.attention import (
     scale_or_default,
     split_heads,
 )
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.integer_products import matmul_to_float
 from onnxruntime_ep_opencl.partition.ops.transformer import plus
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Position, Shape, Tensor
 
 _LOWEST = float(np.finfo(np.float32).min)
 

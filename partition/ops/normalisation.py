@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.expr import Expr, call, cast, equal, guarded, where, within
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, guarded, where, within
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import REDUCTIONS, mean, without
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 
 @lowers("Softmax", "LogSoftmax")

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import TRUE, Expr, below, const, guarded
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, below, const, guarded
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 
 def padded(x: Tensor, before: Sequence[Index], shape: Sequence[Index], filler: Expr) -> Tensor:

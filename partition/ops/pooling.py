@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, INT64, Expr, call, cast, const, from_index, where
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.rows import identity
-from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, INT64, Expr, call, cast, const, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window
 from onnxruntime_ep_opencl.partition.ops.reductions import mean
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Position, Tensor
-from onnxruntime_ep_opencl.partition.windows import Window, sliding_window
 
 
 def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr] = lambda value: value) -> Tensor:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import FLOAT32, Buffer, Expr, Store, cast, const, equal, where
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.value_range import range_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
-from onnxruntime_ep_opencl.partition.quantisation import UINT8, dequantised, quantised, saturated
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Formula, Launch, Tensor
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.minmax import range_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, cast, const, equal, where
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Launch, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
+from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, quantised, saturated
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")

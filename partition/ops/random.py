@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     FLOAT32,
     Expr,
@@ -15,13 +15,13 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     computed_as,
     from_index,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.host_values import opaque
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import opaque
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
 from onnxruntime_ep_opencl.partition.ops.scans import running
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 _UINT64 = np.dtype(np.uint64)
 _DIGITS = 24

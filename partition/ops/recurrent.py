@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.recurrent import Phase, Recurrence, recurrent_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     Buffer,
     Expr,
@@ -18,14 +20,12 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.recurrent import Phase, Recurrence, recurrent_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.activations import ACTIVATIONS
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}

@@ -6,8 +6,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     FLOAT64,
     INT32,
@@ -22,13 +22,13 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.host_values import host_index
-from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 _TIE = 1e-6  # so near to a half, a coordinate is a tie that rounding has moved
 _NEARLY_WHOLE = 1 + 1e-6  # bytes are truncated, as on the CPU, but a level area must not lose a step to rounding

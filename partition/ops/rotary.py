@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from onnxruntime_ep_opencl.kernels_cl.expr import INT64, Expr, cast, from_index, to_index
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.attention import join_heads, rotated, rotated_width, split_heads
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Expr, cast, from_index, to_index
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.attention import join_heads, rotated, rotated_width, split_heads
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 Positions = Callable[[Index, Index], Expr]
 """The position in the text, by batch and place."""

@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     INT32,
     Expr,
     call,
@@ -19,16 +20,15 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.rows import identity
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.oplib.windows import channel_last, sliding_window
 from onnxruntime_ep_opencl.partition.ops.convolution import convolve, with_bias
 from onnxruntime_ep_opencl.partition.ops.resizing import cubic_weight
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
-from onnxruntime_ep_opencl.partition.windows import channel_last, sliding_window
 
 Taps: TypeAlias = list[tuple[Expr, Expr]]
 """Whole coordinates along one axis, as floats, each with its weight."""

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
+from onnxruntime_ep_opencl.kernels_cl.generic.scan import Scan, scan_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     INT32,
     Buffer,
@@ -16,14 +19,11 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.rows import identity
-from onnxruntime_ep_opencl.kernels_cl.scan import Scan, scan_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.host_values import host_index
-from onnxruntime_ep_opencl.partition.registry import Lowered, Node, lowers, resuming
-from onnxruntime_ep_opencl.partition.tensor import Anchor, Launch, Map, Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import Anchor, Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers, resuming
 
 _LONG_ROW, _FEW_ROWS, _STRETCH = 32768, 64, 2048
 

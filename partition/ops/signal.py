@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     FLOAT64,
     Expr,
@@ -16,12 +16,12 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     to_index,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Tensor, variables
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Tensor, variables
 
 _LONGEST_STORED_BASIS, _SHORT_FRAME = 2048, 32
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import (
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.sort import sort_kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     INT32,
     INT64,
@@ -18,16 +20,14 @@ from onnxruntime_ep_opencl.kernels_cl.expr import (
     guarded,
     to_index,
 )
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.kernels_cl.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.sort import sort_kernel
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
-from onnxruntime_ep_opencl.partition.host_values import host_index
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import running, with_places
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
-from onnxruntime_ep_opencl.partition.registry import Lowered, Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Launch, Map, Tensor
 
 _LONG_ROW, _PART, _FEW_KEPT = 8192, 2048, 512
 

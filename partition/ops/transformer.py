@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.expr import INT32, Expr, call, cast, equal, to_index
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
-from onnxruntime_ep_opencl.partition.errors import Unsupported
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Expr, call, cast, equal, to_index
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
+from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.quantisation import dequantised
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import mean
-from onnxruntime_ep_opencl.partition.quantisation import dequantised
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Map, Tensor
 
 
 def plus(node: Node, x: Tensor, addend: Tensor | None) -> Tensor:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl import index as ix
-from onnxruntime_ep_opencl.kernels_cl.expr import TRUE, Expr, below, call, const, guarded, within
-from onnxruntime_ep_opencl.kernels_cl.index import Index
-from onnxruntime_ep_opencl.partition import algebra
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, below, call, const, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
 from onnxruntime_ep_opencl.partition.ops.convolution import with_bias
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Constant, Map, Position, Tensor, variables
-from onnxruntime_ep_opencl.partition.windows import Window, channel_last, sliding_window
 
 
 def _spread(weights: Tensor, dilations: Sequence[int], size: Sequence[int]) -> Tensor:

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.expr import FALSE, Expr, call, cast, const, equal, where
-from onnxruntime_ep_opencl.partition.algebra import pointwise, scalar
-from onnxruntime_ep_opencl.partition.ops.arithmetic import quotient
-from onnxruntime_ep_opencl.partition.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.tensor import Tensor
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FALSE, Expr, call, cast, const, equal, where
+from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
+from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise, quotient, scalar
+from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 _REAL = {name: name.lower() for name in ("Sqrt", "Erf", "Exp", "Log", "Log1p", "Expm1", "Floor", "Ceil")}
 _REAL |= {name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")}

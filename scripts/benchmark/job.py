@@ -73,7 +73,7 @@ def _measure(case: Case, prepared: peers.Prepared, seconds: float) -> dict[str, 
 def _import_provider() -> dict[str, float]:
     """All that a first session imports."""
     start = time.perf_counter()
-    importlib.import_module("onnxruntime_ep_opencl.registration")
+    importlib.import_module("onnxruntime_ep_opencl.api.registration")
     importlib.import_module("onnxruntime_ep_opencl.plugin.starting").import_planner()
     return {"import_s": time.perf_counter() - start}
 

@@ -45,8 +45,8 @@ def opencl(case: Case, feeds: Feeds, *variants: str) -> Prepared:
         else:
             os.environ["ORT_OPENCL_PROFILE"] = variant
     import onnxruntime_ep_opencl as provider
-    from onnxruntime_ep_opencl.options import Options
-    from onnxruntime_ep_opencl.runtime.devices import open_device
+    from onnxruntime_ep_opencl.common.options import Options
+    from onnxruntime_ep_opencl.device.devices import open_device
 
     options = provider.session_options(precision=precision, on_error="raise")
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import onnxruntime_ep_opencl as opencl
-from helpers import cpu_session, device_session, relative_error, run_python
+from support.helpers import cpu_session, device_session, relative_error, run_python
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def in_a_new_process(path, folder, **options):
         f"""
         import numpy as np
         import onnxruntime_ep_opencl as opencl
-        from helpers import device_session
+        from support.helpers import device_session
 
         with opencl.trace() as counters:
             (result,) = device_session({path!r}, **{options!r}).run(None, dict(np.load({str(folder / "feeds.npz")!r})))

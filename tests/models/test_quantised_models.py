@@ -6,9 +6,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import onnxruntime_ep_opencl as opencl
-from helpers import cpu_session, device_session, relative_error
 from scripts.benchmark.published import MODELS
 from scripts.benchmark.quantised import FORMATS, quantise
+from support.helpers import cpu_session, device_session, relative_error
 
 MINILM, KOKORO = MODELS["minilm_published"], MODELS["kokoro"]
 

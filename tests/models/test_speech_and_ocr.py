@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from float64 import run_in_float64
-from helpers import cpu_session, device_session, random_array, relative_error
 from scripts.benchmark.published import MODELS, page
+from support.float64 import run_in_float64
+from support.helpers import cpu_session, device_session, random_array, relative_error
 
 pytestmark = pytest.mark.slow
 SIZES = range(21)

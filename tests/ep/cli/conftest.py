@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
-from helpers import parse_model, random_array
 from onnxruntime_ep_opencl.cli.main import main
+from support.helpers import parse_model, random_array
 
 
 @pytest.fixture

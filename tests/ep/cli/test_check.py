@@ -4,19 +4,19 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import parse_model, random_array
-from onnxruntime_ep_opencl.runtime import compiler
+from onnxruntime_ep_opencl.compiler import programs
+from support.helpers import parse_model, random_array
 
 
 @pytest.fixture
 def planted_fault(monkeypatch):
     """Every kernel computes cosines in place of sines, and rounds up in place of down."""
-    program = compiler._Compiler.program
+    program = programs._Compiler.program
 
     def with_wrong_functions(self, cache, source):
         return program(self, cache, "#undef sin\n#define sin cos\n#undef floor\n#define floor ceil\n" + source)
 
-    monkeypatch.setattr(compiler._Compiler, "program", with_wrong_functions)
+    monkeypatch.setattr(programs._Compiler, "program", with_wrong_functions)
 
 
 def check(command, body, *arguments, weights=None):

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import cpu_session, parse_model, random_array
+from support.helpers import cpu_session, parse_model, random_array
 
 MIXED = ("--cpu-nodes", "Softsign")
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import parse_model, run_python
+from support.helpers import parse_model, run_python
 
 APP = """
 import multiprocessing, sys
@@ -70,9 +70,9 @@ def test_only_adopt_changes_sessions_and_a_slow_small_model_moves(folder):
         import numpy as np
         import onnxruntime as ort
         import onnxruntime_ep_opencl as opencl
-        from helpers import cpu_session, parse_model
-        from onnxruntime_ep_opencl import adoption
-        from onnxruntime_ep_opencl.cpu_provider import cpu_options
+        from support.helpers import cpu_session, parse_model
+        from onnxruntime_ep_opencl.api import adoption
+        from onnxruntime_ep_opencl.common.cpu_provider import cpu_options
 
         def launches(session):
             with opencl.trace() as counters:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from helpers import assert_matches_cpu, assert_same, cpu_session, device_session, parse_model, random_array
-from onnxruntime_ep_opencl.partition.plan import Plan
+from onnxruntime_ep_opencl.partition.plan.plan import Plan
+from support.helpers import assert_matches_cpu, assert_same, cpu_session, device_session, parse_model, random_array
 
 X = random_array(6, 8)
 

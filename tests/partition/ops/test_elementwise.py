@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from one_node import Weight, random_integers
 from onnx.helper import make_node
-from operator_cases import case, comparing_with_cpu, floats, ints
 
-from helpers import assert_matches_cpu, build_model, random_array
+from support.helpers import assert_matches_cpu, build_model, random_array
+from support.one_node import Weight, random_integers
+from support.operator_cases import case, comparing_with_cpu, floats, ints
 
 SPECIAL = floats(
     np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 1e-20, 30, -30, 1e20, -1e20, 100, -100, 7

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from one_node import Weight, node_model
-from operator_cases import case, comparing_with_cpu, floats, ints
 
-from helpers import assert_matches_cpu, parse_model, random_array
+from support.helpers import assert_matches_cpu, parse_model, random_array
+from support.one_node import Weight, node_model
+from support.operator_cases import case, comparing_with_cpu, floats, ints
 
 X = random_array(3, 6, 40)
 LONG = random_array(2, 40_000)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from one_node import node_model
 
 import onnxruntime_ep_opencl as opencl
-from helpers import device_session, parse_model
+from support.helpers import device_session, parse_model
+from support.one_node import node_model
 
 ZEROS = {"x": np.zeros(100_000, np.float32)}
 

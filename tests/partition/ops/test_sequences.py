@@ -1,10 +1,10 @@
 """Recurrent layers, Fourier transforms and Einsum."""
 
 import numpy as np
-from one_node import Weight, node_model
-from operator_cases import case, comparing_with_cpu, ints
 
-from helpers import assert_matches_cpu, device_session, random_array
+from support.helpers import assert_matches_cpu, device_session, random_array
+from support.one_node import Weight, node_model
+from support.operator_cases import case, comparing_with_cpu, ints
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from helpers import assert_matches_cpu, device_session, parse_model, random_array
+from support.helpers import assert_matches_cpu, device_session, parse_model, random_array
 
 NUMBERS = {"one": np.array(1), "four": np.array(4), "last": np.array(-1)}
 FEEDS = [{"x": random_array(3, length)} for length in (10, 9, 12)]

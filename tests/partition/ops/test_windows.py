@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from one_node import Weight
-from operator_cases import case, comparing_with_cpu, floats, ints
 
-from helpers import assert_matches_cpu, device_session, parse_model, random_array
+from support.helpers import assert_matches_cpu, device_session, parse_model, random_array
+from support.one_node import Weight
+from support.operator_cases import case, comparing_with_cpu, floats, ints
 
 LINE, IMAGE, VOLUME = random_array(2, 4, 19), random_array(2, 4, 7, 10), random_array(1, 4, 4, 5, 6)
 SAME = ["SAME_UPPER", "SAME_LOWER", "VALID"]

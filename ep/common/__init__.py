@@ -1,0 +1,1 @@
+"""Options, counters and other plumbing."""

@@ -1,0 +1,131 @@
+"""Sources in, programs out: from memory, from the disk cache, or built on the pool."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common.disk_cache import DiskCache, cache_for
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.threads import map_on_threads
+from onnxruntime_ep_opencl.compiler.pool import BuildError, CompilePool, WorkerDied
+from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import finish_binary
+
+__all__ = ["BuildError", "build_programs", "prestart"]
+
+_PROGRAMS_KEPT = 2048
+_FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # NVIDIA creates contexts one at a time, in 0.2 s each
+_MOST_FIRST_WORKERS, _NODES_WORTH_A_WORKER = 8, 12
+_HOLDS_PROGRAMS = "a program was built for this cache"
+_lock = threading.Lock()
+_compilers: dict[Device, _Compiler] = {}
+
+
+def build_programs(device: Device, sources: Sequence[str], options: Options) -> list[cl.Program]:
+    """One program for each source, in order. Raises BuildError, with the log, if any cannot be built."""
+    compiler = _compiler_of(device)
+    get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
+    longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
+    worthwhile = max(_FIRST_WORKERS, len(compiler.pool.idle), len(longest_first) // _BUILDS_WORTH_A_WORKER)
+    workers = min(options.compile_workers, worthwhile)
+    programs = dict(zip(longest_first, map_on_threads(get, longest_first, workers), strict=True))
+    return [programs[source] for source in sources]
+
+
+def prestart(device: Device, options: Options, nodes: int = 0) -> None:
+    """Start the workers now, to overlap with planning, if builds are certain to follow."""
+    if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None:
+        worthwhile = max(_FIRST_WORKERS, min(nodes // _NODES_WORTH_A_WORKER, _MOST_FIRST_WORKERS))
+        with contextlib.suppress(OSError):  # the first build reports it, as `on_error` says
+            _compiler_of(device).pool.start(min(options.compile_workers, worthwhile))
+
+
+def build_flags(handle: cl.Device) -> list[str]:
+    flags = ["-w"]
+    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return flags
+
+
+@dataclass
+class _Entry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    program: cl.Program | None = None
+    failure: str | None = None
+
+
+class _Compiler:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._flags = build_flags(device.listed.handle)
+        self._entries: dict[tuple[DiskCache, str], _Entry] = {}
+        self.pool = CompilePool((device.listed.position, device.listed.handle.name, self._flags))
+
+    def program(self, cache: DiskCache, source: str) -> cl.Program:
+        entry = self._entry(cache, source)
+        with entry.lock:
+            if entry.failure:
+                raise BuildError(entry.failure)
+            if entry.program is None:
+                try:
+                    entry.program = self._load_or_build(cache, source)
+                except BuildError as error:
+                    entry.failure = str(error)
+                    raise
+            return entry.program
+
+    def _entry(self, cache: DiskCache, source: str) -> _Entry:
+        with _lock:
+            entry = self._entries.pop((cache, source), None) or _Entry()
+            self._entries[cache, source] = entry
+            if len(self._entries) > _PROGRAMS_KEPT:
+                del self._entries[next(iter(self._entries))]
+            return entry
+
+    def _load_or_build(self, cache: DiskCache, source: str) -> cl.Program:
+        key = "\n".join([*self._flags, source])
+        if binary := cache.read(key):
+            try:
+                return self._load(binary, source)
+            except BuildError:
+                pass  # a driver can change without changing its version
+        try:
+            binary = self._build(source)
+        except WorkerDied:
+            binary = self._build(source, fresh=True)
+        tracing.count(compilations=1)
+        program = self._load(binary, source)
+        cache.write(key, binary)
+        cache.write(_HOLDS_PROGRAMS, b"")
+        return program
+
+    def _build(self, source: str, fresh: bool = False) -> bytes:
+        with self.pool.worker(fresh) as worker:
+            binary = worker.ask(source)
+            if self._device.info.compute_capability:
+                # NVIDIA compiles PTX as it loads, into a cache of its own. This makes our load a hit.
+                worker.ask(finish_binary(binary, source))
+            return binary
+
+    def _load(self, binary: bytes, source: str) -> cl.Program:
+        try:
+            return driver.build(self._device.context, finish_binary(binary, source), self._flags)
+        except (cl.Error, driver.DriverError) as error:
+            raise BuildError(f"the driver refused a program that it had built: {error}") from error
+
+
+def _compiler_of(device: Device) -> _Compiler:
+    device.check_usable()
+    with _lock:
+        if device not in _compilers:
+            _compilers[device] = _Compiler(device)
+            device.on_close.append(lambda: _compilers.pop(device).pool.stop_idle())
+        return _compilers[device]

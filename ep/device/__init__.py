@@ -1,0 +1,1 @@
+"""OpenCL devices, their memory, and copies."""

@@ -1,0 +1,243 @@
+"""Finding OpenCL devices, choosing one that works, and the context that a process shares on it."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.common.disk_cache import cache_for
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device import driver, memory
+from onnxruntime_ep_opencl.device.addresses import Addresses
+from onnxruntime_ep_opencl.device.transfers import transfers_for
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
+
+INSTALL_A_DRIVER = (
+    "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (`apt install pocl-opencl-icd`); "
+    "`ort-opencl devices` shows what is found."
+)
+_PROBE = "kernel void run(global float *x) { x[get_global_id(0)] = 2 * sqrt(x[get_global_id(0)]); }"
+_IEEE_HALF = cl.device_fp_config.DENORM | cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
+
+_lock = threading.RLock()
+_open: dict[tuple[int, str | None], "Device"] = {}
+_drivers_loaded = False
+_forked = False
+
+
+class DeviceError(RuntimeError):
+    """No device can be used; the message gives the cause and the remedy."""
+
+    def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.faults = faults
+        """What went wrong on each device that was tried."""
+
+
+@dataclass(frozen=True)
+class ListedDevice:
+    """A device that a driver lists. It may or may not work."""
+
+    index: int
+    position: tuple[int, int]
+    """Its platform's place among the platforms, and its own on that platform."""
+    handle: cl.Device
+    info: DeviceInfo
+    driver: str
+    identity: str
+    """Changes whenever built programs might no longer fit."""
+
+    @property
+    def kind(self) -> str:
+        if self.info.is_cpu:
+            return "cpu"
+        return "gpu" if self.handle.type & cl.device_type.GPU else "accelerator"
+
+    def __str__(self) -> str:
+        return f"{self.index}: {self.info.name} ({self.kind}, {self.driver})"
+
+
+class Device:
+    """One context and its in-order queues. Hold `lock` while using them."""
+
+    def __init__(self, listed: ListedDevice, profile_name: str | None = None) -> None:
+        self.listed = listed
+        self.info = listed.info
+        self.profile = profile_for(listed.info, profile_name)
+        self.context = driver.create_context(listed.handle)
+        self.queue = cl.CommandQueue(self.context)
+        self.side_queue = cl.CommandQueue(self.context)
+        """For what need not wait for the kernels in `queue`."""
+        self.addresses = Addresses(self)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.verified: set[str] = set()
+        """The precisions at which its tensor cores have proved right."""
+        self.on_close: list[Callable[[], None]] = []
+
+    def check_usable(self) -> None:
+        _refuse_after_fork()
+        if self.closed:
+            raise DeviceError(f"the OpenCL device {self.info.name} was retired; create a new session to open it again")
+
+    def close(self) -> None:
+        """Release every buffer on the device. The next `open_device` makes a new context."""
+        if self.closed or _forked:
+            return
+        with self.lock:
+            self.closed = True
+            try:
+                self.queue.finish()
+            finally:
+                for buffer in list(memory.live_buffers):
+                    if buffer.device is self:
+                        buffer.release()
+                while self.on_close:
+                    self.on_close.pop()()
+
+
+def list_devices() -> tuple[ListedDevice, ...]:
+    """Every device of every driver. A child forked after this call cannot use OpenCL."""
+    _refuse_after_fork()
+    with _lock:
+        return _enumerate()
+
+
+def open_device(selector: str | None = None, cache_dir: Path | None = None) -> Device:
+    """The best working device that `selector` allows: an index, `gpu`, `cpu`, or part of a name."""
+    candidates = _matching(list_devices(), selector)
+    profile_name = os.environ.get("ORT_OPENCL_PROFILE") or None
+    faults = {}
+    with _lock:
+        for listed in sorted(candidates, key=_preference, reverse=True):
+            device = _open.get((listed.index, profile_name))
+            if device and not device.closed:
+                return device
+            try:
+                device = Device(listed, profile_name)
+                _check_builds(device, cache_dir or Options.resolve().cache_dir)
+                transfers_for(device)
+            except (cl.Error, driver.DriverError, DeviceError) as error:
+                faults[str(listed)] = _summary(error)
+                continue
+            _open[listed.index, profile_name] = device
+            return device
+    causes = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+    raise DeviceError(f"no OpenCL device can build and run a kernel ({causes}). {INSTALL_A_DRIVER}", [*faults.values()])
+
+
+def _refuse_after_fork() -> None:
+    if _forked:
+        raise DeviceError(
+            "OpenCL drivers do not survive a fork, and this process was forked after one was loaded; "
+            "start workers with multiprocessing's 'spawn' method, or create the first session after the fork"
+        )
+
+
+def _note_fork() -> None:
+    global _forked, _lock
+    _forked = _drivers_loaded
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@cache
+def _enumerate() -> tuple[ListedDevice, ...]:
+    global _drivers_loaded
+    _drivers_loaded = True
+    driver.load_drivers()
+    found: list[ListedDevice] = []
+    for platform_place, platform in enumerate(_or_empty(cl.get_platforms)):
+        for place, handle in enumerate(_or_empty(platform.get_devices)):
+            release = f"{platform.name.strip()} {handle.driver_version.strip()}"
+            identity = "\n".join([platform.version, release, handle.name, handle.version])
+            found.append(
+                ListedDevice(len(found), (platform_place, place), handle, _describe(handle), release, identity)
+            )
+    return tuple(found)
+
+
+def _or_empty(query: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """OpenCL reports an empty list of platforms or devices as an error."""
+    try:
+        return query()
+    except cl.Error:
+        return []
+
+
+def _describe(handle: cl.Device) -> DeviceInfo:
+    extensions = frozenset(handle.extensions.split())
+    capability = None
+    if "cl_nv_device_attribute_query" in extensions and handle.platform.name == "NVIDIA CUDA":
+        capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
+    return DeviceInfo(
+        name=handle.name.strip(),
+        vendor=handle.vendor.strip(),
+        is_cpu=bool(handle.type & cl.device_type.CPU) and not handle.type & cl.device_type.GPU,
+        compute_units=handle.max_compute_units,
+        max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        local_bytes=handle.local_mem_size,
+        max_allocation_bytes=handle.max_mem_alloc_size,
+        memory_bytes=handle.global_mem_size,
+        float_lanes=handle.native_vector_width_float,
+        extensions=extensions,
+        compute_capability=capability,
+        rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        has_ieee_half="cl_khr_fp16" in extensions and handle.half_fp_config & _IEEE_HALF == _IEEE_HALF,
+    )
+
+
+def _matching(devices: tuple[ListedDevice, ...], selector: str | None) -> list[ListedDevice]:
+    if not devices:
+        raise DeviceError(f"no OpenCL device was found. {INSTALL_A_DRIVER}")
+    wanted = (selector or "").strip().lower()
+    if wanted.isdecimal():
+        matches = [device for device in devices if str(device.index) == wanted]
+    elif wanted in ("gpu", "cpu"):
+        matches = [device for device in devices if device.kind == wanted]
+    else:
+        matches = [device for device in devices if wanted in f"{device.info.name}\n{device.driver}".lower()]
+    if not matches:
+        raise DeviceError(
+            f"no OpenCL device matches device={selector!r}; give an index, 'gpu', 'cpu' or part of a name "
+            f"from: {'; '.join(map(str, devices))}"
+        )
+    return matches
+
+
+def _preference(device: ListedDevice) -> tuple[bool, bool, bool, int]:
+    """GPUs first, those with their own memory before integrated ones, then the larger."""
+    handle = device.handle
+    throughput = handle.max_compute_units * handle.max_clock_frequency
+    return device.kind == "gpu", device.kind != "cpu", not handle.host_unified_memory, throughput
+
+
+def _check_builds(device: Device, cache_dir: Path) -> None:
+    """Some drivers list a device that builds nothing. Only success is remembered, so a repair takes effect."""
+    verdicts = cache_for(device.listed.identity, cache_dir)
+    if verdicts.read(_PROBE) is not None:
+        return
+    program = driver.build(device.context, _PROBE)
+    values = np.array([1, 4, 9, 16], np.float32)
+    buffer = cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
+    cl.Kernel(program, "run")(device.queue, values.shape, None, buffer)
+    cl.enqueue_copy(device.queue, values, buffer)
+    if not np.allclose(values, [2, 4, 6, 8]):
+        raise DeviceError("a test kernel gave wrong results")
+    verdicts.write(_PROBE, b"")
+
+
+def _summary(error: Exception) -> str:
+    """The line of a build log that names the cause."""
+    lines = str(error).strip().splitlines()
+    return next((line.strip() for line in lines if "error:" in line.lower()), lines[0])

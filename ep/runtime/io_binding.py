@@ -1,0 +1,57 @@
+"""How each input of a run reaches the kernels, and each output the caller."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
+from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
+from onnxruntime_ep_opencl.partition.plan.plan import Plan
+from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
+
+
+def _is_worth_writing_into(output: np.ndarray) -> bool:
+    """Whether a CPU device should write straight into this array. Kernels expect their widest vectors to be aligned."""
+    return output.nbytes >= 2 << 20 and output.ctypes.data % (16 * max(output.itemsize, 4)) == 0
+
+
+class Routes:
+    """Kernels use `borrowed` memory as it is, and `shared` arrays in pinned memory. The rest is copied."""
+
+    def __init__(
+        self, plan: Plan, inputs: Sequence[Tensor], targets: Sequence[Tensor], device: Device, may_overlap: bool
+    ) -> None:
+        self.borrowed: dict[Buffer, DeviceBuffer] = {}
+        self.shared_in: dict[Buffer, np.ndarray] = {}
+        self.shared_out: dict[Buffer, np.ndarray] = {}
+        self.copied_in: list[tuple[Buffer, Tensor]] = []
+        self.copied_out: list[tuple[Buffer, Tensor]] = []
+        self.batch: np.ndarray | None = None
+        """The input of the plan's head, if it is worth sending while the kernels start."""
+        if plan.head and may_overlap:
+            source = next(inputs[number] for number, buffer in plan.inputs if buffer is plan.head.input)
+            self.batch = source if isinstance(source, np.ndarray) and source.nbytes >= LEAST_BYTES else None
+        self.shares = plan.takes_addresses and self.batch is None and len(inputs) + len(targets) <= MOST_SHARED
+        shareable = plan.streamed if self.shares else ()
+        for number, buffer in plan.inputs:
+            source = inputs[number]
+            if type(source) is DeviceTensor and not source.offset_bytes:
+                self.borrowed[buffer] = source.buffer
+            elif buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
+                self.shared_in[buffer] = source
+            elif source.nbytes and not (plan.head and buffer is plan.head.input and self.batch is not None):
+                self.copied_in.append((buffer, source))
+        for export, target in zip(plan.exports, targets, strict=True):
+            buffer = export.buffer
+            is_free = buffer not in plan.inherited and buffer not in self.borrowed
+            if is_free and type(target) is DeviceTensor and not target.offset_bytes:
+                self.borrowed[buffer] = target.buffer
+            elif buffer in shareable and isinstance(target, np.ndarray) and 0 < target.nbytes <= SHARED_LIMIT:
+                self.shared_out[buffer] = target
+            elif target.nbytes:
+                self.copied_out.append((buffer, target))
+                in_place = is_free and device.info.is_cpu and plan.is_last
+                if in_place and isinstance(target, np.ndarray) and _is_worth_writing_into(target):
+                    self.borrowed[buffer] = DeviceBuffer(device, target.nbytes, host=target)

@@ -1,0 +1,179 @@
+"""One carved subgraph: it runs on the device, and on the CPU provider when the device fails."""
+
+import time
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnxruntime_ep_opencl.common import observers, tracing
+from onnxruntime_ep_opencl.common.cpu_provider import cpu_session, run_on_cpu
+from onnxruntime_ep_opencl.common.disk_cache import cache_for
+from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.compiler.pool import BuildError
+from onnxruntime_ep_opencl.compiler.programs import prestart
+from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
+from onnxruntime_ep_opencl.device.devices import Device, DeviceError
+from onnxruntime_ep_opencl.device.memory import DeviceTensor, download, upload
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templates
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
+from onnxruntime_ep_opencl.partition.graph.extract import weights
+from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.self_test import verify_tensor_cores
+
+Tensor = np.ndarray | DeviceTensor
+_LONGEST_CAUSE = 600  # a build log can run to pages
+_FAILURES_BEFORE_A_REST = 3
+_REST_SECONDS = 60.0
+_MOST_FAILURE_RECORDS = 256
+
+
+class Outputs(Protocol):
+    """Where the results of one run go."""
+
+    placed: list[Tensor]
+    """Every destination given out so far."""
+
+    def place(self, index: int, shape: tuple[int, ...]) -> Tensor: ...
+
+
+class _Failures:
+    """Spares a subgraph that keeps failing the cost of planning and uploading before each fallback."""
+
+    def __init__(self) -> None:
+        self.records: dict[Hashable, tuple[int, float]] = {}
+        """Failures in a row and the time of the last, by input shapes; a failed build counts for all shapes."""
+
+    def add(self, failure: Exception, inputs: Sequence[Tensor]) -> None:
+        key = None if isinstance(failure, BuildError) else _shapes(inputs)
+        count, _ = self.records.pop(key, (0, 0.0))
+        self.records[key] = (count + 1, time.monotonic())
+        if len(self.records) > _MOST_FAILURE_RECORDS:
+            self.records = dict(list(self.records.items())[1:])
+
+    def forget(self, inputs: Sequence[Tensor]) -> None:
+        self.records.pop(None, None)
+        self.records.pop(_shapes(inputs), None)
+
+    def call_for_a_rest(self, inputs: Sequence[Tensor]) -> bool:
+        records = (self.records.get(key, (0, 0.0)) for key in (None, _shapes(inputs)))
+        now = time.monotonic()
+        return any(count >= _FAILURES_BEFORE_A_REST and now - last < _REST_SECONDS for count, last in records)
+
+
+def _shapes(inputs: Sequence[Tensor]) -> Hashable:
+    return tuple(tensor.shape for tensor in inputs)
+
+
+class Subgraph:
+    def __init__(self, model: ir.Model, device: Device | None, options: Options) -> None:
+        """With no device, every run is a fallback."""
+        self.model = model
+        self.device = device
+        self.options = options
+        self._executor: Executor | None = None
+        self._has_run = False
+        self._failures = _Failures()
+        self._warned = False
+        if device is not None:
+            prestart(device, options, len(model.graph))
+            keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
+            verify_tensor_cores(device, options)
+
+    def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        device, failures = self.device, self._failures
+        if device is not None and not (failures.records and failures.call_for_a_rest(inputs)):
+            try:
+                device.check_usable()  # before any lock, which a forked child may have inherited in a held state
+                executor = self._executor or self._start(device)
+                for observer in observers.on_run.copy():
+                    observer(executor, inputs)
+                executor.run(inputs, outputs.place)
+            except InputError:
+                raise
+            except Exception as failure:
+                self._recover(failure, device, inputs, outputs)
+            else:
+                self._has_run = True
+                if failures.records:
+                    failures.forget(inputs)
+                return
+        self._fall_back(inputs, outputs)
+
+    def _recover(self, failure: Exception, device: Device, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        """Raise the failure, or prepare for a fallback."""
+        if self._executor is not None and not self._has_run and not isinstance(failure, DeviceError):
+            with device.lock:
+                self._stop()  # weights that have never been of use should not crowd out other subgraphs
+        if self.options.on_error == "raise" or device.closed:
+            raise failure
+        if any(overlap(output, tensor) for output in outputs.placed for tensor in inputs):
+            raise RuntimeError(f"state that is updated in place may be half written: {failure}") from failure
+        self._failures.add(failure, inputs)
+        if not self._warned:
+            self._warned = True
+            cause = f"{type(failure).__name__}: {failure}"[:_LONGEST_CAUSE]
+            warn_of_fallback(f"a subgraph of {len(self.model.graph)} nodes failed on the OpenCL device", cause)
+
+    def _stop(self) -> None:
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.close()
+
+    def release(self) -> None:
+        """Let go of the weights now: graphs are full of cycles, so they would wait for the garbage collector."""
+        for model in (self.model, self._executor.model) if self._executor else (self.model,):
+            for value in weights(model):
+                value.const_value = None
+        self._stop()
+
+    def _start(self, device: Device) -> Executor:
+        with device.lock:
+            self._executor = self._executor or Executor(self.model.clone(), device, self.options)
+            return self._executor
+
+    @cached_property
+    def _cpu_session(self) -> ort.InferenceSession:
+        return cpu_session(self.model)
+
+    def _fall_back(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        results = run_on_cpu(self._cpu_session, self.model, [to_array(tensor) for tensor in inputs])
+        for index, result in enumerate(results):
+            write_into(outputs.place(index, result.shape), result)
+        tracing.count(fallbacks=1)
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, DeviceTensor) and isinstance(second, DeviceTensor):
+        starts = first.offset_bytes, second.offset_bytes
+        return first.buffer is second.buffer and max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes)
+    return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.may_share_memory(first, second)
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    array = np.empty(tensor.shape, tensor.dtype)
+    read_into(array, tensor)
+    return array
+
+
+def read_into(array: np.ndarray, tensor: DeviceTensor) -> None:
+    device = tensor.buffer.device
+    device.check_usable()
+    with device.lock:
+        download(device, tensor, array)
+
+
+def write_into(destination: Tensor, array: np.ndarray) -> None:
+    if isinstance(destination, np.ndarray):
+        destination[...] = array
+        return
+    device = destination.buffer.device
+    device.check_usable()
+    with device.lock:
+        upload(device, array, destination)

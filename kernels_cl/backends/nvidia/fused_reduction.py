@@ -1,0 +1,33 @@
+"""Row reductions that a small product does itself, to save a launch: the last group at some rows takes them."""
+
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, terms_and_stores
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import named, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction
+
+_MOST_ROWS = 512
+_WIDEST_ROW = 1024
+
+
+def has_few_rows(product: Contraction) -> Index:
+    """1 for the sizes at which a kernel runs its tail."""
+    return ix.at_least(_MOST_ROWS, product.rows)
+
+
+def tail_applies(product: Contraction, rows: Rows) -> Index:
+    """1 for the sizes at which `rows` can follow `product` block by block."""
+    columns = product.columns
+    if rows.interleaved or product.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:
+        return 0
+    if (ix.product(rows.outer), ix.product(rows.inner)) != (product.rows, columns):
+        return 0
+    row, column = ix.Var(product.rows), ix.Var(columns)
+    written = {store.buffer: store.offset for store in product.stores(0, row, column, named("", product.result_type))}
+    position = (*ix.unflatten(row, rows.outer), *ix.unflatten(column, rows.inner))
+    terms, element_stores, row_stores, _ = terms_and_stores(rows, position)
+    values = [*terms, *(store.value for store in element_stores + row_stores)]
+    loads = [node for node in walk(*values) if node.op == "load" and node.attr in written]
+    if any(ix.recombined(node.args[0]) != ix.recombined(written[node.attr]) for node in loads):
+        return 0
+    return has_few_rows(product)

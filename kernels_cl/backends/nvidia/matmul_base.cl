@@ -1,0 +1,137 @@
+{# What the tensor-core contractions share: finding the tile, and the way from local memory to the store hook. #}
+{% extends "backends/nvidia/mma.cl" %}
+{% block kernel %}
+{% include "codegen/store_quad.cl" %}
+
+{% set pitch, quads = tile.columns // 4 + 2, tile.rows * tile.columns // 4 %}
+{% set teams = tile.teams | default(1) %}
+#define GROUP ((uint)get_group_id(0) + (uint)get_global_offset(0) / {{ group_size }})
+#define FIND_TILE                                                                                      \
+    const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;                                \
+    const uint number = GROUP / {{ tile.splits }}, split = GROUP % {{ tile.splits }};                \
+    const int first_column = number % {{ size(column_tiles) }} * {{ tile.columns }};                   \
+    const int first_row = number / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.rows }}; \
+    const int batch = number / {{ size(column_tiles) }} / {{ size(row_tiles) }};                       \
+    const int first_step = split * {{ size(steps_per_split) }};                                        \
+    const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }})
+#define RESULT_QUADS {{ teams * tile.rows * pitch }}
+
+{% for name, operand in {"left": left, "right": right}.items() %}
+INLINE Words {{ name }}_words(PARAMS, int batch, int line, int step, int quad, {{ operand.type }} raw) {
+{% if operand.is_half and words == 2 %}
+    return (Words){ {(uint)raw, (uint)(raw >> 32)} };
+{% else %}
+    return to_words({{ name }}(ARGS, batch, line, step, quad, raw), {{ "true" if loop.first else "false" }});
+{% endif %}
+}
+
+{% endfor %}
+// Puts what a work-item holds of a block of 16 rows by 8 columns into local memory.
+INLINE void deposit(local float4 *results, int row, int column, {{ sum_type }}4 sums) {
+    local {{ sum_type }}2 *to = (local {{ sum_type }}2 *)(results + row * {{ pitch }}) + column / 2;
+    to[0] = sums.xy;
+    to[{{ 16 * pitch }}] = sums.zw;
+}
+
+{% if arithmetic != "exact" %}
+// Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
+INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
+    float4 sums = 0;
+    NO_UNROLL for (int column = first_column; column < first_column + 4; column++) {
+        float sum = 0;
+        NO_UNROLL for (int i = 0; i < {{ size(steps * (tile.depth // 4)) }}; i++) {
+            const int step = i / {{ tile.depth // 4 }}, quad = i % {{ tile.depth // 4 }};
+            const float4 a = left(ARGS, batch, row, step, quad, fetch_left(ARGS, batch, row, step, quad));
+            const float4 b = right(ARGS, batch, column, step, quad, fetch_right(ARGS, batch, column, step, quad));
+            sum = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+        }
+        sums = (float4)(sums.yzw, sum);
+    }
+    return sums;
+}
+{% endif %}
+
+// Whether this is the last of `count` groups to get here. It then sees what the others wrote. No group waits for another.
+INLINE bool is_last(global int *counter, int count, local int *arrived) {
+{% set fence = 'asm volatile("fence.acq_rel.gpu;" ::: "memory")' if profile.inline_ptx else "mem_fence(CLK_GLOBAL_MEM_FENCE)" %}
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (get_local_id(0) == 0) {
+        {{ fence }};
+        *arrived = atomic_inc(counter) + 1;
+        {{ fence }};
+        if (*arrived == count) *counter = 0;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    return *arrived == count;
+}
+
+INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
+{% if profile.inline_ptx %}
+    asm volatile("{{ register_limit }}");
+{% endif %}
+    FIND_TILE;
+    local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
+{% set turns = -(-quads // tile.group_size) %}
+#define EACH_QUAD for (int turn = 0; turn < {{ turns }}; turn++) { \
+    const int at = item + turn * {{ tile.group_size }}, row = at / {{ tile.columns // 4 }}, quad = at % {{ tile.columns // 4 }}; \
+    if ({{ "at >= %d" % quads if quads % tile.group_size else "false" }}) break; \
+    local {{ sum_type }}4 *own = results + row * {{ pitch }} + quad;
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% if teams > 1 %}
+    UNROLL EACH_QUAD
+        {{ sum_type }}4 sum = *own;
+        UNROLL for (int team = 1; team < {{ teams }}; team++) sum += own[team * {{ tile.rows * pitch }}];
+        *own = sum;
+    }
+{% endif %}
+{% if tile.splits > 1 %}
+    // Whichever group of a tile arrives last adds all the parts, in a fixed order.
+    global {{ sum_type }} *parts = {{ buffer(partial, true) }} + number * {{ 4 * quads * tile.splits }};
+    UNROLL EACH_QUAD
+        ((global {{ sum_type }}4 *)parts)[split * {{ quads }} + at] = *own;
+    }
+    if (!is_last({{ buffer(arrivals, true) }} + number, {{ tile.splits }}, arrived)) return;
+    UNROLL EACH_QUAD
+        {{ sum_type }}4 sum = 0;
+        UNROLL for (int other = 0; other < {{ tile.splits }}; other++) {
+            global const {{ sum_type }} *from = parts + 4 * (other * {{ quads }} + at);
+{% if profile.inline_ptx %}
+            uint x, y, z, w;
+            asm volatile("ld.global.cg.v4.b32 { %0, %1, %2, %3 }, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
+            sum += as_{{ sum_type }}4((uint4)(x, y, z, w));
+{% else %}
+            sum += *(volatile global const {{ sum_type }}4 *)from;
+{% endif %}
+        }
+        *own = sum;
+    }
+{% endif %}
+{% if arithmetic != "exact" %}
+    bool finite = true;
+    UNROLL EACH_QUAD
+        const float4 sum = *own;
+        finite &= IS_FINITE(sum);
+    }
+    if (!finite) {
+        NO_UNROLL EACH_QUAD
+            const float4 sum = *own;
+            if (!IS_FINITE(sum)) *own = plain_sums(ARGS, batch, first_row + row, first_column + 4 * quad);
+        }
+    }
+{% endif %}
+{% if store_width == 4 %}
+    // Without tests for the edges, the loads of several results overlap.
+    if ({{ "true" if has_whole_tiles else "first_row + %d <= %s && first_column + %d <= %s" % (tile.rows, size(product.rows), tile.columns, size(product.columns)) }}) {
+        _Pragma("unroll {{ turns if turns <= 8 else turns // 2 }}") EACH_QUAD
+            store(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
+        }
+        return;
+    }
+{% endif %}
+    NO_UNROLL EACH_QUAD
+        store_quad(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
+    }
+}
+
+{% block steps %}{% endblock %}
+{% endblock %}

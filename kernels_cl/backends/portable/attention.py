@@ -1,0 +1,71 @@
+"""How a work-group of the portable attention kernel divides its rows and keys."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+
+class Layout(NamedTuple):
+    """Local memory, in vectors of four floats. An odd pitch puts neighbouring rows in different banks."""
+
+    pitch: int
+    weight_pitch: int
+    queries: int
+    keys_or_weights: int
+    values: int
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    rows: int
+    keys: int
+    item_rows: int
+    across: int
+    """Work-items that share a row."""
+
+    @property
+    def down(self) -> int:
+        return self.rows // self.item_rows
+
+    @property
+    def group_size(self) -> int:
+        return self.down * self.across
+
+    def layout(self, depth: int, columns: int) -> Layout:
+        pitch, weight_pitch = -(-depth // 4) | 1, self.keys // 4 | 1
+        shared = max(self.keys * pitch, self.rows * weight_pitch)
+        return Layout(pitch, weight_pitch, self.rows * pitch, shared, self.keys * -(-columns // 4))
+
+    def fits(self, depth: int, columns: int, profile: Profile) -> bool:
+        layout = self.layout(depth, columns)
+        floats = 4 * (layout.queries + layout.keys_or_weights + layout.values) + self.rows * (self.across + 1)
+        return self.group_size <= profile.group_size and 4 * floats <= profile.local_bytes
+
+
+_SMALL = (AttentionTile(16, 32, 1, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
+FOR_MANY_ROWS = (AttentionTile(32, 64, 2, 8), AttentionTile(32, 32, 2, 8), AttentionTile(16, 32, 2, 8), *_SMALL)
+FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
+"""The first that fits is taken. Few rows are spread over more groups, so that they fill the device."""
+
+
+def attention_in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
+    builder = KernelBuilder(profile)
+    store_width = define_quads(builder, attention, -(-attention.depth // 4) * 4, -(-attention.columns // 4) * 4)
+    blocks = ix.ceil_div(attention.rows, tile.rows)
+    return builder.build(
+        "backends/portable/attention",
+        attention.batch * blocks * enabled,
+        tile.group_size,
+        name="attention_portable",
+        product=attention,
+        tile=tile,
+        layout=tile.layout(attention.depth, attention.columns),
+        blocks=blocks,
+        store_width=store_width,
+        sum_type="float",
+    )

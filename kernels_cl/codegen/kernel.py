@@ -1,0 +1,171 @@
+"""A finished kernel, and the builder that collects its arguments and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import jinja2
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+ERROR_FLAG = Buffer(INT32, 1, zeroed=True)
+"""Where a kernel writes the code of an index that was out of range."""
+
+Streaming = Literal["none", "written", "all"]
+"""The buffers that a kernel passes over once."""
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("onnxruntime_ep_opencl.kernels_cl", "."),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+
+
+def keep_compiled_templates(cache: jinja2.BytecodeCache) -> None:
+    _templates.bytecode_cache = cache
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its source defines `run`, which takes the buffers and then, if there are any, the scalars as one struct."""
+
+    name: str
+    """As the command prints it."""
+    code: str
+    """Its source, but for the macros `PARAMS` and `ARGS`."""
+    arguments: Mapping[Buffer, str]
+    written: frozenset[Buffer]
+    scalars: tuple[Index, ...]
+    groups: Index
+    """Work-groups to launch. A variant that does not suit the shape at hand has none."""
+    group_size: int
+    streaming: Streaming = "none"
+    tuning: tuple[str, str] | None = None
+    """The problem that it solves and the tile that was chosen, if there was a choice."""
+    block: int = 0
+    """If any range of its work-groups can be launched alone: they take so many rows or elements at a time, in order."""
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(self.arguments)
+
+    @cached_property
+    def source(self) -> str:
+        parameters = {
+            name: f"global {'const ' * (buffer not in self.written)}{c_type(buffer.dtype)} *restrict {name}"
+            for buffer, name in self.arguments.items()
+        }
+        if self.scalars:
+            parameters["sizes"] = "const Sizes sizes"
+        return f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n{self.code}"
+
+    def streams(self, buffer: Buffer) -> bool:
+        """Whether it passes over `buffer` without coming back to it time and again."""
+        return self.streaming == "all" or (self.streaming == "written" and buffer in self.written)
+
+    def with_bundle(self, bundle: Buffer, starts: Mapping[Buffer, int]) -> Kernel:
+        """The kernel that finds these buffers, which it only reads, at those bytes of `bundle`."""
+        name = f"bundle_{min(self.arguments[buffer] for buffer in starts)}"
+        aliases = "".join(
+            f"#define {self.arguments[buffer]} ((global const {c_type(buffer.dtype)} *)({name} + {start}))\n"
+            for buffer, start in starts.items()
+        )
+        others = {buffer: own for buffer, own in self.arguments.items() if buffer not in starts}
+        return replace(self, code=aliases + self.code, arguments=others | {bundle: name})
+
+
+class KernelBuilder:
+    """Hooks become C functions whose first argument is `ARGS`; the kernel's own parameter list is `PARAMS`."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self._buffers: dict[Buffer, str] = {}
+        self._written: set[Buffer] = set()
+        self._scalars: dict[Index, str] = {}
+        self._definitions: dict[tuple[str, str], str] = {}
+        self._hooks: list[str] = []
+
+    def buffer(self, buffer: Buffer, written: bool = False) -> str:
+        if written:
+            self._written.add(buffer)
+        return self._buffers.setdefault(buffer, f"buffer{len(self._buffers)}")
+
+    def scalar(self, index: Index) -> str:
+        """A 64-bit argument that the host computes."""
+        return self._scalars.setdefault(index, f"sizes.at[{len(self._scalars)}]")
+
+    def size(self, index: Index) -> str:
+        """C for an `int` that is compiled in, or else passed by the host."""
+        if isinstance(index, ix.Poly):
+            return f"(int){self.scalar(index)}"
+        return str(index) if index >= 0 else f"({index})"
+
+    def error_arguments(self, code: int) -> str:
+        return f"{self.buffer(ERROR_FLAG, written=True)}, {self.scalar(code)}"
+
+    def define(self, helper: str, type_name: str, width: int) -> None:
+        if (helper, type_name) not in self._definitions:
+            template = _templates.get_template(f"codegen/functions/{helper}.cl")
+            suffix = width if width > 1 else ""
+            self._definitions[helper, type_name] = template.render(type=type_name, width=suffix, profile=self.profile)
+
+    def load_hook(
+        self, name: str, parameters: Sequence[ix.Var], value: Expr, lane: Index = 0, values: Sequence[Expr] = ()
+    ) -> None:
+        """Define `name(ARGS, parameters..., values...)`, which returns `value`. The values are `named` expressions."""
+        emitter = Emitter(self, lane)
+        with emitter.block(self._signature(c_type(value.dtype, emitter.width), name, parameters, values, emitter)):
+            emitter.line(f"return {emitter.value(value)};")
+        self._hooks.append(emitter.take())
+
+    def store_hook(
+        self, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], stores: Sequence[Store], lane: Index = 0
+    ) -> None:
+        """Define `name(ARGS, parameters..., values...)`, which makes `stores`."""
+        emitter = Emitter(self, lane)
+        with emitter.block(self._signature("void", name, parameters, values, emitter)):
+            for store in stores:
+                emitter.store(store)
+        self._hooks.append(emitter.take())
+
+    @staticmethod
+    def _signature(
+        result: str, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], emitter: Emitter
+    ) -> str:
+        declared = ["PARAMS", *(f"int {var.name}" for var in parameters)]
+        declared += [f"{c_type(v.dtype, emitter.width if emitter.varies(v) else 1)} {v.attr}" for v in values]
+        return f"INLINE {result} {name}({', '.join(declared)})"
+
+    def build(
+        self,
+        template: str,
+        groups: Index,
+        group_size: int,
+        name: str = "",
+        streaming: Streaming = "none",
+        **values: Any,
+    ) -> Kernel:
+        """Render `template`, which can call `size(index)` and `buffer(buffer, written)`.
+
+        By default the kernel has the name of the file.
+        """
+        body = _templates.get_template(f"{template}.cl").render(
+            size=self.size, buffer=self.buffer, profile=self.profile, group_size=group_size, **values
+        )
+        code = _templates.get_template("codegen/frame.cl").render(
+            profile=self.profile,
+            group_size=group_size,
+            scalars=len(self._scalars),
+            functions=[*self._definitions.values(), *self._hooks],
+            body=body,
+        )
+        arguments = dict(self._buffers), frozenset(self._written), tuple(self._scalars)
+        return Kernel(name or template.rpartition("/")[2], code, *arguments, groups, group_size, streaming)

@@ -1,0 +1,1 @@
+"""Chooses among the kernels of a back end."""

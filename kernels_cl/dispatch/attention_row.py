@@ -1,0 +1,27 @@
+"""Attention for a few queries: a work-group takes one, and its work-items share the keys."""
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_rows, define_score, define_store
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+_MOST_LOCAL_BYTES = 40 * 1024
+
+
+def attention_by_row(attention: Attention, profile: Profile, enabled: Index) -> Kernel:
+    builder = KernelBuilder(profile)
+    depth, columns = attention.depth, attention.columns
+    width = 4 if depth % 4 == columns % 4 == 0 else 1
+    define_rows(builder, "query", attention.query, (attention.batch, attention.rows, depth), depth, width)
+    define_rows(builder, "key", attention.key, (attention.batch, attention.keys, depth), depth, width)
+    define_rows(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
+    define_score(builder, "score", attention, 1)
+    define_store(builder, attention, width)
+    return builder.build(
+        "dispatch/attention_row",
+        attention.batch * attention.rows * enabled,
+        min(profile.group_size, 128),
+        attention=attention,
+        width=width,
+        local_floats=min(profile.local_bytes, _MOST_LOCAL_BYTES) // 4,
+    )

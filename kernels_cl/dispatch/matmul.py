@@ -1,0 +1,123 @@
+"""Chooses how a contraction is computed: the profile's tile step, and for each range of sizes a tile."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import cpu_kernels
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fused_reduction import tail_applies
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import WarpTile, launchable, warp_shapes
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WarpGroupTile, warp_group_shapes
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import portable_tiles
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+_RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
+"""Sizes that change are planned for at each of these amounts of work."""
+_MOST_VARIANTS = 3
+_WORTH_A_VARIANT = 1.05
+_LAUNCH_CYCLES = 8000
+_TAIL_CYCLES = 2500  # what a tail saves
+
+
+def _tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
+    if profile.step == "portable":
+        return portable_tiles(problem, profile)
+    return launchable([*warp_shapes(problem), *warp_group_shapes(problem, profile)], problem, profile)
+
+
+@lru_cache(maxsize=4096)
+def _ranked_tiles(problem: Problem, profile: Profile, may_split: bool) -> list[Tile]:
+    tiles = [tile for tile in _tiles(problem, profile) if may_split or tile.splits == 1]
+    return sorted(tiles, key=lambda tile: tile.estimate(problem, profile))
+
+
+def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile | None = None) -> Tile:
+    tiles = _ranked_tiles(problem, profile, may_split)
+    winner = profile.tuned.get(repr(problem))
+    untuned = tiles[profile.trial % len(tiles)] if profile.trial or default is None else default
+    return next((tile for tile in tiles if repr(tile) == winner), untuned) if winner else untuned
+
+
+@lru_cache(maxsize=1024)
+def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Problem, Tile, int]]:
+    """A few tiles for any extent of `grown`: each with a typical problem, and the fewest results that it takes."""
+    per_step = problem.batch * problem.rows * problem.columns // getattr(problem, grown)
+    amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
+    samples = [problem._replace(**{grown: -(-amount // per_step)}) for amount in amounts]  # type: ignore[arg-type]
+    tiles = list(dict.fromkeys(tile for sample in samples for tile in _ranked_tiles(sample, profile, False)[:2]))
+    costs = {tile: [math.log(tile.estimate(s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
+
+    def best_between(start: int, stop: int) -> tuple[float, Tile]:
+        return min(((sum(costs[tile][start:stop]), tile) for tile in tiles), key=lambda pair: pair[0])
+
+    def total(edges: tuple[int, ...]) -> float:
+        each = len(samples) * math.log(_WORTH_A_VARIANT)
+        return sum(best_between(*span)[0] + each for span in itertools.pairwise(edges))
+
+    cuts = (cut for count in range(_MOST_VARIANTS) for cut in itertools.combinations(range(1, len(samples)), count))
+    edges = min(((0, *cut, len(samples)) for cut in cuts), key=total)
+    return [
+        (
+            samples[(start + stop) // 2],
+            best_between(start, stop)[1],
+            start and math.isqrt(amounts[start - 1] * amounts[start]),
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+
+def _takes_tail(tile: Tile, problem: Problem) -> bool:
+    return isinstance(tile, WarpTile) and tile.tail_team(problem.columns) is not None
+
+
+def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
+    def cycles(tile: Tile) -> float:
+        return tile.estimate(problem, profile) - _TAIL_CYCLES * _takes_tail(tile, problem)
+
+    return min(_ranked_tiles(problem, profile, True), key=cycles)
+
+
+def _variants(product: Contraction, profile: Profile, has_tail: bool) -> list[tuple[Problem, Tile, Index]]:
+    """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
+    sizes = (product.batch, product.rows, product.columns, product.depth)
+    problem = product.problem
+    grown = next((name for name in ("rows", "columns", "batch") if isinstance(getattr(product, name), ix.Poly)), None)
+    if grown is None:
+        default = _best_before_rows(problem, profile) if has_tail else None
+        return [(problem, _choose(problem, profile, may_split=True, default=default), 1)]
+    ranges = _ranges(problem, grown, replace(profile, trial=0))
+    reached = [*(ix.at_least(ix.product(sizes[:3]), least) for _, _, least in ranges), 0]
+    return [
+        (sample, _choose(sample, profile, may_split=False, default=tile), reached[n] - reached[n + 1])
+        for n, (sample, tile, _) in enumerate(ranges)
+    ]
+
+
+def contraction_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
+    return kernels_with_tail(product, None, profile)[0]
+
+
+def kernels_with_tail(product: Contraction, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
+    """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
+    if profile.is_cpu:
+        return cpu_kernels(product, profile), 0
+    applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
+    variants = _variants(product, profile, applies != 0)
+    copying = next((tile for _, tile, _ in variants if isinstance(tile, WarpGroupTile) and tile.copies_weights), None)
+    if copying and len(variants) > 1 and product.arithmetic == "fp32":
+        product = replace(product, packing=copying.packing(product))  # twice the weights' size is enough
+    kernels: list[Kernel] = []
+    covered: Index = 0
+    for problem, tile, enabled in variants:
+        has_tail = applies != 0 and _takes_tail(tile, problem)
+        own = tile.kernels(replace(product, tail=rows) if has_tail else product, profile, enabled)
+        kernels += [replace(kernel, tuning=(repr(problem), repr(tile))) for kernel in own]
+        covered += enabled * applies if has_tail else 0
+    return kernels, covered

@@ -1,0 +1,1 @@
+"""Kernels that every back end shares."""

@@ -1,0 +1,19 @@
+"""Determinants, by Gaussian elimination."""
+
+from typing import Any
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+
+def determinant_kernel(matrices: Buffer, side: Index, results: Buffer, profile: Profile) -> Kernel:
+    """`matrices` is overwritten."""
+    group_size = min(profile.group_size, 64)
+    values: dict[str, Any] = {"matrices": matrices, "side": side, "results": results, "type": c_type(results.dtype)}
+    return KernelBuilder(profile).build(
+        "generic/determinant", ix.ceil_div(results.size, group_size), group_size, **values
+    )

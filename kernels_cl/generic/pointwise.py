@@ -1,0 +1,84 @@
+"""The pointwise map: every element is computed by itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, runs_as_vectors
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+StoresAt: TypeAlias = Callable[[Sequence[Index]], list[Store]]
+_CPU_CHUNK = 4096  # elements for each work-item, so that a CPU driver's cost per group vanishes
+
+
+def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profile, enabled: Index = 1) -> Kernel:
+    """Make the stores for each position in `shape`, whose last axis varies fastest."""
+    last = max((axis for axis, extent in enumerate(shape) if extent != 1), default=0)
+    if profile.is_cpu:
+        return _on_cpu(shape, last if last and not _is_flat(shape, stores_at) else 0, stores_at, profile, enabled)
+    item, lane, stores = _as_vectors(shape, vector_width(ix.product(shape[last:]), profile), stores_at)
+    builder = KernelBuilder(profile)
+    builder.store_hook("compute", [item], [], stores, lane)
+    group_size = min(profile.group_size, 128)
+    kernel = builder.build(
+        "generic/pointwise",
+        ix.ceil_div(item.extent, group_size) * enabled,
+        group_size,
+        streaming="all",
+        items=item.extent,
+    )
+    return replace(kernel, block=group_size * Emitter(builder, lane).width)
+
+
+def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tuple[ix.Var, Index, list[Store]]:
+    """A vector's number, its lane and its stores. It has `width` lanes if they gain anything, and otherwise one."""
+    item, lane = ix.Var(ix.product(shape) // width, "item"), lane_of(width)
+    stores = stores_at(ix.unflatten(item * width + lane, shape))
+    if width == 1 or runs_as_vectors(*(store.value for store in stores)):
+        return item, lane, stores
+    return _as_vectors(shape, 1, stores_at)
+
+
+def _is_flat(shape: Sequence[Index], stores_at: StoresAt) -> bool:
+    """Whether an element's number is all that it takes to find its operands."""
+    element = ix.Var(ix.product(shape))
+    stores = stores_at(ix.unflatten(element, shape))
+    nodes = walk(*(store.value for store in stores))
+    indices = [*(store.offset for store in stores), *(n.args[0] for n in nodes if n.op in ("load", "test", "index"))]
+    return all(element not in ix.free_in(index) or element not in ix.free_in(index - element) for index in indices)
+
+
+def _on_cpu(shape: Sequence[Index], split: int, stores_at: StoresAt, profile: Profile, enabled: Index) -> Kernel:
+    """The axes from `split` on are a line."""
+    lines, length = ix.product(shape[:split]), ix.product(shape[split:])
+    line, builder = ix.Var(lines, "line"), KernelBuilder(profile)
+
+    def in_line(position: Sequence[Index]) -> list[Store]:
+        return stores_at((*ix.unflatten(line, shape[:split]), *position))
+
+    item, lane, stores = _as_vectors(shape[split:], vector_width(length, profile), in_line)
+    builder.store_hook("compute", [line, item], [], stores, lane)
+    width, whole = Emitter(builder, lane).width, 0
+    if width < profile.lanes and not ix.always_below(length, profile.lanes):
+        item, lane, stores = _as_vectors(shape[split:], profile.lanes, in_line)
+        if Emitter(builder, lane).needs_no_single_lanes([], stores):
+            builder.store_hook("compute_whole", [line, item], [], stores, lane)
+            whole = profile.lanes
+    pieces, lines_per_group = ix.ceil_div(length, _CPU_CHUNK), ix.maximum(_CPU_CHUNK // ix.maximum(length, 1), 1)
+    return builder.build(
+        "generic/pointwise_cpu",
+        ix.ceil_div(lines, lines_per_group) * pieces * enabled,
+        1,
+        lines=lines,
+        length=length,
+        pieces=pieces,
+        lines_per_group=lines_per_group,
+        chunk=_CPU_CHUNK,
+        width=width,
+        whole=whole,
+    )

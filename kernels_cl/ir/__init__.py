@@ -1,0 +1,1 @@
+"""Index algebra and scalar expressions."""

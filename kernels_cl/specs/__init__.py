@@ -1,0 +1,1 @@
+"""What a matmul or an attention computes, apart from how."""

@@ -1,0 +1,199 @@
+"""The contraction: result[batch, row, column] = sum over k of left[batch, row, k] * right[batch, column, k].
+
+Every tile step takes the same description and the same hooks, so a step knows nothing of MatMul or Conv.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, copied_bytes, define_operand
+from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
+    FLOAT32,
+    INT32,
+    Arithmetic,
+    Expr,
+    Store,
+    below,
+    guarded,
+    named,
+    walk,
+)
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+
+EXACT_RUN = 256
+"""So many such products add up in float32 without rounding."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How weights are stored for a tile step: in blocks of `columns` by `depth`, each dense with k fastest."""
+
+    columns: int
+    depth: int
+
+    def offset(self, batch: Index, column: Index, k: Index, columns: int, depth: int) -> Index:
+        position = (batch, column // self.columns, k // self.depth, column % self.columns, k % self.depth)
+        blocks = (1, ix.ceil_div(columns, self.columns), ix.ceil_div(depth, self.depth), self.columns, self.depth)
+        return ix.flatten(position, blocks)
+
+    def size(self, batches: int, columns: int, depth: int) -> int:
+        """In elements."""
+        return batches * (columns + -columns % self.columns) * (depth + -depth % self.depth)
+
+    def value(self, stored: Expr) -> Expr:
+        return stored
+
+    def padded(self, weights: np.ndarray) -> np.ndarray:
+        missing = (0, -weights.shape[1] % self.columns, -weights.shape[2] % self.depth)
+        return np.pad(weights, [(0, count) for count in missing]) if any(missing) else weights
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        """Rearrange `weights[batch, column, k]`."""
+        weights = self.padded(weights)
+        blocks = weights.reshape(len(weights), -1, self.columns, weights.shape[2] // self.depth, self.depth)
+        return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    left: Callable[[Index, Index, Index], Expr]
+    right: Callable[[Index, Index, Index, Packing], Expr]
+    stores: Callable[[Index, Index, Index, Expr], list[Store]]
+    arithmetic: Arithmetic = "fp32"
+    depth_run: Index = 1
+    """How many neighbouring k lie side by side in `left`."""
+    left_loads: int = 1
+    has_plain_weights: bool = False
+    """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
+    packing: Packing | None = None
+    """One that another variant needs, and that tensor-core tiles then share."""
+    tail: Rows | None = None
+    """Reductions that follow in the same launch."""
+
+    @cached_property
+    def problem(self) -> "Problem":
+        batch, rows, columns, depth = map(ix.typical, (self.batch, self.rows, self.columns, self.depth))
+        row, lane = ix.Var(self.rows), ix.Var(4)
+        left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
+        dense_bytes = copied_bytes(left, row, lane)
+        is_dense = dense_bytes > 0 and ix.typical(self.depth_run) >= 16
+        operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
+        column = ix.Var(self.columns)
+        stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
+        has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
+        return Problem(batch, rows, columns, depth, self.arithmetic, *operands, has_residual)
+
+    @property
+    def result_type(self) -> np.dtype:
+        return INT32 if self.arithmetic == "exact" else FLOAT32
+
+    def left_at(self, batch: Index, row: Index, k: Index) -> Expr:
+        """Rows past the end repeat the last one, and k past the end is zero."""
+        return guarded(below(k, self.depth), self.left(batch, ix.minimum(row, self.rows - 1), k), 0)
+
+    def right_at(self, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+        present = below(k, self.depth) & below(column, self.columns)
+        return guarded(present, self.right(batch, column, k, packing), 0)
+
+    def accesses(self, row: Index) -> tuple[list[Expr], list[Store]]:
+        """The operands and the stores of any result in `row`."""
+        batch, column, k = ix.Var(self.batch), ix.Var(self.columns), ix.Var(self.depth)
+        operands = [self.left(batch, row, k), self.right(batch, column, k, Packing(1, 1))]
+        return operands, self.stores(batch, row, column, named("", self.result_type))
+
+    def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
+        """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
+        width = min(vector_width(self.columns, builder.profile), widest)
+        batch, row = ix.Var(self.batch, "batch"), ix.Var(self.rows, "row")
+        vector, lane = ix.Var(self.columns // width, "vector"), lane_of(width)
+        total = named("sum", self.result_type, lane)
+        stores = self.stores(batch, row, vector * width + lane, total)
+        builder.store_hook("store", [batch, row, vector], [total], stores, lane)
+        return width
+
+
+class Problem(NamedTuple):
+    """The sizes that a tile is chosen for."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    arithmetic: Arithmetic
+    left_loads: int = 1
+    """For each element of the left operand."""
+    left_bytes: int = 4
+    left_is_dense: bool = False
+    """Whether fetching is plain copying, of runs long enough to need few addresses."""
+    has_plain_weights: bool = False
+    has_residual: bool = False
+    """Whether storing a result also loads an element of its own."""
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """One way to contract on a GPU. A work-group takes `rows` by `columns` results, `depth` k at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    splits: int
+    """Work-groups that share the depth of one tile."""
+
+    def count(self, sizes: Contraction | Problem) -> Index:
+        return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
+
+    def geometry(self, product: Contraction) -> dict[str, object]:
+        """What every template needs in order to find its tile and its share of the depth."""
+        steps = ix.ceil_div(product.depth, self.depth)
+        return {
+            "product": product,
+            "tile": self,
+            "row_tiles": ix.ceil_div(product.rows, self.rows),
+            "column_tiles": ix.ceil_div(product.columns, self.columns),
+            "has_whole_tiles": product.rows % self.rows == 0 == product.columns % self.columns,
+            "steps": steps,
+            "steps_per_split": ix.ceil_div(steps, self.splits),
+            "sum_type": c_type(product.result_type),
+        }
+
+    def define_left(self, product: Contraction, builder: KernelBuilder) -> Operand:
+        """Define the operand `left(batch, row, step, quad)`, which gives four neighbouring k."""
+        return self.define_quads(builder, "left", product, product.left_at, self.padded_rows(product))
+
+    def padded_rows(self, product: Contraction) -> Index:
+        return ix.ceil_div(product.rows, self.rows) * self.rows
+
+    def operand_position(self, product: Contraction, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
+        """A hook's parameters `(batch, line, step, unit)` for units of `width` neighbouring k; that k; and its lane."""
+        batch, line, lane = ix.Var(product.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
+        step, unit = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // width, "unit")
+        return [batch, line, step, unit], step * self.depth + unit * width + lane, lane
+
+    def define_quads(
+        self, builder: KernelBuilder, name: str, product: Contraction, operand: Callable[..., Expr], lines: Index
+    ) -> Operand:
+        parameters, k, lane = self.operand_position(product, lines, 4)
+        return define_operand(builder, name, parameters, parameters[1], operand(*parameters[:2], k), lane)
+
+    @abstractmethod
+    def estimate(self, problem: Problem, profile: Profile) -> float:
+        """Time, in clock cycles."""
+
+    @abstractmethod
+    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]: ...

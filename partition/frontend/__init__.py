@@ -1,0 +1,1 @@
+"""Lowers graphs, and decides which nodes run on the device."""

@@ -1,0 +1,102 @@
+"""The geometry of a window that slides over the spatial axes, shared by convolution and pooling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, fold, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.tensor import Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.oplib.registry import Node
+
+_UNROLLED_TAPS = 49
+
+
+@dataclass(frozen=True)
+class Window:
+    size: Shape
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[Index]
+    after: Sequence[Index]
+    input: Shape
+    output: Shape
+    is_padded: bool = False
+    """Whether the input already holds its margins."""
+
+    def source(self, output: Sequence[Index], tap: Sequence[Index]) -> Position:
+        """Where a tap of the window at `output` lies in the unpadded input."""
+        parts = zip(output, self.strides, tap, self.dilations, self.before, strict=True)
+        return tuple(at * stride + offset * dilation - pad for at, stride, offset, dilation, pad in parts)
+
+    def inside(self, source: Sequence[Index]) -> Expr:
+        result = TRUE
+        if self.is_padded:
+            return result
+        for axis, (at, extent) in enumerate(zip(source, self.input, strict=True)):
+            last = (self.output[axis] - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[axis]
+            if not (self.before[axis] == 0 and ix.always_below(last, extent)):
+                result &= within(at, extent)
+        return result
+
+    def patch(
+        self, x: Tensor, lead: Sequence[Index], output: Sequence[Index], tap: Sequence[Index], pad: Operand
+    ) -> Expr:
+        """The element of `x` under a tap, or `pad` outside it. `lead` is the batch and the channel."""
+        source = self.source(output, tap)
+        return guarded(self.inside(source), x[(*lead, *source)], pad)
+
+    def over_taps(self, initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
+        """`state = step(tap, *state)` for every tap in turn. Small windows are unrolled, so they run as vectors."""
+        count = ix.product(self.size)
+        if not isinstance(count, int) or count > _UNROLLED_TAPS:
+            return fold(count, initial, lambda number, *state: step(ix.unflatten(number, self.size), *state))
+        state = list(initial)
+        for number in range(count):
+            state = list(step(ix.unflatten(number, self.size), *state))
+        return state
+
+
+def channel_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def sliding_window(
+    node: Node,
+    x: Tensor,
+    size: Sequence[Index],
+    *,
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    ceil_mode: int = 0,
+    is_pool: bool = False,
+) -> Window:
+    rank, misfit = len(size), "a window of {} does not fit an input of {}"
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
+    fits = x.rank == rank + 2 and len(strides) == len(dilations) == rank and len(pads) == 2 * rank
+    node.require(fits, misfit, size, x.shape)
+    node.require(all(step > 0 for step in (*strides, *dilations)), "strides and dilations must be positive")
+    before: list[Index] = list(pads[:rank])
+    after: list[Index] = list(pads[rank:])
+    output = []
+    for axis, (extent, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        reach = (size[axis] - 1) * dilations[axis] + 1
+        if auto_pad.startswith("SAME"):
+            count = ix.ceil_div(extent, stride)
+            padding = ix.maximum((count - 1) * stride + reach - extent, 0)
+            before[axis] = (padding + (auto_pad == "SAME_LOWER")) // 2
+            after[axis] = padding - before[axis]
+        else:
+            room = extent + before[axis] + after[axis] - reach
+            node.require(is_pool or node.assume.at_least(room, 0), misfit, size, x.shape)
+            # The CPU provider and ONNX's shape inference round towards zero, so a pool may overhang a short input.
+            rounds_up = ceil_mode or (stride > 1 and not node.assume.at_least(room, 0))
+            count = (ix.ceil_div(room, stride) if rounds_up else room // stride) + 1
+            if ceil_mode:  # a window must start inside the input or the padding before it
+                count = ix.minimum(count, ix.ceil_div(extent + before[axis], stride))
+        node.require(node.assume.at_least(count, 0), misfit, size, x.shape)
+        output.append(ix.as_size(count))
+    return Window(tuple(size), strides, dilations, before, after, x.shape[2:], tuple(output))

@@ -1,0 +1,1 @@
+"""Plans, and the planner that makes them."""

@@ -1,0 +1,1 @@
+"""Fusion, layouts and memory planning."""

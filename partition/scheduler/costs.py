@@ -1,0 +1,125 @@
+"""Estimates of what it costs to compute an element again instead of storing it, in simple instructions."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from functools import lru_cache
+
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
+from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Anchor,
+    Launch,
+    Map,
+    Position,
+    Product,
+    Reduction,
+    Tensor,
+    reads_in,
+)
+
+LOAD = 4
+REPEATED = 1.5
+DEAREST_REPEATED = LOAD + 5
+DEAREST_OPERAND = 3 * LOAD + 6
+DEAREST_INLINED = 600
+DEAREST_ROW_ELEMENT = 160
+"""A row kernel holds a copy of an element's code for each vector that a work-item keeps."""
+DEAREST_UNLAUNCHED, LAUNCH = 80, 20_000_000
+"""On a GPU, a map up to this dear is inlined into its only reader if all of it then costs less than a launch."""
+MOST_INDEX_WORK = 64
+_TILE, _CPU_BLOCK = 64, 256
+_LOOP = 50
+
+
+def own_cost(tensor: Map) -> float:
+    cost = 0
+    for node in walk(tensor.body):
+        if node.op == "call":
+            cost += FUNCTIONS[node.attr].cost
+        elif node.op in ("where", "cast", "fold"):
+            cost += _LOOP if node.op == "fold" else 1
+    return cost
+
+
+def index_work(tensor: Map) -> int:
+    """Its branches and divisions. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
+    divisions = {atom for _, read in tensor.reads for at in read for key in ix.terms_of(at) for atom in key}
+    branches = sum(node.op == "guard" for node in walk(tensor.body))
+    return branches + sum(isinstance(atom, ix.Op) and bool(atom.free) for atom in divisions)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor, Map) and tensor.body.op == "read" and len(tensor.reads) == 1
+
+
+@lru_cache(maxsize=4096)
+def _typical(size: ix.Index) -> int:
+    return ix.typical(size)
+
+
+def _count(*positions: Sequence[ix.Index]) -> int:
+    loops = {var for position in positions for at in position for var in ix.free_in(at) if isinstance(var, ix.Var)}
+    return _typical(ix.product(var.extent for var in loops))
+
+
+def _evaluations(tensor: Tensor, tile: int) -> Iterator[tuple[Tensor, float]]:
+    """How many elements of each source one evaluation of `tensor` reads."""
+    if isinstance(tensor, Map | Reduction):
+        picks = isinstance(tensor, Map) and tensor.body.op == "guard" and not own_cost(tensor)
+        for source, read in tensor.reads:
+            yield source, _typical(source.size) if picks else _count(tensor.vars, read)
+    elif isinstance(tensor, Product):
+        sides: list[tuple[Position, Position]] = [(tensor.rows, tensor.columns), (tensor.columns, tensor.rows)]
+        for operand, (own, other) in zip((tensor.left, tensor.right), sides, strict=True):
+            for source, _ in reads_in(operand):
+                yield source, _count(tensor.batch, own, tensor.depth) * max(_count(other) / tile, 1)
+    elif isinstance(tensor, Anchor | Launch):
+        for source in tensor.sources:
+            yield source, _typical(source.size) * (2 if source in tensor.operands else 1)
+
+
+def _rounds_to_halves(tensor: Tensor) -> bool:
+    if not (isinstance(tensor, Product) and tensor.arithmetic == "fp16"):
+        return False
+    return not any(node.op == "call" and node.dtype == FLOAT32 for node in walk(*tensor.expressions()))
+
+
+def _only_chooses(tensor: Tensor) -> bool:
+    """Whether it takes the largest of some elements, which gives the same before and after rounding."""
+    if not isinstance(tensor, Map):
+        return False
+    calls = {node.attr if node.op == "call" else node.op for node in walk(tensor.body)}
+    return "max" in calls and calls <= {"max", "read", "const", "guard", "test", "and"}
+
+
+def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
+    """The float32 tensors that products round to float16 anyway, alone or in a sum, and are otherwise only added."""
+    rounded: set[Tensor] = set()
+    added: set[Tensor] = set()
+    exact: set[Tensor] = set()
+    for tensor in reversed(tensors):
+        if tensor in roots or (tensor in added and tensor not in rounded):
+            exact.add(tensor)
+        is_sum = isinstance(tensor, Map) and tensor.body.op == "call" and tensor.body.attr == "add"
+        is_halved = tensor in rounded and tensor not in exact
+        if tensor not in exact and is_view(tensor):
+            rounded.update(source for source in tensor.sources if source.size == tensor.size)
+        elif _rounds_to_halves(tensor) or (is_halved and (is_sum or _only_chooses(tensor))):
+            rounded.update(tensor.sources)
+        elif isinstance(tensor, Anchor):
+            rounded.update(tensor.halved)
+            exact.update(source for source in tensor.sources if source not in tensor.halved)
+        else:
+            (added if is_sum else exact).update(tensor.sources)
+    return {tensor for tensor in tensors if tensor.dtype == FLOAT32} - exact
+
+
+def repeats(tensors: Sequence[Tensor], is_cpu: bool) -> dict[Tensor, float]:
+    """How often each element would be computed if its tensor were inlined."""
+    result: dict[Tensor, float] = defaultdict(float)
+    for tensor in reversed(tensors):
+        passed_on = max(result[tensor], 1) if isinstance(tensor, Map) and not own_cost(tensor) else 1
+        for source, count in _evaluations(tensor, _CPU_BLOCK if is_cpu else _TILE):
+            result[source] += passed_on * count / _typical(source.size)
+    return result

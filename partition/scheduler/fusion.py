@@ -1,0 +1,242 @@
+"""Decides which tensors share a kernel.
+
+A tensor joins the latest kernel among its inputs if it reads that kernel's values only where they are computed.
+A map that cannot join is inlined into its readers, unless that would repeat costly work: then it starts a kernel.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Rewriter
+from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Anchor,
+    Constant,
+    Known,
+    Launch,
+    Map,
+    Position,
+    Product,
+    Reduction,
+    Result,
+    Tensor,
+    extents,
+    variables,
+)
+from onnxruntime_ep_opencl.partition.scheduler import costs
+from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, ranked
+
+_MOST_BUFFERS = 56  # with as many sizes again, a kernel stays under OpenCL's 1,024 bytes of arguments
+_MOST_MEMBERS = 200
+_LONGEST_FUSED_ROW = 8192
+
+
+@dataclass(eq=False)
+class Group:
+    """The tensors of one kernel, each with its position in terms of the kernel's variables."""
+
+    number: int
+    first: Tensor
+    vars: list[ix.Var]
+    """Slowest first."""
+    cost: float
+    """Of one element of its first tensor, if that is a map."""
+    inner: frozenset[ix.Var] = frozenset()
+    """The variables that its reductions run over."""
+    members: dict[Tensor, Position] = field(default_factory=dict)
+    per_row: set[Tensor] = field(default_factory=set)
+    frames: dict[Reduction, Position] = field(default_factory=dict)
+    """The position of each reduction's terms."""
+    leaves: frozenset[Tensor] = frozenset()
+    open_ends: set[Tensor] = field(default_factory=set)
+    index_work: int = 0
+    """Of the members that joined."""
+
+
+def _only_vars(position: Sequence[ix.Index]) -> list[ix.Var]:
+    return [var for var in position if isinstance(var, ix.Var)]
+
+
+def substituted(position: Sequence[ix.Index], names: Sequence[ix.Index], values: Sequence[ix.Index]) -> Position:
+    if tuple(position) == tuple(names):
+        return tuple(values)
+    return tuple(map(Rewriter(dict(zip(names, values, strict=True))).index, position))
+
+
+class Fusion:
+    def __init__(self, tensors: Sequence[Tensor], roots: Container[Tensor], layouts: Layouts, is_cpu: bool) -> None:
+        self.groups: list[Group] = []
+        self.homes: dict[Tensor, Group] = {}
+        self.layouts, self._is_cpu = layouts, is_cpu
+        self.readers = Counter(source for tensor in tensors for source in tensor.sources)
+        self._unplaced_readers = Counter(self.readers)
+        self._repeats = costs.repeats(tensors, is_cpu)
+        # For each inlined map: the latest kernel it reads, the stored tensors it reads, and its cost.
+        self._latest: dict[Tensor, int] = {}
+        self._leaves: dict[Tensor, frozenset[Tensor]] = {}
+        self._costs: dict[Tensor, float] = {}
+        self._index_work: dict[Tensor, int] = {}
+        self._read: set[Tensor] = set()
+        self._without_twin: dict[Hashable, Anchor] = {}
+        self.is_settled = True
+        """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
+        for tensor in tensors:
+            if isinstance(tensor, Map | Reduction | Product | Anchor | Launch):
+                self._place(tensor, tensor in roots)
+                self._read.update(tensor.sources)
+            elif isinstance(tensor, Result):
+                self.homes[tensor] = self.homes[tensor.launch]
+
+    def _place(self, tensor: Map | Reduction | Product | Anchor | Launch, is_root: bool) -> None:
+        if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
+            self._store_inlined([source for source in tensor.sources if len(self._leaves.get(source, ())) > 1])
+        if not isinstance(tensor, Map | Reduction):
+            self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.DEAREST_OPERAND)])
+        elif self._join(tensor):
+            return
+        if isinstance(tensor, Anchor) and tensor.kin is not None:
+            if twin := self._without_twin.pop(tensor.kin, None):
+                group = self.homes[twin]
+                return self._add(group, tensor, group.members[twin], per_row=False)
+            self._without_twin[tensor.kin] = tensor
+        if isinstance(tensor, Map):
+            self.layouts.follow_inputs(tensor)
+            self._latest[tensor] = self._latest_read(tensor)
+            self._leaves[tensor] = self._leaves_of(tensor)
+            self._costs[tensor] = costs.own_cost(tensor) + sum(self._cost_of(source) for source, _ in tensor.reads)
+            repeated = self._repeats[tensor] > costs.REPEATED and self._is_costly(tensor, costs.DEAREST_REPEATED)
+            self._index_work[tensor] = work = self._work_with_sources(tensor)
+            is_huge = self._costs[tensor] > costs.DEAREST_INLINED or work > costs.MOST_INDEX_WORK
+            if not (is_root or tensor.stored or repeated or is_huge):
+                return
+        self._start(tensor)
+
+    def _work_with_sources(self, tensor: Map | Reduction) -> int:
+        own = costs.index_work(tensor) if isinstance(tensor, Map) else 0
+        return own + sum(self._index_work.get(source, 0) for source, _ in tensor.reads)
+
+    def _cost_of(self, source: Tensor) -> float:
+        return self._costs.get(source, 1 if isinstance(source, Constant | Known) else costs.LOAD)
+
+    def _is_costly(self, tensor: Tensor, limit: float) -> bool:
+        """Weights are never expanded into a buffer: they stay as small as in the file."""
+        cost = self._costs.get(tensor, 0)
+        if cost <= limit or all(isinstance(leaf, Constant) for leaf in self._leaves[tensor]):
+            return False
+        if cost > costs.DEAREST_UNLAUNCHED or self.readers[tensor] > 1:
+            return True
+        if self._is_cpu:  # its products gather each element once
+            return self._repeats[tensor] > 1
+        return not isinstance(tensor.size, int) or cost * self._repeats[tensor] * tensor.size > costs.LAUNCH
+
+    def _store_inlined(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, Map) and tensor in self._read:
+                tensor.stored, self.is_settled = True, False
+            self._start(tensor)
+
+    def _leaves_of(self, tensor: Tensor) -> frozenset[Tensor]:
+        return frozenset().union(*(self._leaves.get(source, (source,)) for source in tensor.sources))
+
+    def _latest_of(self, tensor: Tensor) -> int:
+        return self.homes[tensor].number if tensor in self.homes else self._latest.get(tensor, -1)
+
+    def _latest_read(self, tensor: Tensor) -> int:
+        return max(map(self._latest_of, tensor.sources), default=-1)
+
+    def _start(self, tensor: Tensor) -> None:
+        group = Group(len(self.groups), tensor, [], cost=self._costs.get(tensor, 0))
+        self.groups.append(group)
+        position: Position = ()
+        if isinstance(tensor, Map | Reduction):
+            order = self.layouts.preferred(tensor)
+            position, group.vars = tensor.vars, _only_vars([tensor.vars[axis] for axis in order])
+        elif isinstance(tensor, Product):
+            position, group.vars = tensor.position, _only_vars([*tensor.batch, *tensor.rows, *tensor.columns])
+        elif isinstance(tensor, Anchor):
+            position = variables(tensor.shape)
+            group.vars = _only_vars([position[axis] for axis in tensor.order])
+        for table in (self._latest, self._leaves, self._costs, self._index_work):
+            table.pop(tensor, None)  # type: ignore[attr-defined]
+        self._add(group, tensor, position, per_row=False)
+
+    def _add(self, group: Group, tensor: Tensor, position: Position, per_row: bool) -> None:
+        if isinstance(tensor, Reduction):
+            group.frames[tensor], per_row = position, True
+            group.inner = self._vars_in([position[axis] for axis in tensor.axes], group)
+            position = tuple(0 if axis in tensor.axes else at for axis, at in enumerate(position))
+        self.homes[tensor], group.members[tensor] = group, position
+        if per_row:
+            group.per_row.add(tensor)
+        group.leaves |= {leaf for leaf in self._leaves_of(tensor) if self.homes.get(leaf) is not group}
+        group.open_ends.add(tensor)
+        for source in tensor.sources:
+            self._unplaced_readers[source] -= 1
+            if not self._unplaced_readers[source]:
+                group.open_ends.discard(source)
+        self.layouts.orders[tensor] = ranked(position, group.vars)
+
+    @staticmethod
+    def _vars_in(position: Sequence[ix.Index], group: Group) -> frozenset[ix.Var]:
+        return frozenset(var for var in group.vars if any(var in ix.free_in(at) for at in position))
+
+    def _join(self, tensor: Map | Reduction) -> bool:
+        latest = self._latest_read(tensor)
+        if latest < 0 or isinstance((group := self.groups[latest]).first, Launch):
+            return False
+        buffers = len(group.leaves | self._leaves_of(tensor)) + len(group.open_ends)
+        if buffers > _MOST_BUFFERS or len(group.members) >= _MOST_MEMBERS:
+            return False
+        work = self._work_with_sources(tensor)
+        if work and group.index_work > costs.MOST_INDEX_WORK:
+            return False
+        for position, per_row in self._candidates(tensor, group):
+            if isinstance(tensor, Reduction) and (per_row or not self._reduces_rows(tensor, position, group)):
+                continue
+            is_view = isinstance(tensor, Map) and tensor.inverse is not None
+            if is_view or self._reads_in_place(tensor, position, group):
+                self._add(group, tensor, position, per_row)
+                group.index_work += work
+                return True
+        return False
+
+    def _candidates(self, tensor: Map | Reduction, group: Group) -> Iterator[tuple[Position, bool]]:
+        """Ways to give each element of `tensor` to exactly one step of the kernel."""
+        own = _only_vars(tensor.vars)
+        for source, read in tensor.reads:
+            if source not in group.members:
+                continue
+            at, per_row = group.members[source], source in group.per_row
+            if isinstance(tensor, Map) and tensor.inverse:
+                yield tensor.inverse(at), per_row
+            elif extents(read) == source.shape and Counter(_only_vars(read)) == Counter(own):
+                solved = dict(zip(read, at, strict=True))
+                yield tuple(solved[var] if isinstance(var, ix.Var) else 0 for var in tensor.vars), per_row
+        if not (isinstance(tensor, Map) and tensor.inverse):
+            shape = extents(tensor.vars)
+            yield from ((at, False) for first, at in group.frames.items() if extents(first.vars) == shape)
+
+    def _reads_in_place(self, tensor: Map | Reduction, position: Position, group: Group) -> bool:
+        for source, read in tensor.reads:
+            if self._latest_of(source) == group.number:
+                at = substituted(read, tensor.vars, position)
+                if source in self.homes:
+                    if group.members.get(source) != at:
+                        return False
+                elif not (isinstance(source, Map) and self._reads_in_place(source, at, group)):
+                    return False
+        return True
+
+    def _reduces_rows(self, tensor: Reduction, position: Position, group: Group) -> bool:
+        inner = self._vars_in([position[axis] for axis in tensor.axes], group)
+        outer = self._vars_in([at for axis, at in enumerate(position) if axis not in tensor.axes], group)
+        if inner & outer or not inner:
+            return False
+        if group.frames:
+            return inner == group.inner
+        is_short = ix.typical(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
+        is_light = isinstance(group.first, Map) and group.cost <= costs.DEAREST_ROW_ELEMENT
+        return is_light and is_short and inner == frozenset(group.vars[-len(inner) :])

@@ -1,0 +1,112 @@
+"""Weights as they lie on the device. They are rearranged once, for the kernel that reads them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import Packer, WordPacking
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, load
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Packing
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Position, Product
+from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
+
+
+@dataclass(frozen=True)
+class Weight:
+    key: Hashable
+    make: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """A constant seen as [batch, column, k] of a product, with a fixed stride for each of the product's variables."""
+
+    constant: Constant
+    start: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    shape: tuple[int, int, int]
+
+    def array(self) -> np.ndarray:
+        flat = np.ascontiguousarray(self.constant.fetch()).reshape(-1)
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.start :], self.extents, strides).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class WordWeight:
+    """The device packs it, from `views` whose columns follow one another."""
+
+    key: Hashable
+    views: Sequence[Strided]
+    columns: int
+    packer: Packer
+
+
+AnyWeight = Weight | WordWeight
+
+
+def strided(constant: Constant, position: Position, product: Product) -> Strided | None:
+    """None unless the read is linear, never out of range, and changes with both the column and k."""
+    offset = ix.flatten(position, constant.shape)
+    terms = dict(ix.terms_of(offset))
+    start = terms.pop((), 0)
+    used = ix.free_in(offset)
+    batch: Sequence[Index] = () if used.isdisjoint(product.batch) else product.batch
+    groups = [[var for var in group if isinstance(var, ix.Var)] for group in (batch, product.columns, product.depth)]
+    loops = [var for group in groups for var in group]
+    extents = [var.extent for var in loops if isinstance(var.extent, int)]
+    strides = [terms.pop((var,), 0) for var in loops]
+    if terms or len(extents) < len(loops) or 0 in extents or 0 in strides:
+        return None
+    if not (ix.never_negative(offset) and ix.always_below(offset, constant.size)):
+        return None
+    sizes = [ix.typical(ix.product(var.extent for var in group)) for group in groups]
+    return Strided(constant, start, tuple(extents), tuple(strides), (sizes[0], sizes[1], sizes[2]))
+
+
+class Weights:
+    def __init__(self, profile: Profile) -> None:
+        self.by_buffer: dict[Buffer, AnyWeight] = {}
+        self._packer = cache(partial(Packer, profile=profile))
+        self._offset = cache(lambda packing, *place: packing.offset(*place))
+        self._by_key: dict[Hashable, Buffer] = {}
+
+    def _buffer(self, weight: AnyWeight, dtype: np.dtype, size: Index) -> Buffer:
+        if weight.key not in self._by_key:
+            self._by_key[weight.key] = buffer = Buffer(dtype, size)
+            self.by_buffer[buffer] = weight
+        return self._by_key[weight.key]
+
+    def storage(self, constant: Constant) -> Storage:
+        order = constant.order
+        weight = Weight((constant.key, order), lambda: constant.fetch().transpose(order))
+        return Storage(self._buffer(weight, constant.stored_type, constant.size), constant.shape, order)
+
+    def packed(
+        self, views: Sequence[Strided], dtype: np.dtype, packing: Packing, batch: Index, column: Index, k: Index
+    ) -> Expr:
+        """An element of `views`, whose columns follow one another."""
+
+        def pack() -> np.ndarray:
+            arrays = [view.array().astype(dtype, copy=False) for view in views]
+            return packing.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
+
+        key = (
+            packing,
+            dtype,
+            *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views),
+        )
+        batches, _, depth = views[0].shape
+        columns = sum(view.shape[1] for view in views)
+        offset = self._offset(packing, batch if batches > 1 else 0, column, k, columns, depth)
+        weight: AnyWeight = Weight(key, pack)
+        if isinstance(packing, WordPacking):
+            weight = WordWeight(key, views, columns, self._packer(packing, views[0].constant.stored_type))
+        buffer = self._buffer(weight, dtype, packing.size(batches, columns, depth))
+        return packing.value(load(buffer, offset))

@@ -1,0 +1,153 @@
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import jinja2
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from onnxruntime_ep_opencl.common import disk_cache
+from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.tracing import trace
+from onnxruntime_ep_opencl.compiler import pool, programs
+from onnxruntime_ep_opencl.compiler.pool import BuildError
+from onnxruntime_ep_opencl.compiler.programs import build_programs
+from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
+from onnxruntime_ep_opencl.device.devices import open_device
+
+
+def storing(number):
+    return f"kernel void run(global int *x) {{ x[0] = {number}; }}"
+
+
+def stored_by(programs):
+    device = open_device()
+    buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, 4)
+    result = np.zeros(1, np.int32)
+    numbers = []
+    for program in programs:
+        cl.Kernel(program, "run")(device.queue, (1,), (1,), buffer)
+        cl.enqueue_copy(device.queue, result, buffer)
+        numbers.append(int(result[0]))
+    return numbers
+
+
+@pytest.fixture
+def options(tmp_path):
+    return Options(compile_workers=2, cache_dir=tmp_path / "cache")
+
+
+def compilations_in_new_process(options, folder):
+    script = folder / "unguarded.py"
+    code = f"""
+        from onnxruntime_ep_opencl.common.options import Options
+        from onnxruntime_ep_opencl.compiler.programs import build_programs
+        from onnxruntime_ep_opencl.device.devices import open_device
+        from onnxruntime_ep_opencl.common.tracing import trace
+        with trace() as counters:
+            build_programs(open_device(), [{storing(1)!r}], Options.resolve())
+        print(counters.compilations)
+    """
+    script.write_text(textwrap.dedent(code))
+    environment = os.environ | {"ORT_OPENCL_CACHE_DIR": str(options.cache_dir)}
+    return int(subprocess.check_output([sys.executable, script], env=environment, timeout=120))
+
+
+def test_builds_overlap_and_equal_sources_are_built_once(options):
+    sources = [storing(number) for number in (1, 2, 1, 3)]
+    with trace() as counters:
+        programs = build_programs(open_device(), sources, options)
+    assert stored_by(programs) == [1, 2, 1, 3]
+    assert (counters.compilations, counters.peak_compile_workers) == (3, 2)
+
+
+def test_threads_share_one_build(options):
+    with trace() as counters, ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: build_programs(open_device(), [storing(1)], options)[0], range(4)))
+    assert stored_by(results) == [1] * 4
+    assert counters.compilations == 1
+
+
+def test_a_second_process_builds_only_what_is_damaged(options, tmp_path):
+    build_programs(open_device(), [storing(1)], options)
+    assert compilations_in_new_process(options, tmp_path) == 0
+    for path in options.cache_dir.rglob("*.bin"):
+        path.write_bytes(path.read_bytes()[:-7])
+    assert compilations_in_new_process(options, tmp_path) == 1
+
+
+def test_a_failed_build_gives_its_log_and_is_not_tried_again(options):
+    broken = "kernel void run() { no_such_name; }"
+    with pytest.raises(BuildError, match="no_such_name"):
+        build_programs(open_device(), [broken], options)
+    with trace() as counters, pytest.raises(BuildError, match="no_such_name"):
+        build_programs(open_device(), [broken], options)
+    assert counters.peak_compile_workers == 0
+    assert stored_by(build_programs(open_device(), [storing(2)], options)) == [2]
+
+
+def test_killed_workers_are_replaced(options):
+    programs.prestart(open_device(), options)
+    workers = programs._compiler_of(open_device()).pool.idle
+    assert len(workers) >= 2
+    for worker in workers:
+        worker.process.kill()
+    assert stored_by(build_programs(open_device(), [storing(3)], options)) == [3]
+
+
+def test_an_interrupted_build_does_not_answer_the_next_one(options, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool.pickle, "load", interrupt)
+        build_programs(open_device(), [storing(1)], options)
+    assert stored_by(build_programs(open_device(), [storing(2)], options)) == [2]
+    assert stored_by(build_programs(open_device(), [storing(1)], options)) == [1]
+
+
+def test_an_unusable_cache_folder_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    options = Options(compile_workers=1, cache_dir=tmp_path / "file")
+    assert stored_by(build_programs(open_device(), [storing(1), storing(2)], options)) == [1, 2]
+    assert caplog.text.count("cannot be cached") == 1
+
+
+@pytest.mark.skipif(os.name != "posix", reason="POSIX permissions")
+def test_a_folder_that_others_can_write_is_not_trusted(tmp_path):
+    entries = disk_cache.DiskCache(tmp_path / "device")
+    entries.write("key", b"code")
+    assert entries.read("key") == b"code"
+    assert entries.folder.stat().st_mode & 0o077 == 0
+    entries.folder.chmod(0o777)
+    assert entries.read("key") is None
+
+
+def test_a_template_is_compiled_again_only_when_it_changes(tmp_path):
+    compiled = []
+
+    class Environment(jinja2.Environment):
+        def compile(self, source, *arguments):
+            compiled.append(source)
+            return super().compile(source, *arguments)
+
+    def render(source):
+        templates = TemplateCache(disk_cache.DiskCache(tmp_path / "device"))
+        return Environment(loader=jinja2.DictLoader({"k": source}), bytecode_cache=templates).get_template("k").render()
+
+    assert [render(source) for source in ("{{ 1 + 1 }}", "{{ 1 + 1 }}", "{{ 1 + 2 }}")] == ["2", "2", "3"]
+    assert compiled == ["{{ 1 + 1 }}", "{{ 1 + 2 }}"]
+
+
+def test_the_oldest_entries_make_room(tmp_path, monkeypatch):
+    first_process = disk_cache.DiskCache(tmp_path / "device")
+    first_process.write("old", bytes(1000))
+    os.utime(next(first_process.folder.iterdir()), (0, 0))
+    first_process.write("recent", bytes(1000))
+    monkeypatch.setattr(disk_cache, "LIMIT_BYTES", 1500)
+    second_process = disk_cache.DiskCache(tmp_path / "device")
+    second_process.write("new", b"")
+    assert [second_process.read(key) for key in ("old", "recent", "new")] == [None, bytes(1000), b""]

@@ -1,0 +1,31 @@
+"""Fusion and index simplification against the CPU provider. RANDOM_GRAPHS=1000 tries more seeds."""
+
+import os
+
+import numpy as np
+import pytest
+
+import onnxruntime_ep_opencl as opencl
+from support.helpers import assert_same, device_session
+from support.random_graphs import RandomGraph, plain_cpu_session
+
+_QUICK, _ALL = 6, int(os.environ.get("RANDOM_GRAPHS", "60"))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= _QUICK)) for seed in range(_ALL)]
+)
+def test_a_random_graph_matches_the_cpu(seed):
+    graph = RandomGraph(seed)
+    model = graph.model()
+    values = {value.name: value for value in graph.values}
+    names = [output.name for output in model.graph.output]
+    session, reference = device_session(model, optimize=False), plain_cpu_session(model)
+    rounded = [array for value in graph.values if not value.exact for array in value.arrays]
+    largest = max((np.abs(array[np.isfinite(array)]).max(initial=1) for array in rounded), default=1)
+    for feeds in graph.feeds:
+        with opencl.trace() as counters:
+            results = session.run(None, feeds)
+        for name, result, expected in zip(names, results, reference.run(None, feeds), strict=True):
+            assert_same([result], [expected], 1e-5, 0 if values[name].exact else 1e-4 * largest, [name])
+        assert counters.dispatches > 0 or not any(result.size for result in results)
