@@ -49,5 +49,5 @@ def _expose_overruns(request, monkeypatch):
     """Under Oclgrind, every tensor gets a buffer of its own with no room to spare, so that a stray access is seen."""
     if request.node.get_closest_marker("oclgrind"):
         monkeypatch.setattr(plan, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
-        monkeypatch.setattr(plan, "bundled", lambda kernels, weights: (kernels, weights))
+        monkeypatch.setattr(plan, "pooled", lambda kernels, weights: (kernels, weights))
         monkeypatch.setattr(arena, "_HEADROOM", 1)

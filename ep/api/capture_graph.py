@@ -19,21 +19,21 @@ from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 
 
 @dataclass
-class Survey:
+class CapturedGraph:
     model: ir.Model
     groups: list[list[ir.Node]]
 
 
-def survey(model: ir.Model, provider_options: Mapping[str, Any], optimize: bool) -> Survey:
+def capture_graph(model: ir.Model, provider_options: Mapping[str, Any], optimize: bool) -> CapturedGraph:
     """Load `model`, which must have no local functions, and keep the graph that the provider is offered first."""
     resolved = Options.resolve(provider_options)
     open_device(resolved.device, resolved.cache_dir)  # so that a missing device is reported as that
-    seen: list[Survey] = []
+    seen: list[CapturedGraph] = []
 
     def keep(offered: ir.Model, groups: list[list[ir.Node]], reasons: object) -> None:
         if not seen:
             detach_weights([offered])
-            seen.append(Survey(offered, groups))
+            seen.append(CapturedGraph(offered, groups))
 
     options = session_options(cpu_options(), **{**provider_options, "on_error": "raise"})
     levels = ort.GraphOptimizationLevel
@@ -43,4 +43,4 @@ def survey(model: ir.Model, provider_options: Mapping[str, Any], optimize: bool)
             open_session(model, options)
     except Exception as error:  # ONNX Runtime's errors share no other base class
         raise ModelFileError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error
-    return seen[0] if seen else Survey(model, [])
+    return seen[0] if seen else CapturedGraph(model, [])

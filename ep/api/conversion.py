@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.api.capture_graph import survey
+from onnxruntime_ep_opencl.api.capture_graph import capture_graph
 from onnxruntime_ep_opencl.api.registration import session_options
 from onnxruntime_ep_opencl.api.sample_inputs import Feeds, make_feeds
 from onnxruntime_ep_opencl.common.cpu_provider import cpu_options
@@ -126,7 +126,7 @@ def _convert_file(
     model_file.check_target(target, inputs, force)
     make_plain(model)
     try:
-        view = survey(model, provider_options, optimize=False)
+        view = capture_graph(model, provider_options, optimize=False)
         subgraphs = [_optimized(extract(view.model, group), provider_options) for group in view.groups]
     except ModelFileError as error:
         raise ModelFileError(f"{str(source)!r}: {error}") from error
@@ -150,7 +150,7 @@ def _warm_cache(path: Path, feeds: Feeds, provider_options: Mapping[str, Any]) -
 
 def _optimized(subgraph: ir.Model, provider_options: Mapping[str, Any]) -> ir.Model:
     """The subgraph after the rewrites that ONNX Runtime makes in an unconverted model, such as folding batch norms."""
-    rewritten = survey(subgraph, provider_options, optimize=True)
+    rewritten = capture_graph(subgraph, provider_options, optimize=True)
     if len(rewritten.groups) != 1 or len(rewritten.groups[0]) != len(rewritten.model.graph):
         return subgraph
     outputs = rewritten.model.graph.outputs

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.api.capture_graph import survey
+from onnxruntime_ep_opencl.api.capture_graph import capture_graph
 from onnxruntime_ep_opencl.api.device_tensors import bind_output, copy_to, to_host
 from onnxruntime_ep_opencl.api.registration import session_options
 from onnxruntime_ep_opencl.common.cpu_provider import cpu_options, open_session
@@ -136,7 +136,7 @@ def _open(plan: StagePlan, provider_options: Mapping[str, Any]) -> tuple[Any, di
 
 def _add_types(model: ir.Model, provider_options: Mapping[str, Any]) -> None:
     """A value that passes between stages becomes a model's input, and needs a type."""
-    seen = ir.convenience.create_value_mapping(survey(model, provider_options, optimize=False).model.graph)
+    seen = ir.convenience.create_value_mapping(capture_graph(model, provider_options, optimize=False).model.graph)
     for value in (value for node in model.graph for value in node.outputs):
         if value.name in seen and seen[value.name].type is not None:
             value.type, value.shape = seen[value.name].type, seen[value.name].shape

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, size_text
-from onnxruntime_ep_opencl.cli.workload import Subject, require_launches
+from onnxruntime_ep_opencl.cli.workload import Workload, require_launches
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.compare import distance, distance_text
 
@@ -23,30 +23,30 @@ def time_runs(run: Callable[[], object], seconds: float) -> dict[str, float]:
     return {"median_ms": statistics.median(durations), "fastest_ms": min(durations), "runs": len(durations)}
 
 
-def show_timings(subject: Subject, seconds: float, as_json: bool) -> None:
-    feeds = subject.feeds
+def show_timings(workload: Workload, seconds: float, as_json: bool) -> None:
+    feeds = workload.feeds
     start = time.perf_counter()
-    session = subject.cpu_session()
-    expected = subject.run_on_cpu(session)
+    session = workload.cpu_session()
+    expected = workload.run_on_cpu(session)
     cpu = {"first_result_s": time.perf_counter() - start, **time_runs(partial(session.run, None, feeds), seconds)}
     del session  # its threads spin, and would take cores from a CPU device
 
     start = time.perf_counter()
     with tracing.trace() as first:
-        session = subject.device_session()
+        session = workload.device_session()
         session.run(None, feeds)
     require_launches(first.dispatches)
     device = {"first_result_s": time.perf_counter() - start, **time_runs(partial(session.run, None, feeds), seconds)}
     with tracing.trace() as warm:
         difference = distance(session.run(None, feeds), expected)
 
-    name, speedup = subject.device.info.name, cpu["median_ms"] / device["median_ms"]
+    name, speedup = workload.device.info.name, cpu["median_ms"] / device["median_ms"]
     if as_json:
         device |= {"dispatches": warm.dispatches, "compilations": first.compilations}
         device["peak_device_bytes"] = first.peak_device_bytes
         show_json({"device": name, "opencl": device, "cpu": cpu, "speedup": speedup, "difference": difference})
         return
-    say(f"{subject.path.name} on {name}, {subject.precision}, with {subject.describe_feeds()}")
+    say(f"{workload.path.name} on {name}, {workload.precision}, with {workload.describe_feeds()}")
     rows = [
         [label, f"{row['median_ms']:.3f}", f"{row['fastest_ms']:.3f}", row["runs"], f"{row['first_result_s']:.2f}"]
         for label, row in (("OpenCL", device), ("CPU", cpu))

@@ -10,7 +10,7 @@ import numpy as np
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.locate import Finding, Search, tolerance_for
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json
-from onnxruntime_ep_opencl.cli.workload import Subject, require_launches, write_file
+from onnxruntime_ep_opencl.cli.workload import Workload, require_launches, write_file
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.compare import distance, distance_text
 from onnxruntime_ep_opencl.common.messages import one_line
@@ -33,29 +33,29 @@ class Report:
     reproducer: str | None = None
 
 
-def run_check(subject: Subject, tolerance: float | None, folder: Path, as_json: bool) -> int:
+def run_check(workload: Workload, tolerance: float | None, folder: Path, as_json: bool) -> int:
     if not folder.is_dir():
         raise CommandError(f"--save {str(folder)!r} is not a folder")
-    report = Report(_DEFAULT_TOLERANCES[subject.precision] if tolerance is None else tolerance)
-    reference = subject.cpu_session()
-    outputs = subject.run_on_cpu(reference)
+    report = Report(_DEFAULT_TOLERANCES[workload.precision] if tolerance is None else tolerance)
+    reference = workload.cpu_session()
+    outputs = workload.run_on_cpu(reference)
     expected = {output.name: value for output, value in zip(reference.get_outputs(), outputs, strict=True)}
-    if not _outputs_match(subject, expected, report):
+    if not _outputs_match(workload, expected, report):
         if not as_json:
             say("The outputs differ. Looking for the first node that does...", stderr=True)
-        _diagnose(subject, expected, report, folder)
+        _diagnose(workload, expected, report, folder)
     if as_json:
         show_json(asdict(report))
     else:
-        _show(subject, report)
+        _show(workload, report)
     return int(report.verdict == "fault")
 
 
-def _outputs_match(subject: Subject, expected: dict[str, np.ndarray], report: Report) -> bool:
-    session = subject.device_session()
+def _outputs_match(workload: Workload, expected: dict[str, np.ndarray], report: Report) -> bool:
+    session = workload.device_session()
     try:
         with tracing.trace() as counters:
-            results = session.run(list(expected), subject.feeds)
+            results = session.run(list(expected), workload.feeds)
     except Exception as error:
         report.failure = one_line(error)
         return False
@@ -66,8 +66,8 @@ def _outputs_match(subject: Subject, expected: dict[str, np.ndarray], report: Re
     return all(report.differences[name] <= tolerance_for(value, report.tolerance) for name, value in expected.items())
 
 
-def _diagnose(subject: Subject, expected: dict[str, np.ndarray], report: Report, folder: Path) -> None:
-    search = Search(subject, report.tolerance)
+def _diagnose(workload: Workload, expected: dict[str, np.ndarray], report: Report, folder: Path) -> None:
+    search = Search(workload, report.tolerance)
     findings = search.run()
     report.random_nodes = [node.name or node.op_type for node in search.random_nodes]
     report.findings = [finding.summary() for finding in findings]
@@ -75,7 +75,7 @@ def _diagnose(subject: Subject, expected: dict[str, np.ndarray], report: Report,
         report.cpu_self_difference = max(distance(search.values[name], value) for name, value in expected.items())
     if findings and findings[-1].is_fault:
         report.verdict = "fault"
-        report.reproducer = str(_save_reproducer(search, findings[-1], folder, subject.path.stem))
+        report.reproducer = str(_save_reproducer(search, findings[-1], folder, workload.path.stem))
     elif report.failure:
         report.verdict = "fault"
     elif findings:
@@ -99,8 +99,8 @@ def _save_reproducer(search: Search, finding: Finding, folder: Path, stem: str) 
     return path
 
 
-def _show(subject: Subject, report: Report) -> None:
-    say(f"{subject.path.name} on {subject.device.info.name}, {subject.precision}, with {subject.describe_feeds()}")
+def _show(workload: Workload, report: Report) -> None:
+    say(f"{workload.path.name} on {workload.device.info.name}, {workload.precision}, with {workload.describe_feeds()}")
     for name, difference in report.differences.items():
         say(f"  {name} differs {distance_text(difference)}" if difference else f"  {name} is identical")
     if report.failure:

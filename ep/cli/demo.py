@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.api.sample_inputs import Feeds
 from onnxruntime_ep_opencl.cli.bench import time_runs
 from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.cli.output import counted, say, show_table
-from onnxruntime_ep_opencl.cli.workload import Subject, require_launches
+from onnxruntime_ep_opencl.cli.workload import Workload, require_launches
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.common.messages import one_line
@@ -53,10 +53,10 @@ def run_demo(sentences: list[str] | None, **provider_options: str | None) -> Non
     if not 2 <= len(sentences) <= MAX_SENTENCES:
         raise CommandError(f"give 2 to {MAX_SENTENCES} sentences, each in quotes")
     path, feeds = _fetch(sentences)
-    subject = Subject(path, [], None, provider_options)
-    say(f"Embedding {len(sentences)} sentences with {REPOSITORY} on {subject.device.info.name}")
+    workload = Workload(path, [], None, provider_options)
+    say(f"Embedding {len(sentences)} sentences with {REPOSITORY} on {workload.device.info.name}")
 
-    options = subject.device_options()
+    options = workload.device_options()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     start = time.perf_counter()
     with tracing.trace() as first:
@@ -65,7 +65,7 @@ def run_demo(sentences: list[str] | None, **provider_options: str | None) -> Non
     first_seconds = time.perf_counter() - start
     require_launches(first.dispatches)
     device_ms = time_runs(partial(session.run, None, feeds), 0.5)["median_ms"]
-    reference = subject.cpu_session()
+    reference = workload.cpu_session()
     difference = distance(tokens, reference.run(None, feeds)[0])
     cpu_ms = time_runs(partial(reference.run, None, feeds), 0.5)["median_ms"]
 

@@ -13,7 +13,7 @@ from onnxruntime_ep_opencl.cli import page
 from onnxruntime_ep_opencl.cli.output import commonest, counted, say, show_json, show_table, size_text
 from onnxruntime_ep_opencl.cli.placement import Crossing, Step, arrange, total_bytes
 from onnxruntime_ep_opencl.cli.profile import profile_subgraphs
-from onnxruntime_ep_opencl.cli.workload import Subject, Values, run_unoptimised, write_file
+from onnxruntime_ep_opencl.cli.workload import Values, Workload, run_unoptimised, write_file
 from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.common.messages import one_line
 from onnxruntime_ep_opencl.common.watching import watching
@@ -25,13 +25,13 @@ from onnxruntime_ep_opencl.partition.plan.plan import first_plan
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 
 
-def _input_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:
+def _input_shapes(workload: Workload) -> dict[str, tuple[int, ...]]:
     """Empty for a model that does not say how many dimensions its inputs have, unless the user does."""
-    graph = subject.model.graph
-    if subject.archive:
-        return {name: array.shape for name, array in subject.feeds.items()}
-    if subject.shape_options or all(value.shape is not None for value in graph.inputs):
-        return resolve_shapes(graph, subject.shape_options, {})
+    graph = workload.model.graph
+    if workload.archive:
+        return {name: array.shape for name, array in workload.feeds.items()}
+    if workload.shape_options or all(value.shape is not None for value in graph.inputs):
+        return resolve_shapes(graph, workload.shape_options, {})
     return {}
 
 
@@ -41,11 +41,11 @@ def _warn_of_unknown_names(model: ir.Model, cpu_nodes: frozenset[str]) -> None:
         say(f"warning: cpu_nodes names {name!r}, but the provider is offered no such node or operator", stderr=True)
 
 
-def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> tuple[list[Step], list[Part]]:
+def _find_steps(workload: Workload, shapes: dict[str, tuple[int, ...]]) -> tuple[list[Step], list[Part]]:
     """The steps, and the subgraph of each one that is on the device."""
     sizes = {
         str(dim): size
-        for value in subject.model.graph.inputs
+        for value in workload.model.graph.inputs
         for dim, size in zip(value.shape or (), shapes.get(value.name or "", ()), strict=False)
         if not isinstance(dim, int) and dim.value not in (None, "?")
     }
@@ -54,34 +54,34 @@ def _find_steps(subject: Subject, shapes: dict[str, tuple[int, ...]]) -> tuple[l
 
     def keep(model: ir.Model, groups: list[list[ir.Node]], reasons: dict[ir.Node, str]) -> None:
         if not steps:  # ONNX Runtime may offer what is left a second time
-            _warn_of_unknown_names(model, subject.options.cpu_nodes)
+            _warn_of_unknown_names(model, workload.options.cpu_nodes)
             steps.extend(arrange(groups, reasons, sizes))
             parts.extend(unpack(g[0]) if is_context_node(g[0]) else Part.of(extract(model, g)) for g in groups)
             detach_weights(part.model for part in parts)
 
     with watching(observers.on_carved, keep):
-        subject.device_session()
+        workload.device_session()
     return steps, parts
 
 
-def _sample_values(subject: Subject, crossings: list[Crossing]) -> Values:
+def _sample_values(workload: Workload, crossings: list[Crossing]) -> Values:
     """Shape inference resolves little of a dynamic model, and one run on the CPU provider is quicker than a build."""
     try:
-        values = dict(subject.feeds)
+        values = dict(workload.feeds)
     except InputError:
-        if subject.archive or subject.shape_options:
+        if workload.archive or workload.shape_options:
             raise
         return {}
     wanted = {crossing.name for crossing in crossings if crossing.nbytes is None} - values.keys()
     if wanted:
-        model = subject.plain_model()
+        model = workload.plain_model()
         model.graph.outputs[:] = [value for node in model.graph for value in node.outputs if value.name in wanted]
         with contextlib.suppress(Exception):  # the model needs real inputs; the sizes are then shown as unknown
             values |= run_unoptimised(model, values)
     return values
 
 
-def _plan_launches(subject: Subject, step: Step, part: Part, values: Values) -> None:
+def _plan_launches(workload: Workload, step: Step, part: Part, values: Values) -> None:
     """Planning builds nothing, but it ends where a size depends on data."""
     uploads = {crossing.name: crossing for crossing in step.uploads}
     if any(uploads[name].nbytes is None for name in part.input_names):
@@ -89,7 +89,7 @@ def _plan_launches(subject: Subject, step: Step, part: Part, values: Values) -> 
     shapes: list[Any] = [uploads[name].shape for name in part.input_names]
     try:
         plan = first_plan(
-            part.model, shapes, lambda n: values[part.input_names[n]], subject.device.profile, subject.precision
+            part.model, shapes, lambda n: values[part.input_names[n]], workload.device.profile, workload.precision
         )
     except InputError as error:
         step.input_error = one_line(error)
@@ -103,33 +103,33 @@ def _plan_launches(subject: Subject, step: Step, part: Part, values: Values) -> 
         step.launches = [kernel.name for kernel, groups in zip(plan.kernels, sizes[0], strict=True) if groups > 0]
 
 
-def _explain(subject: Subject, shapes: dict[str, tuple[int, ...]], run: bool) -> list[Step]:
-    steps, parts = _find_steps(subject, shapes)
+def _explain(workload: Workload, shapes: dict[str, tuple[int, ...]], run: bool) -> list[Step]:
+    steps, parts = _find_steps(workload, shapes)
     crossings = [crossing for step in steps for crossing in (*step.uploads, *step.downloads)]
-    values = _sample_values(subject, crossings)
+    values = _sample_values(workload, crossings)
     for crossing in crossings:
         if crossing.name in values:
             crossing.shape = list(values[crossing.name].shape)
     by_output = {crossing.name: step for step in steps for crossing in step.downloads}
     if run:
-        for executor, launches in profile_subgraphs(subject):
+        for executor, launches in profile_subgraphs(workload):
             if step := by_output.get(executor.model.graph.outputs[0].name):
                 step.launches = [launch.name for launch in launches]
     else:
         for part in parts:
-            _plan_launches(subject, next(by_output[n] for n in part.output_names if n in by_output), part, values)
+            _plan_launches(workload, next(by_output[n] for n in part.output_names if n in by_output), part, values)
     return steps
 
 
-def _summary(subject: Subject, steps: list[Step], shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+def _summary(workload: Workload, steps: list[Step], shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     on_device = [step for step in steps if step.on_device]
     refusals = defaultdict(list)
     for node in (node for step in steps if not step.on_device for node in step.nodes):
         refusals[node.op_type, node.reason].append(node.name)
     is_counted = all(step.launches is not None for step in on_device)
     return {
-        "model": subject.path.name,
-        "device": subject.device.info.name,
+        "model": workload.path.name,
+        "device": workload.device.info.name,
         "inputs": shapes,
         "subgraphs": len(on_device),
         "device_nodes": sum(len(step.nodes) for step in on_device),
@@ -178,11 +178,11 @@ def _show(summary: dict[str, Any], steps: list[Step]) -> None:
         say("The launches depend on the data. Add --launches to build the kernels and count them in a real run.")
 
 
-def show_explanation(subject: Subject, launches: bool, as_json: bool, html: Path | None, force: bool) -> None:
-    subject.check_output(html, force)
-    shapes = _input_shapes(subject)
-    steps = _explain(subject, shapes, run=launches)
-    summary = _summary(subject, steps, shapes)
+def show_explanation(workload: Workload, launches: bool, as_json: bool, html: Path | None, force: bool) -> None:
+    workload.check_output(html, force)
+    shapes = _input_shapes(workload)
+    steps = _explain(workload, shapes, run=launches)
+    summary = _summary(workload, steps, shapes)
     if html:
         write_file(html, page.render(summary, steps).encode(errors="backslashreplace"))
     if as_json:

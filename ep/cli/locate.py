@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from onnxruntime_ep_opencl.cli.workload import Subject, Values, run_by_name, run_unoptimised
+from onnxruntime_ep_opencl.cli.workload import Values, Workload, run_by_name, run_unoptimised
 from onnxruntime_ep_opencl.common.compare import distance, distance_text
 from onnxruntime_ep_opencl.common.cpu_provider import open_session
 from onnxruntime_ep_opencl.common.messages import one_line
@@ -53,12 +53,12 @@ def _is_random(node: ir.Node) -> bool:
 
 
 class Search:
-    def __init__(self, subject: Subject, tolerance: float) -> None:
-        self._subject, self._tolerance = subject, tolerance
-        self._model = subject.plain_model()
+    def __init__(self, workload: Workload, tolerance: float) -> None:
+        self._workload, self._tolerance = workload, tolerance
+        self._model = workload.plain_model()
         for value in self._model.graph.inputs:
-            if value.const_value is not None and value.name in subject.feeds:
-                value.const_value = ir.tensor(subject.feeds[value.name], name=value.name)
+            if value.const_value is not None and value.name in workload.feeds:
+                value.const_value = ir.tensor(workload.feeds[value.name], name=value.name)
         ir.passes.Sequential(
             passes.RemoveInitializersFromInputsPass(),
             passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -94,7 +94,7 @@ class Search:
         """Also gives each value its type, which a piece of the model needs for its inputs."""
         nodes = list(self._model.graph)
         computed = [value for node in nodes for value in node.outputs if value.uses() or value.is_graph_output()]
-        values = self._subject.feeds | run_unoptimised(extract(self._model, nodes, computed), self._subject.feeds)
+        values = self._workload.feeds | run_unoptimised(extract(self._model, nodes, computed), self._workload.feeds)
         for value in computed:
             result = values[value.name or ""]
             if isinstance(result, np.ndarray):
@@ -108,7 +108,7 @@ class Search:
         nodes = self._nodes[start:end]
         if not boundary(nodes)[1]:
             return {}
-        return run_by_name(open_session(extract(self._model, nodes), self._subject.device_options()), self.values)
+        return run_by_name(open_session(extract(self._model, nodes), self._workload.device_options()), self.values)
 
     def _excess(self, results: Values, expected: Values) -> float:
         """The largest difference that is over its tolerance, or 0."""
@@ -153,7 +153,7 @@ class Search:
         values = {value.name or "": self.values[value.name or ""] for value in model.graph.inputs}
         for name, array in values.items():
             if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-                step = np.finfo(array.dtype if self._subject.precision == "fp32" else np.float16).eps
+                step = np.finfo(array.dtype if self._workload.precision == "fp32" else np.float16).eps
                 with np.errstate(over="ignore"):
                     moved = np.asarray(
                         array * (1 + random.uniform(-1, 1, array.shape) * _ROUNDING_STEPS * step), array.dtype

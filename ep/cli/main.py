@@ -32,10 +32,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 Force = Annotated[bool, Option("--force", help="Replace an output file that exists.")]
 
 
-def open_subject(model: Path, shape: list[str] | None, inputs: Path | None, **provider_options: str | None) -> Any:
-    from onnxruntime_ep_opencl.cli.workload import Subject
+def open_workload(model: Path, shape: list[str] | None, inputs: Path | None, **provider_options: str | None) -> Any:
+    from onnxruntime_ep_opencl.cli.workload import Workload
 
-    return Subject(model, shape or [], inputs, provider_options)
+    return Workload(model, shape or [], inputs, provider_options)
 
 
 def show_version(wanted: bool) -> None:
@@ -91,7 +91,7 @@ def explain(
     from onnxruntime_ep_opencl.cli.explain import show_explanation
 
     show_explanation(
-        open_subject(model, shape, inputs, device=device, cpu_nodes=cpu_nodes), launches, as_json, html, force
+        open_workload(model, shape, inputs, device=device, cpu_nodes=cpu_nodes), launches, as_json, html, force
     )
 
 
@@ -113,8 +113,8 @@ def check(
     """
     from onnxruntime_ep_opencl.cli.check import run_check
 
-    subject = open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
-    raise typer.Exit(run_check(subject, tolerance, save, as_json))
+    workload = open_workload(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
+    raise typer.Exit(run_check(workload, tolerance, save, as_json))
 
 
 @app.command()
@@ -131,8 +131,8 @@ def bench(
     """Time a model beside the CPU provider."""
     from onnxruntime_ep_opencl.cli.bench import show_timings
 
-    subject = open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
-    show_timings(subject, seconds, as_json)
+    workload = open_workload(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
+    show_timings(workload, seconds, as_json)
 
 
 @app.command()
@@ -152,8 +152,8 @@ def profile(
     """Show device time by kernel, with the nodes behind each."""
     from onnxruntime_ep_opencl.cli.profile import show_profile
 
-    subject = open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
-    show_profile(subject, top, each, trace, as_json, force)
+    workload = open_workload(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes)
+    show_profile(workload, top, each, trace, as_json, force)
 
 
 @app.command()
@@ -169,7 +169,7 @@ def tune(
     """Find and keep the fastest tiles for a model on this GPU."""
     from onnxruntime_ep_opencl.cli.tune import tune_model
 
-    tune_model(open_subject(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes), candidates)
+    tune_model(open_workload(model, shape, inputs, device=device, precision=precision, cpu_nodes=cpu_nodes), candidates)
 
 
 @app.command()

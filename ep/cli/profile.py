@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table
-from onnxruntime_ep_opencl.cli.workload import Subject, require_launches, write_file
+from onnxruntime_ep_opencl.cli.workload import Workload, require_launches, write_file
 from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.common.watching import watching
 
@@ -29,9 +29,9 @@ def subgraph_runs(session: Any, feeds: Any) -> list[tuple[Any, list[np.ndarray]]
     return runs
 
 
-def profile_subgraphs(subject: Subject) -> list[tuple[Any, list[Any]]]:
+def profile_subgraphs(workload: Workload) -> list[tuple[Any, list[Any]]]:
     """For each subgraph that a run reaches: its executor, and the launches of its fastest repeat."""
-    feeds, session = subject.feeds, subject.device_session()
+    feeds, session = workload.feeds, workload.device_session()
     runs = subgraph_runs(session, feeds)
     return [
         (executor, min((executor.profile(inputs) for _ in range(_REPEATS)), key=_busy_ns)) for executor, inputs in runs
@@ -81,19 +81,19 @@ def _some(nodes: list[str]) -> str:
     return ", ".join(nodes[:_NODES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def show_profile(subject: Subject, top: int, each: bool, trace: Path | None, as_json: bool, force: bool) -> None:
-    subject.check_output(trace, force)
-    runs = profile_subgraphs(subject)
+def show_profile(workload: Workload, top: int, each: bool, trace: Path | None, as_json: bool, force: bool) -> None:
+    workload.check_output(trace, force)
+    runs = profile_subgraphs(workload)
     subgraphs = [launches for _, launches in runs]
     launches = [launch for subgraph in subgraphs for launch in subgraph]
     require_launches(len(launches))
-    name, kernels, total = subject.device.info.name, _by_kernel(runs, each), _busy_ns(launches) / 1000
+    name, kernels, total = workload.device.info.name, _by_kernel(runs, each), _busy_ns(launches) / 1000
     if trace:
         write_file(trace, json.dumps(_perfetto_trace(subgraphs, name)).encode())
     if as_json:
         show_json({"device": name, "microseconds": total, "launches": len(launches), "kernels": kernels})
         return
-    say(f"{subject.path.name} on {name}, {subject.precision}, with {subject.describe_feeds()}")
+    say(f"{workload.path.name} on {name}, {workload.precision}, with {workload.describe_feeds()}")
     rows = [
         [
             f"{row['microseconds']:.1f}",

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.partition.graph.rewrite import make_plain
 Values = dict[str, Any]
 
 
-class Subject:
+class Workload:
     def __init__(
         self,
         path: Path,

@@ -14,8 +14,8 @@ from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.device.transfers import transfers_for
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
-from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, Weight, WordWeight
-from onnxruntime_ep_opencl.runtime.prepack import WordPacker
+from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, PrepackedWeight, Weight
+from onnxruntime_ep_opencl.runtime.prepack import Prepacker
 
 _HEADROOM = 1.125  # so that slowly growing inputs do not reallocate on every run
 _PACKING_THREADS = min(8, os.cpu_count() or 1)  # more only wait for the driver and for fresh memory
@@ -23,7 +23,7 @@ _PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a 
 
 
 def _nbytes(buffer: Buffer) -> int:
-    return ix.typical(buffer.nbytes)
+    return ix.size_hint(buffer.nbytes)
 
 
 def _packing_threads(largest_first: Sequence[Buffer]) -> int:
@@ -51,9 +51,9 @@ class Arena:
         self, wanted: Mapping[Buffer, AnyWeight], programs: Mapping[str, cl.Program]
     ) -> dict[Buffer, DeviceBuffer]:
         """After `upload_weights`, this packs the rest."""
-        packer = WordPacker(self._device, programs)
+        packer = Prepacker(self._device, programs)
         for buffer, weight in wanted.items():
-            if isinstance(weight, WordWeight) and weight.key not in self._weights:
+            if isinstance(weight, PrepackedWeight) and weight.key not in self._weights:
                 packed = DeviceBuffer(self._device, _nbytes(buffer))
                 packer.fill(packed, weight)
                 self._weights[weight.key] = packed

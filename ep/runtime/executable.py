@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import TAKES_ADDRESSES
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.arena import Arena
-from onnxruntime_ep_opencl.runtime.micro_batches import Part, parts_of
+from onnxruntime_ep_opencl.runtime.micro_batches import MicroBatch, micro_batches_of
 
 _MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
 _POINTER_BYTES = driver.ffi.sizeof("uintptr_t")
@@ -32,12 +32,12 @@ def _packed(scalars: tuple[int, ...]) -> bytes:
     return struct.pack(f"{len(scalars)}q", *scalars)
 
 
-class Replay:
-    def __init__(self, plan: Plan, parent: Replay | None, device: Device, arena: Arena, options: Options) -> None:
+class Executable:
+    def __init__(self, plan: Plan, parent: Executable | None, device: Device, arena: Arena, options: Options) -> None:
         self.plan, self.parent = plan, parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.successors: list[Replay] = []
-        self.turns: dict[tuple[int, ...], list[Replay]] = {}
+        self.successors: list[Executable] = []
+        self.iterations: dict[tuple[int, ...], list[Executable]] = {}
         """The first plans of the loop's body, by the ranks of its inputs."""
         self._device, self._arena, self._queue = device, arena, device.queue.int_ptr
         mark, helpers = (TAKES_ADDRESSES, [FINDER]) if plan.takes_addresses else ("", [])
@@ -76,7 +76,7 @@ class Replay:
         self._groups: Sequence[int] = ()
         self._slot_bytes = [0] * len(plan.slots)
         self._calls: list[tuple] = []
-        self._parts: list[Part] | None = None
+        self._micro_batches: list[MicroBatch] | None = None
         self.shapes: Sequence[tuple[int, ...]] = ()
         """Of the plan's exports."""
 
@@ -111,10 +111,12 @@ class Replay:
             self._point(buffer, address)
             self._on_host[buffer] = address
 
-    def _resize(self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, head: Any) -> None:
+    def _resize(
+        self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, overlap: Any
+    ) -> None:
         if max(elements, default=0) > _MOST_ELEMENTS:
             raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
-        self.shapes, self._head_sizes, self._parts = shapes, head, None
+        self.shapes, self._overlap_sizes, self._micro_batches = shapes, overlap, None
         if groups != self._groups:
             self._groups, self._calls = (), []
             self._active = [number for number, count in enumerate(groups) if count > 0]
@@ -182,13 +184,13 @@ class Replay:
         """Each launch of this run: its number in the plan, and its work-groups."""
         return [(number, self._groups[number]) for number in self._active]
 
-    def parts(self) -> list[Part]:
-        if self._parts is None:
-            self._parts = parts_of(self.plan.kernels, self._groups, *self._head_sizes)
-        return self._parts
+    def micro_batches(self) -> list[MicroBatch]:
+        if self._micro_batches is None:
+            self._micro_batches = micro_batches_of(self.plan.kernels, self._groups, *self._overlap_sizes)
+        return self._micro_batches
 
-    def enqueue_part(self, part: Part) -> None:
-        for number, start, end in part.launches:
+    def enqueue_micro_batch(self, micro_batch: MicroBatch) -> None:
+        for number, start, end in micro_batch.launches:
             size = self._group_sizes[number]
             offset, items = (driver.ffi.new("size_t *", groups * size[0]) for groups in (start, end - start))
             driver.check(driver.launch(self._queue, self._handles[number], 1, offset, items, size, 0, 0, 0), "a launch")

@@ -28,8 +28,8 @@ from onnxruntime_ep_opencl.partition.ir.loop import description
 from onnxruntime_ep_opencl.partition.plan.plan import Plan, first_plan
 from onnxruntime_ep_opencl.runtime import loops
 from onnxruntime_ep_opencl.runtime.arena import Arena
-from onnxruntime_ep_opencl.runtime.executable import Replay
-from onnxruntime_ep_opencl.runtime.io_binding import Routes
+from onnxruntime_ep_opencl.runtime.executable import Executable
+from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 
 PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
@@ -51,11 +51,11 @@ class Executor:
         self.model, self.device, self.options = model, device, options
         self._arena = Arena(device)
         self._profile = tuned_profile(device, options)
-        self._first: dict[tuple[int, ...], list[Replay]] = {}
+        self._first: dict[tuple[int, ...], list[Executable]] = {}
         """By the ranks of the inputs."""
         self._run_numbers = itertools.count()
         self._flag = np.zeros(1, np.int32)
-        self._enqueue: Callable[[Replay], int] = Replay.enqueue
+        self._enqueue: Callable[[Executable], int] = Executable.enqueue
         self._transfers = transfers_for(device)
 
     def run(self, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
@@ -68,50 +68,50 @@ class Executor:
                 self._arena.release_slots()  # which also clears the error flag
                 raise
 
-    def _run(self, owner: Replay | None, inputs: Sequence[Tensor], place: loops.Place) -> None:
-        """Run the subgraph, or one turn of the loop that `owner` ends in."""
+    def _run(self, owner: Executable | None, inputs: Sequence[Tensor], place: loops.Place) -> None:
+        """Run the subgraph, or one iteration of the loop that `owner` ends in."""
         numbers = [extent for tensor in inputs for extent in tensor.shape]
-        choices = (owner.turns if owner else self._first).setdefault(tuple([len(t.shape) for t in inputs]), [])
-        replays: list[Replay] = []
+        choices = (owner.iterations if owner else self._first).setdefault(tuple([len(t.shape) for t in inputs]), [])
+        executables: list[Executable] = []
         read_back: list[np.ndarray] = []
         try:
             while True:
-                parent = replays[-1] if replays else owner
-                replay, numbers = self._choose(choices, parent, not replays, numbers, read_back, inputs)
-                replays.append(replay)
-                plan = replay.plan
-                exports = list(zip(itertools.count(), replay.shapes, plan.export_types))
+                parent = executables[-1] if executables else owner
+                executable, numbers = self._choose(choices, parent, not executables, numbers, read_back, inputs)
+                executables.append(executable)
+                plan = executable.plan
+                exports = list(zip(itertools.count(), executable.shapes, plan.export_types))
                 if plan.is_last:
-                    return self._replay(replay, inputs, list(itertools.starmap(place, exports)))
+                    return self._replay(executable, inputs, list(itertools.starmap(place, exports)))
                 read_back = [np.empty(shape, dtype) for _, shape, dtype in exports[: plan.read_backs]]
                 operands = [loops.new_tensor(self.device, *export[1:]) for export in exports[plan.read_backs :]]
-                self._replay(replay, inputs, [*read_back, *operands])
+                self._replay(executable, inputs, [*read_back, *operands])
                 if plan.loop:
-                    results = loops.take_turns(plan.loop, operands, self.device, partial(self._run, replay))
+                    results = loops.iterate(plan.loop, operands, self.device, partial(self._run, executable))
                     read_back += [description(result.shape, result.dtype) for result in results]
                     inputs = [*inputs, *results]
-                choices = replay.successors
+                choices = executable.successors
         finally:
-            for replay in replays:
-                replay.give_back()
+            for executable in executables:
+                executable.give_back()
 
     def _choose(
         self,
-        choices: list[Replay],
-        parent: Replay | None,
+        choices: list[Executable],
+        parent: Executable | None,
         is_first: bool,
         earlier: list[int],
         read_back: Sequence[np.ndarray],
         inputs: Sequence[Tensor],
-    ) -> tuple[Replay, list[int]]:
+    ) -> tuple[Executable, list[int]]:
         """The plan that fits, ready to run, and the numbers that it was bound to."""
         known = earlier + [number for array in read_back for number in as_integers(array)] if read_back else earlier
-        for place, replay in enumerate(choices):
-            numbers = self._with_values(known, replay.plan, inputs) if replay.plan.value_inputs else known
-            if replay.bind(numbers):
+        for place, executable in enumerate(choices):
+            numbers = self._with_values(known, executable.plan, inputs) if executable.plan.value_inputs else known
+            if executable.bind(numbers):
                 if place:
                     choices.insert(0, choices.pop(place))
-                return replay, numbers
+                return executable, numbers
 
         def input_value(number: int) -> np.ndarray:
             return self._on_host(inputs[number])
@@ -122,26 +122,26 @@ class Executor:
             if parent is None:
                 plan = first_plan(self.model, shapes, input_value, self._profile, self.options.precision)
             elif is_first:
-                plan = parent.plan.for_turn(shapes, input_value)
+                plan = parent.plan.for_iteration(shapes, input_value)
             else:
                 plan = parent.plan.continued(earlier, read_back, input_value)
-        replay = Replay(plan, parent, self.device, self._arena, self.options)
-        choices.insert(0, replay)
+        executable = Executable(plan, parent, self.device, self._arena, self.options)
+        choices.insert(0, executable)
         if len(choices) > MOST_PLANS:
             choices.pop()
             self._arena.release_weights_except(self._weights_in_use())
         numbers = self._with_values(known, plan, inputs)
-        if not replay.bind(numbers):
+        if not executable.bind(numbers):
             raise RuntimeError("a new plan does not fit the run that it was made for")
-        return replay, numbers
+        return executable, numbers
 
     def _weights_in_use(self) -> set[Hashable]:
         keys: set[Hashable] = set()
-        pending = [replay for choices in self._first.values() for replay in choices]
+        pending = [executable for choices in self._first.values() for executable in choices]
         while pending:
-            replay = pending.pop()
-            keys.update(weight.key for weight in replay.plan.weights.values())
-            pending += itertools.chain(replay.successors, *replay.turns.values())
+            executable = pending.pop()
+            keys.update(weight.key for weight in executable.plan.weights.values())
+            pending += itertools.chain(executable.successors, *executable.iterations.values())
         return keys
 
     def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
@@ -157,36 +157,36 @@ class Executor:
         memory.download(self.device, tensor, array)
         return array
 
-    def _replay(self, replay: Replay, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        plan, transfers = replay.plan, self._transfers
-        routes = Routes(plan, inputs, targets, self.device, may_overlap=self._enqueue is Replay.enqueue)
-        uploads, downloads = len(routes.shared_in), len(routes.shared_out)
-        if plan.checks_indices and routes.shares:
-            routes.shared_out[ERROR_FLAG] = self._flag
-        shared = [*routes.shared_in, *routes.shared_out]
-        replay.place(routes.borrowed, shared)
-        for buffer, source in routes.copied_in:
+    def _replay(self, executable: Executable, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        plan, transfers = executable.plan, self._transfers
+        binding = IOBinding(plan, inputs, targets, self.device, may_overlap=self._enqueue is Executable.enqueue)
+        uploads, downloads = len(binding.shared_in), len(binding.shared_out)
+        if plan.checks_indices and binding.shares:
+            binding.shared_out[ERROR_FLAG] = self._flag
+        shared = [*binding.shared_in, *binding.shared_out]
+        executable.place(binding.borrowed, shared)
+        for buffer, source in binding.copied_in:
             if isinstance(source, np.ndarray):
-                transfers.upload(source, replay.handles[buffer])
+                transfers.upload(source, executable.handles[buffer])
                 uploads += 1
             else:
-                memory.copy_bytes(source.buffer, source.offset_bytes, replay.memory(buffer), 0, source.nbytes)
+                memory.copy_bytes(source.buffer, source.offset_bytes, executable.memory(buffer), 0, source.nbytes)
         if shared:
-            addresses = transfers.share(routes.shared_in.values(), routes.shared_out.values())
+            addresses = transfers.share(binding.shared_in.values(), binding.shared_out.values())
             for buffer, address in zip(shared, addresses, strict=True):
-                replay.point_at_host(buffer, address)
-        if routes.batch is None:
-            dispatches = self._enqueue(replay)
+                executable.point_at_host(buffer, address)
+        if binding.batch is None:
+            dispatches = self._enqueue(executable)
         else:
-            dispatches, uploads = self._enqueue_while_uploading(replay, routes.batch), uploads + 1
-        for buffer, target in routes.copied_out:
+            dispatches, uploads = self._enqueue_while_uploading(executable, binding.batch), uploads + 1
+        for buffer, target in binding.copied_out:
             if isinstance(target, np.ndarray):
-                transfers.download(replay.handles[buffer], target)
+                transfers.download(executable.handles[buffer], target)
                 downloads += 1
             else:
-                memory.copy_bytes(replay.memory(buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
-        if plan.checks_indices and not routes.shares:
-            transfers.download(replay.handles[ERROR_FLAG], self._flag)
+                memory.copy_bytes(executable.memory(buffer), 0, target.buffer, target.offset_bytes, target.nbytes)
+        if plan.checks_indices and not binding.shares:
+            transfers.download(executable.handles[ERROR_FLAG], self._flag)
         waits = int(downloads > 0 or plan.checks_indices)
         if waits:
             transfers.wait()
@@ -194,15 +194,20 @@ class Executor:
         if plan.checks_indices and self._flag[0]:
             raise InputError(plan.errors[self._flag[0] - 1])
 
-    def _enqueue_while_uploading(self, replay: Replay, batch: np.ndarray) -> int:
-        assert replay.plan.head
-        parts, buffer = replay.parts(), replay.handles[replay.plan.head.input]
-        if not parts:
+    def _enqueue_while_uploading(self, executable: Executable, batch: np.ndarray) -> int:
+        assert executable.plan.overlap
+        micro_batches, buffer = executable.micro_batches(), executable.handles[executable.plan.overlap.input]
+        if not micro_batches:
             self._transfers.upload(batch, buffer)
-            return replay.enqueue()
-        stages = [(batch[: part.samples].nbytes, partial(replay.enqueue_part, part)) for part in parts]
+            return executable.enqueue()
+        stages = [
+            (batch[: micro_batch.samples].nbytes, partial(executable.enqueue_micro_batch, micro_batch))
+            for micro_batch in micro_batches
+        ]
         self._transfers.upload_in_stages(batch, buffer, stages)
-        return len(parts[0].launches) * len(parts) + replay.enqueue(skipped=len(parts[0].launches))
+        return len(micro_batches[0].launches) * len(micro_batches) + executable.enqueue(
+            skipped=len(micro_batches[0].launches)
+        )
 
     def outputs_for(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
         types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]
@@ -221,13 +226,13 @@ class Executor:
         queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         times: list[LaunchTime] = []
 
-        def enqueue_timed(replay: Replay) -> int:
+        def enqueue_timed(executable: Executable) -> int:
             self.device.queue.finish()
             events = []
-            for number, groups in replay.launches():
-                kernel, nodes = replay.plan.launches[number]
+            for number, groups in executable.launches():
+                kernel, nodes = executable.plan.launches[number]
                 size = kernel.group_size
-                event = cl.enqueue_nd_range_kernel(queue, replay.kernels[number], (groups * size,), (size,))
+                event = cl.enqueue_nd_range_kernel(queue, executable.kernels[number], (groups * size,), (size,))
                 events.append((kernel, nodes, event))
             queue.finish()
             times.extend(
@@ -241,7 +246,7 @@ class Executor:
             try:
                 self.outputs_for(inputs)
             finally:
-                self._enqueue = Replay.enqueue
+                self._enqueue = Executable.enqueue
         return times
 
     def close(self) -> None:

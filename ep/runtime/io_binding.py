@@ -17,7 +17,7 @@ def _is_worth_writing_into(output: np.ndarray) -> bool:
     return output.nbytes >= 2 << 20 and output.ctypes.data % (16 * max(output.itemsize, 4)) == 0
 
 
-class Routes:
+class IOBinding:
     """Kernels use `borrowed` memory as it is, and `shared` arrays in pinned memory. The rest is copied."""
 
     def __init__(
@@ -29,9 +29,9 @@ class Routes:
         self.copied_in: list[tuple[Buffer, Tensor]] = []
         self.copied_out: list[tuple[Buffer, Tensor]] = []
         self.batch: np.ndarray | None = None
-        """The input of the plan's head, if it is worth sending while the kernels start."""
-        if plan.head and may_overlap:
-            source = next(inputs[number] for number, buffer in plan.inputs if buffer is plan.head.input)
+        """The input of the plan's upload overlap, if it is worth sending while the kernels start."""
+        if plan.overlap and may_overlap:
+            source = next(inputs[number] for number, buffer in plan.inputs if buffer is plan.overlap.input)
             self.batch = source if isinstance(source, np.ndarray) and source.nbytes >= LEAST_BYTES else None
         self.shares = plan.takes_addresses and self.batch is None and len(inputs) + len(targets) <= MOST_SHARED
         shareable = plan.streamed if self.shares else ()
@@ -41,7 +41,7 @@ class Routes:
                 self.borrowed[buffer] = source.buffer
             elif buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
-            elif source.nbytes and not (plan.head and buffer is plan.head.input and self.batch is not None):
+            elif source.nbytes and not (plan.overlap and buffer is plan.overlap.input and self.batch is not None):
                 self.copied_in.append((buffer, source))
         for export, target in zip(plan.exports, targets, strict=True):
             buffer = export.buffer

@@ -1,4 +1,4 @@
-"""Takes the turns of a loop whose body has plans of its own."""
+"""Runs the iterations of a loop whose body has plans of its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.partition.ir.loop import Repetition, empty_stack
+from onnxruntime_ep_opencl.partition.ir.loop import Loop, empty_stack
 
 Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
 """Gives the destination of an output, by its number, shape and type."""
@@ -35,24 +35,24 @@ def _slice(tensor: Tensor, number: int) -> Tensor:
 
 
 class _Stack:
-    """One output of all the turns so far, in a buffer that doubles whenever it is full."""
+    """One output of all the iterations so far, in a buffer that doubles whenever it is full."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.tensor = DeviceTensor(DeviceBuffer(device, 0, recycled=True), 0, (0, *shape), dtype)
 
     def next_slice(self) -> Tensor:
-        before, turns = self.tensor, self.tensor.shape[0]
-        self.tensor = replace(before, shape=(turns + 1, *before.shape[1:]))
+        before, iterations = self.tensor, self.tensor.shape[0]
+        self.tensor = replace(before, shape=(iterations + 1, *before.shape[1:]))
         if self.tensor.nbytes > before.buffer.nbytes:
             device, needed = before.buffer.device, self.tensor.nbytes
             room = max(needed, min(2 * needed, device.info.max_allocation_bytes))
             self.tensor = replace(self.tensor, buffer=DeviceBuffer(device, room, recycled=True))
             copy_bytes(before.buffer, 0, self.tensor.buffer, 0, before.nbytes)
-        return _slice(self.tensor, turns)
+        return _slice(self.tensor, iterations)
 
 
-def take_turns(
-    loop: Repetition, operands: Sequence[Tensor], device: Device, run_body: Callable[[list[Tensor], Place], None]
+def iterate(
+    loop: Loop, operands: Sequence[Tensor], device: Device, run_body: Callable[[list[Tensor], Place], None]
 ) -> list[Tensor]:
     count, *given = operands
     assert isinstance(count, np.ndarray)
@@ -70,16 +70,16 @@ def take_turns(
             stacks[number] = _Stack(device, shape, dtype)
         if shape != (first := stacks[number].tensor.shape[1:]):
             raise InputError(
-                f"{loop.title}: the output of one turn has the shape {list(shape)} instead of {list(first)}"
+                f"{loop.title}: the output of one iteration has the shape {list(shape)} instead of {list(first)}"
             )
         return stacks[number].next_slice()
 
-    for turn in range(count.item()):
+    for iteration in range(count.item()):
         if loop.has_condition and not _is_true(state[0], loop):
             break
-        counter = [np.array(turn, np.int64)] if loop.counter else []
-        run_body([*state, *(_slice(tensor, turn) for tensor in sliced), *fixed, *counter], place)
-        if turn:  # an initial value may share its buffer with a tensor that is read after the loop
+        counter = [np.array(iteration, np.int64)] if loop.counter else []
+        run_body([*state, *(_slice(tensor, iteration) for tensor in sliced), *fixed, *counter], place)
+        if iteration:  # an initial value may share its buffer with a tensor that is read after the loop
             spares = dict(enumerate(state))
         state, following = following, []
     return (
@@ -87,7 +87,7 @@ def take_turns(
     )
 
 
-def _is_true(condition: Tensor, loop: Repetition) -> bool:
+def _is_true(condition: Tensor, loop: Loop) -> bool:
     if not isinstance(condition, np.ndarray) or condition.size != 1:
         raise InputError(f"{loop.title}: a condition of shape {list(condition.shape)} should be a scalar")
     return bool(condition.item())

@@ -11,19 +11,19 @@ from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.device.transfers import transfers_for
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import Share
-from onnxruntime_ep_opencl.partition.scheduler.weights import WordWeight
+from onnxruntime_ep_opencl.partition.scheduler.weights import PrepackedWeight
 
 _SHARE_BYTES = 16 << 20
 
 
-class WordPacker:
+class Prepacker:
     def __init__(self, device: Device, programs: Mapping[str, cl.Program]) -> None:
         """`programs` are by source."""
         self._device = device
         self._kernel = cache(lambda source: driver.kernel_of(programs[source]))
         self._scratch: DeviceBuffer | None = None
 
-    def fill(self, packed: DeviceBuffer, weight: WordWeight) -> None:
+    def fill(self, packed: DeviceBuffer, weight: PrepackedWeight) -> None:
         cl.enqueue_fill_buffer(self._device.queue, packed.handle, np.zeros(1, np.uint32), 0, packed.nbytes)
         first = 0
         for view in weight.views:
@@ -33,7 +33,7 @@ class WordPacker:
                     self._pack(packed, weight, matrix[start : start + step], batch, first + start)
             first += view.shape[1]
 
-    def _pack(self, packed: DeviceBuffer, weight: WordWeight, matrix: np.ndarray, batch: int, first: int) -> None:
+    def _pack(self, packed: DeviceBuffer, weight: PrepackedWeight, matrix: np.ndarray, batch: int, first: int) -> None:
         if not matrix.flags.forc:
             matrix = matrix.copy("K")
         if self._scratch is None or self._scratch.nbytes < matrix.nbytes:

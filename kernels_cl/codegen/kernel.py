@@ -71,15 +71,15 @@ class Kernel:
         """Whether it passes over `buffer` without coming back to it time and again."""
         return self.streaming == "all" or (self.streaming == "written" and buffer in self.written)
 
-    def with_bundle(self, bundle: Buffer, starts: Mapping[Buffer, int]) -> Kernel:
-        """The kernel that finds these buffers, which it only reads, at those bytes of `bundle`."""
-        name = f"bundle_{min(self.arguments[buffer] for buffer in starts)}"
+    def with_constant_pool(self, pool: Buffer, starts: Mapping[Buffer, int]) -> Kernel:
+        """The kernel that finds these buffers, which it only reads, at those bytes of `pool`."""
+        name = f"pool_{min(self.arguments[buffer] for buffer in starts)}"
         aliases = "".join(
             f"#define {self.arguments[buffer]} ((global const {c_type(buffer.dtype)} *)({name} + {start}))\n"
             for buffer, start in starts.items()
         )
         others = {buffer: own for buffer, own in self.arguments.items() if buffer not in starts}
-        return replace(self, code=aliases + self.code, arguments=others | {bundle: name})
+        return replace(self, code=aliases + self.code, arguments=others | {pool: name})
 
 
 class KernelBuilder:

@@ -42,7 +42,7 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class CachedAttention:
+class KVCacheAttention:
     batch: Index
     heads: int
     cache_heads: int
@@ -76,7 +76,7 @@ def fits_head(channels: int, profile: Profile) -> bool:
     return 0 < channels // vector_width(channels, profile) <= (256 if profile.is_cpu else profile.group_size)
 
 
-def cached_attention_kernels(task: CachedAttention, profile: Profile) -> list[Kernel]:
+def kv_cache_attention_kernels(task: KVCacheAttention, profile: Profile) -> list[Kernel]:
     """A long prompt is attended to in tiles, by a second launch that reads the present."""
     can_tile = task.sink is None and task.dropped is None and task.channels <= WIDEST_HEAD
     many = ix.at_least(task.tokens, _FEW_TOKENS + 1) if can_tile else 0
@@ -84,16 +84,18 @@ def cached_attention_kernels(task: CachedAttention, profile: Profile) -> list[Ke
     return [_extending(task, profile, 1 - many), *(replace(kernel, groups=kernel.groups * many) for kernel in tiled)]
 
 
-def _in_present(task: CachedAttention, *position: Index) -> Index:
+def _in_present(task: KVCacheAttention, *position: Index) -> Index:
     return ix.flatten(position, (task.batch, task.cache_heads, task.capacity, task.channels))
 
 
-def _output(task: CachedAttention, batch: Index, head: Index, token: Index, channel: Index, value: Expr) -> list[Store]:
+def _output(
+    task: KVCacheAttention, batch: Index, head: Index, token: Index, channel: Index, value: Expr
+) -> list[Store]:
     shape = (task.batch, task.tokens, task.heads, task.channels)
     return [Store(task.output, ix.flatten((batch, token, head, channel), shape), value)]
 
 
-def _over_present(task: CachedAttention) -> Attention:
+def _over_present(task: KVCacheAttention) -> Attention:
     def present(cache: Cache) -> Callable[[Index, Index, Index], Expr]:
         def element(row: Index, position: Index, channel: Index) -> Expr:
             batch, head = row // task.heads, row % task.heads // (task.heads // task.cache_heads)
@@ -124,7 +126,7 @@ def _over_present(task: CachedAttention) -> Attention:
     )
 
 
-def _extending(task: CachedAttention, profile: Profile, attends: Index) -> Kernel:
+def _extending(task: KVCacheAttention, profile: Profile, attends: Index) -> Kernel:
     builder, width = KernelBuilder(profile), vector_width(task.channels, profile)
     batch, token, position = (
         ix.Var(task.batch, "batch"),

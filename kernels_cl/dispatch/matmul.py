@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
@@ -84,7 +84,7 @@ def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
     return min(_ranked_tiles(problem, profile, True), key=cycles)
 
 
-def _variants(product: Contraction, profile: Profile, has_tail: bool) -> list[tuple[Problem, Tile, Index]]:
+def _variants(product: Matmul, profile: Profile, has_tail: bool) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
     sizes = (product.batch, product.rows, product.columns, product.depth)
     problem = product.problem
@@ -100,11 +100,11 @@ def _variants(product: Contraction, profile: Profile, has_tail: bool) -> list[tu
     ]
 
 
-def contraction_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
-    return kernels_with_tail(product, None, profile)[0]
+def matmul_kernels(product: Matmul, profile: Profile) -> list[Kernel]:
+    return kernels_with_reduction(product, None, profile)[0]
 
 
-def kernels_with_tail(product: Contraction, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
+def kernels_with_reduction(product: Matmul, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
     """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
     if profile.is_cpu:
         return cpu_kernels(product, profile), 0

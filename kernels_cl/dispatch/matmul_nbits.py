@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
-from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import contraction_kernels
+from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import matmul_kernels
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     named,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 TILE = 16
@@ -70,7 +70,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class BlockProduct:
+class MatmulNBits:
     rows: Index
     columns: int
     depth: int
@@ -82,7 +82,7 @@ class BlockProduct:
     arithmetic: Arithmetic
 
 
-def block_product_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
+def matmul_nbits_kernels(product: MatmulNBits, profile: Profile) -> list[Kernel]:
     """A few rows stream the weights once each, in one launch; more rows are a tiled product."""
     many = ix.at_least(product.rows, _FEW_ROWS[profile.is_cpu] + 1)
     kernels = [] if many == 1 else [_streaming(product, profile, 1 - many)]
@@ -91,7 +91,7 @@ def block_product_kernels(product: BlockProduct, profile: Profile) -> list[Kerne
     return kernels
 
 
-def _tiled_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
+def _tiled_kernels(product: MatmulNBits, profile: Profile) -> list[Kernel]:
     norm, inverses = product.norm, Buffer(FLOAT32, product.rows)
 
     def left(_: Index, row: Index, k: Index) -> Expr:
@@ -110,8 +110,8 @@ def _tiled_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
             return product.weights[number].at(column, k)
 
         sizes = product.rows, product.columns, product.depth
-        described = Contraction(1, *sizes, left, right, stores, product.arithmetic, depth_run=product.depth)
-        return contraction_kernels(described, profile)
+        described = Matmul(1, *sizes, left, right, stores, product.arithmetic, depth_run=product.depth)
+        return matmul_kernels(described, profile)
 
     kernels = [kernel for number in range(len(product.weights)) for kernel in multiply(number)]
     if norm is None:
@@ -127,7 +127,7 @@ def _tiled_kernels(product: BlockProduct, profile: Profile) -> list[Kernel]:
     return [row_kernel(squares, profile), *kernels]
 
 
-def _streaming(product: BlockProduct, profile: Profile, enabled: Index) -> Kernel:
+def _streaming(product: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
     builder, form, norm = KernelBuilder(profile), product.weights[0], product.norm
     width = TILE if profile.is_cpu else 4
     unit_size, per_word = min(form.block_size, _UNIT), 32 // form.bits

@@ -7,13 +7,13 @@ from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.dispatch.attention import attention_kernels
-from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import kernels_with_tail
+from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import kernels_with_reduction
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 
@@ -79,7 +79,7 @@ def _with_buffers(kernels: Sequence[Kernel], old: Sequence[Buffer], new: Sequenc
     ]
 
 
-class Repeats:
+class KernelMemo:
     """Generates the kernels of one plan."""
 
     def __init__(self, profile: Profile) -> None:
@@ -104,7 +104,7 @@ class Repeats:
     def attention_kernels(self, attention: Attention) -> list[Kernel]:
         return self._once(attention.description, lambda: attention_kernels(attention, self._profile))
 
-    def kernels_with_tail(self, product: Contraction, rows: Rows | None) -> tuple[list[Kernel], Index]:
+    def kernels_with_reduction(self, product: Matmul, rows: Rows | None) -> tuple[list[Kernel], Index]:
         """The right operand can be described only once it is known how these sizes have their weights packed."""
         batch, row, column, k = self._variables(product.batch, product.rows, product.columns, product.depth)
         stores = product.stores(batch, row, column, named("sum", product.result_type))
@@ -124,7 +124,7 @@ class Repeats:
 
         describe_right(0)
         if form.key not in self._made:
-            kernels, covered = kernels_with_tail(replace(product, right=right), rows, self._profile)
+            kernels, covered = kernels_with_reduction(replace(product, right=right), rows, self._profile)
             describe_right(described)
             self._made[form.key] = kernels, form.buffers, covered
         return self._recalled(form)

@@ -21,20 +21,18 @@ def _memory_order(shape: Sequence[Index], element: Element) -> list[int]:
     """The axes, slowest first, as they lie in the largest buffer that is read."""
     position = [ix.Var(extent) for extent in shape]
     loads = [node for node in walk(element(position)) if node.op == "load"]
-    offset = max(loads, key=lambda node: ix.typical(node.attr.size)).args[0] if loads else 0
+    offset = max(loads, key=lambda node: ix.size_hint(node.attr.size)).args[0] if loads else 0
 
     def stride(axis: int) -> int:
         def at(step: int) -> int:
-            return ix.evaluate(
-                offset, lambda a: a.typical if isinstance(a, ix.Symbol) else step * (a is position[axis])
-            )
+            return ix.evaluate(offset, lambda a: a.hint if isinstance(a, ix.Symbol) else step * (a is position[axis]))
 
         return abs(at(1) - at(0))
 
     return sorted(range(len(shape)), key=stride, reverse=True)
 
 
-def range_kernel(
+def minmax_kernel(
     shape: Sequence[Index], element: Element, stores: Callable[[Expr, Expr], list[Store]], profile: Profile
 ) -> Kernel:
     """Makes `stores(lowest, highest)` once. NaN is ignored."""

@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 
-def suppression_kernel(
+def nms_kernel(
     kept: Buffer,
     rows: Index,
     length: Index,

@@ -53,9 +53,9 @@ class Rows:
 
 def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     """Work-items that share a row."""
-    count, group = ix.typical(ix.product(rows.outer)), profile.group_size
+    count, group = ix.size_hint(ix.product(rows.outer)), profile.group_size
     if rows.interleaved:
-        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(ix.typical(vectors) // 4))
+        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(ix.size_hint(vectors) // 4))
         return max(team, 1)
     if not isinstance(vectors, int):
         return min(group, 32) if count >= 1024 else group
@@ -130,7 +130,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     def position_of(vector: Index) -> Position:
         return (*outer, *ix.unflatten(vector * element_width + element_lane, rows.inner))
 
-    shares = [turn * team + member for turn in range(ix.typical(ix.ceil_div(vectors, team)) if cached else 0)]
+    shares = [turn * team + member for turn in range(ix.size_hint(ix.ceil_div(vectors, team)) if cached else 0)]
     cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
 
     def own_vectors(start: str, end: str) -> Iterator[tuple[Position, Expr]]:
@@ -195,7 +195,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     builder = KernelBuilder(profile)
     code = row_code(rows, builder)
     if profile.is_cpu:
-        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.typical(code.length), 1)
+        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.size_hint(code.length), 1)
     else:
         group_size = profile.group_size if rows.interleaved else max(code.team, min(profile.group_size, 128))
         rows_per_group = group_size // code.team

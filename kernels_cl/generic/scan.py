@@ -36,8 +36,8 @@ def scan_kernel(scan: Scan, profile: Profile) -> Kernel:
     builder.load_hook("combine", [], call(scan.combine, left, right), values=[left, right])
     builder.store_hook("store", [row, place], [left], scan.stores(row, place, left))
     builder.store_hook("store_total", [row], [left], scan.total_stores(row, left))
-    length = ix.typical(scan.length)
-    is_shared = not profile.is_cpu and length > _SHORT_ROW and ix.typical(scan.rows) < _MANY_ROWS
+    length = ix.size_hint(scan.length)
+    is_shared = not profile.is_cpu and length > _SHORT_ROW and ix.size_hint(scan.rows) < _MANY_ROWS
     group_size = min(profile.group_size, power_of_two_from(length) if is_shared else 64)
     return builder.build(
         "generic/scan",

@@ -32,7 +32,7 @@ def scatter_kernel(
     index, offset, value = update(turn, line)
     builder.load_hook("index_of", [turn, line], from_index(index, INT32))
     builder.store_hook("apply", [turn, line], [], [Store(target, offset, call(combine, load(target, offset), value))])
-    owners = 1 if profile.is_cpu else min(max(_BUSY_ITEMS // ix.typical(lines), 1), _MOST_OWNERS)
+    owners = 1 if profile.is_cpu else min(max(_BUSY_ITEMS // ix.size_hint(lines), 1), _MOST_OWNERS)
     group_size = min(profile.group_size, 64)
     groups = ix.ceil_div(lines * owners, group_size)
     return builder.build("generic/scatter", groups, group_size, turns=turns, lines=lines, owners=owners)

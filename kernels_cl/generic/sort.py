@@ -32,7 +32,7 @@ def sort_kernel(
     return builder.build(
         "generic/sort",
         rows,
-        min(profile.group_size, max(power_of_two_from(ix.typical(length)), 32)),
+        min(profile.group_size, max(power_of_two_from(ix.size_hint(length)), 32)),
         length=length,
         kept=kept,
         type=c_type(value.dtype),

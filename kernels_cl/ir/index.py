@@ -16,7 +16,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 NOTHING: frozenset[Any] = frozenset()
 _serials, _serial = itertools.count(), attrgetter("serial")
-_typicals: MutableMapping[Atom, int] = weakref.WeakKeyDictionary()
+_hints: MutableMapping[Atom, int] = weakref.WeakKeyDictionary()
 
 
 class Poly:
@@ -107,11 +107,11 @@ class Atom(Poly):
 class Symbol(Atom):
     """A number that the host learns before a launch: a dimension, or with `signed` any value."""
 
-    __slots__ = ("signed", "typical")
+    __slots__ = ("hint", "signed")
 
-    def __init__(self, typical: int = 256, signed: bool = False) -> None:
+    def __init__(self, hint: int = 256, signed: bool = False) -> None:
         super().__init__(NOTHING, None, None)
-        self.typical, self.signed = typical, signed
+        self.hint, self.signed = hint, signed
 
 
 class Var(Atom):
@@ -426,11 +426,11 @@ def evaluate(index: Index, leaf: Callable[[Atom], int], known: MutableMapping[At
     return sum(count * math.prod(map(value, key)) for key, count in terms_of(index).items())
 
 
-def typical(index: Index) -> int:
+def size_hint(index: Index) -> int:
     """A size to plan for. It ignores the first run, so that a plan does not depend on which input came first."""
     if isinstance(index, int):
         return max(index, 1)
-    return max(evaluate(index, lambda atom: atom.typical if isinstance(atom, Symbol) else 256, _typicals), 1)
+    return max(evaluate(index, lambda atom: atom.hint if isinstance(atom, Symbol) else 256, _hints), 1)
 
 
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:

@@ -66,7 +66,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Matmul:
     batch: Index
     rows: Index
     columns: Index
@@ -87,11 +87,11 @@ class Contraction:
 
     @cached_property
     def problem(self) -> "Problem":
-        batch, rows, columns, depth = map(ix.typical, (self.batch, self.rows, self.columns, self.depth))
+        batch, rows, columns, depth = map(ix.size_hint, (self.batch, self.rows, self.columns, self.depth))
         row, lane = ix.Var(self.rows), ix.Var(4)
         left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
         dense_bytes = copied_bytes(left, row, lane)
-        is_dense = dense_bytes > 0 and ix.typical(self.depth_run) >= 16
+        is_dense = dense_bytes > 0 and ix.size_hint(self.depth_run) >= 16
         operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
         column = ix.Var(self.columns)
         stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
@@ -155,10 +155,10 @@ class Tile(ABC):
     splits: int
     """Work-groups that share the depth of one tile."""
 
-    def count(self, sizes: Contraction | Problem) -> Index:
+    def count(self, sizes: Matmul | Problem) -> Index:
         return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
 
-    def geometry(self, product: Contraction) -> dict[str, object]:
+    def geometry(self, product: Matmul) -> dict[str, object]:
         """What every template needs in order to find its tile and its share of the depth."""
         steps = ix.ceil_div(product.depth, self.depth)
         return {
@@ -172,21 +172,21 @@ class Tile(ABC):
             "sum_type": c_type(product.result_type),
         }
 
-    def define_left(self, product: Contraction, builder: KernelBuilder) -> Operand:
+    def define_left(self, product: Matmul, builder: KernelBuilder) -> Operand:
         """Define the operand `left(batch, row, step, quad)`, which gives four neighbouring k."""
         return self.define_quads(builder, "left", product, product.left_at, self.padded_rows(product))
 
-    def padded_rows(self, product: Contraction) -> Index:
+    def padded_rows(self, product: Matmul) -> Index:
         return ix.ceil_div(product.rows, self.rows) * self.rows
 
-    def operand_position(self, product: Contraction, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
+    def operand_position(self, product: Matmul, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
         """A hook's parameters `(batch, line, step, unit)` for units of `width` neighbouring k; that k; and its lane."""
         batch, line, lane = ix.Var(product.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
         step, unit = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // width, "unit")
         return [batch, line, step, unit], step * self.depth + unit * width + lane, lane
 
     def define_quads(
-        self, builder: KernelBuilder, name: str, product: Contraction, operand: Callable[..., Expr], lines: Index
+        self, builder: KernelBuilder, name: str, product: Matmul, operand: Callable[..., Expr], lines: Index
     ) -> Operand:
         parameters, k, lane = self.operand_position(product, lines, 4)
         return define_operand(builder, name, parameters, parameters[1], operand(*parameters[:2], k), lane)
@@ -196,4 +196,4 @@ class Tile(ABC):
         """Time, in clock cycles."""
 
     @abstractmethod
-    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]: ...
+    def kernels(self, product: Matmul, profile: Profile, enabled: Index) -> list[Kernel]: ...

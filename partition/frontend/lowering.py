@@ -20,14 +20,14 @@ from onnxruntime_ep_opencl.partition import ops
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import is_constant, values_captured, values_read
 from onnxruntime_ep_opencl.partition.ir import host_values
-from onnxruntime_ep_opencl.partition.ir.guards import Assumptions
+from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.host_values import NotOnHost
-from onnxruntime_ep_opencl.partition.ir.loop import Repetition
+from onnxruntime_ep_opencl.partition.ir.loop import Loop
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Formula,
+    HostTensor,
     Input,
-    Known,
     Tensor,
     TensorSequence,
     dependencies,
@@ -110,7 +110,7 @@ class Lowering:
 
     def __init__(self, profile: Profile, precision: Arithmetic) -> None:
         self.profile, self.precision = profile, precision
-        self.assumptions = Assumptions({})
+        self.guards = ShapeGuards({})
         self.pattern: list[Index] = []
         """What each number of a run (dimensions first) must be, or else the symbol that it binds."""
         self.value_inputs: list[int | None] = []
@@ -121,7 +121,7 @@ class Lowering:
         self.pending: list[Step] = []
         self.needed: list[Tensor] = []
         """What must be read back before the pending steps can go on."""
-        self.loop: Repetition | None = None
+        self.loop: Loop | None = None
         """What must run then."""
         self._looping: Step | None = None
         self._loop_results: dict[Step | None, list[Tensor]] = {}
@@ -144,7 +144,7 @@ class Lowering:
         self._outputs = [(scope, value) for value in model.graph.outputs]
         self._input_count = len(shapes)
 
-    def start_turn(self, loop: Repetition, shapes: Sequence[Sequence[int]]) -> None:
+    def start_iteration(self, loop: Loop, shapes: Sequence[Sequence[int]]) -> None:
         """Sizes that are compiled in around the loop are compiled into its body, where they prove true."""
         scope = Scope(loop.body, dict(loop.opsets))
         symbols: dict[Index, Index] = {}
@@ -154,7 +154,7 @@ class Lowering:
             likely: list[Index | None] = []
             for size, extent in zip(outer.shape[value in loop.sliced :], shape, strict=False):
                 if not isinstance(size, int) and size not in symbols:
-                    symbols[size] = self.assumptions.symbol(extent, ix.typical(size))
+                    symbols[size] = self.guards.symbol(extent, ix.size_hint(size))
                 likely.append(symbols.get(size, size))
             self._tensors[scope, value] = self._next_input(shape, outer.dtype, likely)
         self.pending = [Step(node, scope) for node in loop.body]
@@ -163,7 +163,7 @@ class Lowering:
     def _next_input(self, shape: Sequence[int], dtype: np.dtype, likely: Sequence[Index | None]) -> Input:
         guesses = likely if len(likely) == len(shape) else [None] * len(shape)
         dimensions = [
-            guess if guess is not None and self.assumptions.peek(guess) == extent else self.assumptions.symbol(extent)
+            guess if guess is not None and self.guards.peek(guess) == extent else self.guards.symbol(extent)
             for guess, extent in zip(guesses, shape, strict=True)
         ]
         self.pattern += dimensions
@@ -183,7 +183,7 @@ class Lowering:
                 dimensions.append(extent)
                 continue
             if symbol is None or symbol in dimensions:
-                symbol = self.assumptions.symbol(extent, typical=1 if axis == 0 and len(shape) > 1 else 256)
+                symbol = self.guards.symbol(extent, hint=1 if axis == 0 and len(shape) > 1 else 256)
             if name:
                 named.setdefault((name, extent), symbol)
             dimensions.append(symbol)
@@ -196,7 +196,7 @@ class Lowering:
         """
         later = copy.copy(self)
         bound = zip(self.pattern, numbers, strict=True)
-        later.assumptions = Assumptions({key: number for key, number in bound if isinstance(key, ix.Symbol)})
+        later.guards = ShapeGuards({key: number for key, number in bound if isinstance(key, ix.Symbol)})
         later.pattern, later.errors = list(self.pattern), list(self.errors)
         later._tensors, later._host_copies = dict(self._tensors), dict(self._host_copies)
         later.value_inputs, later.needed, later.shared = [], [], {}
@@ -256,7 +256,7 @@ class Lowering:
         else:
             inputs = [None if value is None else self._tensor(scope.key(value)) for value in source.inputs]
             result = operator_for(source).lower(node, *inputs, **attributes_of(source))
-        if isinstance(result, Repetition):
+        if isinstance(result, Loop):
             result = result.then(self._results_of(result, step))
         if isinstance(result, Inline):
             inner = Scope(result.graph, scope.opsets | result.graph.opset_imports, scope)
@@ -274,7 +274,7 @@ class Lowering:
             raise Unsupported(f"the output {missing[0]!r} of {source.op_type} is not implemented")
         return []
 
-    def _results_of(self, loop: Repetition, step: Step) -> list[Tensor]:
+    def _results_of(self, loop: Loop, step: Step) -> list[Tensor]:
         if step in self._loop_results:
             return self._loop_results[step]
         if self.loop is None:
@@ -287,7 +287,7 @@ class Lowering:
     def host_elements(self, tensor: Tensor) -> list[Expr]:
         if isinstance(tensor, Constant):
             return [const(value, tensor.dtype) for value in tensor.fetch().ravel()]
-        shape = [self.assumptions.fixed(extent) for extent in tensor.shape]
+        shape = [self.guards.fixed(extent) for extent in tensor.shape]
         if np.prod(shape) > MOST_HOST_ELEMENTS:
             raise InputError(f"a tensor of shape {shape} is too large to give sizes, axes or a condition")
         if 0 in shape:
@@ -308,14 +308,14 @@ class Lowering:
         return self._host_copies.get(tensor)
 
     def _bind(self, tensor: Tensor, array: np.ndarray) -> None:
-        symbols = [self.assumptions.symbol(number, signed=True) for number in host_values.as_integers(array)]
+        symbols = [self.guards.symbol(number, signed=True) for number in host_values.as_integers(array)]
         self.pattern += symbols
         elements = [host_values.from_integer(symbol, tensor.dtype) for symbol in symbols]
-        self._host_copies[tensor] = Known(array.shape, tensor.dtype, elements)
+        self._host_copies[tensor] = HostTensor(array.shape, tensor.dtype, elements)
 
     def run_number(self) -> Index:
         if self._run_number is None:
-            self._run_number = self.assumptions.symbol(0)
+            self._run_number = self.guards.symbol(0)
             self.pattern.append(self._run_number)
             self.value_inputs.append(None)
         return self._run_number

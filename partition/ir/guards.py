@@ -1,4 +1,4 @@
-"""What a plan assumed about sizes and values. A run that breaks an assumption gets another plan."""
+"""Shape guards: what a plan assumed about sizes and values. A run that breaks a guard gets another plan."""
 
 from collections.abc import Mapping
 
@@ -7,17 +7,17 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Expr, HostRewriter, 
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 
-class Assumptions:
+class ShapeGuards:
     """Answers questions about symbols from the run being planned, and records each answer that could differ."""
 
     def __init__(self, values: Mapping[ix.Symbol, int]) -> None:
         self.values = dict(values)
         self._peeked: dict[ix.Atom, int] = {}
-        self.guards: dict[tuple[Index, str], None] = {}
+        self.recorded: dict[tuple[Index, str], None] = {}
         """An index, and how it must compare with 0."""
 
-    def symbol(self, value: int, typical: int = 256, signed: bool = False) -> ix.Symbol:
-        symbol = ix.Symbol(typical, signed)
+    def symbol(self, value: int, hint: int = 256, signed: bool = False) -> ix.Symbol:
+        symbol = ix.Symbol(hint, signed)
         self.values[symbol] = value
         return symbol
 
@@ -36,7 +36,7 @@ class Assumptions:
         if isinstance(difference, int):
             return difference == 0
         holds = self.peek(difference) == 0
-        self.guards[difference, "==" if holds else "!="] = None
+        self.recorded[difference, "==" if holds else "!="] = None
         return holds
 
     def at_least(self, left: Index, right: Index) -> bool:
@@ -45,7 +45,7 @@ class Assumptions:
         if ix.always_below(left, right):
             return False
         holds = self.peek(left - right) >= 0
-        self.guards[left - right, ">=" if holds else "<"] = None
+        self.recorded[left - right, ">=" if holds else "<"] = None
         return holds
 
     def holds(self, condition: Expr) -> bool:

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     rebuilt,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Known, Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Position, Tensor
 
 _INDEX_FUNCTIONS: dict[str, Callable[..., Index]] = {
     "add": operator.add,
@@ -86,10 +86,10 @@ def simplified(value: Expr) -> Expr:
     return value
 
 
-def known(shape: Sequence[Index], dtype: np.dtype, elements: Sequence[Expr]) -> Tensor:
+def host_tensor(shape: Sequence[Index], dtype: np.dtype, elements: Sequence[Expr]) -> Tensor:
     if all(element.op == "const" for element in elements):
         return Constant.of(np.array([element.attr for element in elements], dtype).reshape(shape))  # type: ignore[arg-type]
-    return Known(shape, dtype, elements)
+    return HostTensor(shape, dtype, elements)
 
 
 def opaque(number: int) -> Index:
@@ -97,8 +97,8 @@ def opaque(number: int) -> Index:
     return ix.operation("max", number, 0)
 
 
-def known_sizes(sizes: Sequence[Index]) -> Tensor:
-    return known([len(sizes)], INT64, [from_index(size) for size in sizes])
+def host_sizes(sizes: Sequence[Index]) -> Tensor:
+    return host_tensor([len(sizes)], INT64, [from_index(size) for size in sizes])
 
 
 def elements_of(tensor: Tensor, given: Callable[[Tensor], Tensor | None]) -> list[Expr] | None:
@@ -113,9 +113,9 @@ def elements_of(tensor: Tensor, given: Callable[[Tensor], Tensor | None]) -> lis
         return done[source, position]
 
     def compute(source: Tensor, position: Position) -> Expr:
-        if isinstance(source, Known):
+        if isinstance(source, HostTensor):
             return source.pick(position)
-        if isinstance(source, Map) and source.is_small:
+        if isinstance(source, Pointwise) and source.is_small:
             value = simplified(Rewriter(dict(zip(source.vars, position, strict=True)), element).expr(source.body))
         else:
             value = source[position]
@@ -131,16 +131,16 @@ def elements_of(tensor: Tensor, given: Callable[[Tensor], Tensor | None]) -> lis
 
 def folded(tensor: Tensor) -> Tensor:
     """`tensor` computed now, if it is small and depends on nothing but sizes and small constants."""
-    if not (isinstance(tensor, Map) and tensor.is_small and _is_foldable(tensor, depth=4)):
+    if not (isinstance(tensor, Pointwise) and tensor.is_small and _is_foldable(tensor, depth=4)):
         return tensor
     elements = elements_of(tensor, lambda source: None)
-    return tensor if elements is None else known(tensor.shape, tensor.dtype, elements)
+    return tensor if elements is None else host_tensor(tensor.shape, tensor.dtype, elements)
 
 
 def _is_foldable(tensor: Tensor, depth: int) -> bool:
-    if isinstance(tensor, Map):
+    if isinstance(tensor, Pointwise):
         return tensor.is_small and depth > 0 and all(_is_foldable(source, depth - 1) for source in tensor.sources)
-    return isinstance(tensor, Known | Constant) and tensor.is_small
+    return isinstance(tensor, HostTensor | Constant) and tensor.is_small
 
 
 def as_integers(array: np.ndarray) -> list[int]:

@@ -1,4 +1,4 @@
-"""A loop whose body is planned by itself, once, and run for each turn. It ends the plan that computes its operands."""
+"""A loop whose body is planned once and run for each iteration. It ends the plan that computes its operands."""
 
 from __future__ import annotations
 
@@ -21,25 +21,25 @@ class Carried:
 
 
 @dataclass(frozen=True)
-class Repetition:
-    """The results are the last of each carried value, and the `stacked` outputs of all turns along a new first axis."""
+class Loop:
+    """The results are the last of each carried value, and all `stacked` outputs along a new first axis."""
 
     body: ir.Graph
     title: str
     """Names the node in errors."""
     count: Tensor
-    """The most turns."""
+    """The most iterations."""
     carried: Sequence[Carried]
     stacked: Sequence[ir.Value]
     then: Callable[[list[Tensor]], Sequence[Tensor]]
     """Turns the results into the node's outputs."""
     has_condition: bool = False
-    """Whether the first carried value says if there is another turn."""
+    """Whether the first carried value says if there is another iteration."""
     counter: ir.Value | None = None
     sliced: Mapping[ir.Value, Tensor] = field(default_factory=dict)
-    """Each turn gets the next slice along the first axis."""
+    """Each iteration gets the next slice along the first axis."""
     fixed: Mapping[ir.Value, Tensor] = field(default_factory=dict)
-    """The same in every turn. What the body reads from outside is added to these."""
+    """The same in every iteration. What the body reads from outside is added to these."""
     opsets: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
@@ -48,7 +48,7 @@ class Repetition:
 
     @cached_property
     def given(self) -> dict[ir.Value, Tensor]:
-        """What each input of a turn is taken from, in order. The counter follows them."""
+        """What each input of a iteration is taken from, in order. The counter follows them."""
         computed = {value: tensor for value, tensor in self.fixed.items() if value not in self.constants}
         return {**{each.input: each.initial for each in self.carried}, **self.sliced, **computed}
 
@@ -72,7 +72,7 @@ def declared_extents(value: ir.Value) -> list[int | None]:
 
 
 def empty_stack(value: ir.Value) -> np.ndarray:
-    """The output `value` after no turns."""
+    """The output `value` after no iterations."""
     shape = [0, *(extent or 0 for extent in declared_extents(value))]
     return np.empty(shape, (value.dtype or ir.DataType.FLOAT).numpy())
 

@@ -68,7 +68,7 @@ class Tensor:
 
     @property
     def is_small(self) -> bool:
-        return all(isinstance(extent, int) for extent in self.shape) and ix.typical(self.size) <= SMALL
+        return all(isinstance(extent, int) for extent in self.shape) and ix.size_hint(self.size) <= SMALL
 
     def __getitem__(self, position: Index | Sequence[Index]) -> Expr:
         coordinates = (position,) if isinstance(position, int | ix.Poly) else tuple(position)
@@ -167,7 +167,7 @@ def picked(choices: Sequence[Expr], place: Index) -> Expr:
     return value
 
 
-class Known(Tensor):
+class HostTensor(Tensor):
     """A small tensor that the host can compute from the sizes and values it knows."""
 
     def __init__(self, shape: Sequence[Index], dtype: np.dtype, elements: Sequence[Expr]) -> None:
@@ -181,7 +181,7 @@ class Known(Tensor):
         return self.pick(position) if all(isinstance(at, int) for at in position) else super()._element(position)
 
 
-class Map(Tensor):
+class Pointwise(Tensor):
     """Each element is `element(*position)`.
 
     `inverse` is for a view that reads every element of one tensor once: it maps that tensor's positions to these.
@@ -206,15 +206,15 @@ class Map(Tensor):
         return (self.body,)
 
 
-class Formula(Map):
-    """A map that every reader computes for itself, because what it reads is smaller than what it gives."""
+class Formula(Pointwise):
+    """A pointwise tensor that every reader computes for itself, because what it reads is smaller than what it gives."""
 
     def _element(self, position: Position) -> Expr:
         return Rewriter(dict(zip(self.vars, position, strict=True))).expr(self.body)
 
 
-class Softmax(Map):
-    """A map that remembers that it is the softmax of `scores`."""
+class Softmax(Pointwise):
+    """A pointwise tensor that remembers that it is the softmax of `scores`."""
 
     def __init__(self, scores: Tensor, axes: Sequence[int], element: Callable[..., Expr]) -> None:
         super().__init__(scores.shape, element)
@@ -270,8 +270,8 @@ class Product(Tensor):
         return self.left, self.right
 
 
-class Launch(Tensor):
-    """Kernels of its own, for what is neither a map, a reduction nor a product. Its `results` are the tensors.
+class OpaqueOp(Tensor):
+    """Kernels of its own, for what is neither pointwise, a reduction nor a product. Its `results` are the tensors.
 
     `generate(read, buffers)` returns the kernels. `read(tensor, position)` is an element of one of `operands`, and
     `buffers` are those of the results, row-major. A result given as a tensor starts as a copy of that tensor.
@@ -294,7 +294,7 @@ class Launch(Tensor):
 
 
 class Result(Tensor):
-    def __init__(self, launch: Launch, shape: Sequence[Index], dtype: np.dtype) -> None:
+    def __init__(self, launch: OpaqueOp, shape: Sequence[Index], dtype: np.dtype) -> None:
         super().__init__(shape, dtype)
         self.launch, self.stored_type = launch, dtype
 
@@ -302,8 +302,8 @@ class Result(Tensor):
         return (self.launch[()],)
 
 
-class Anchor(Tensor):
-    """Like a launch, but with one result that takes an epilogue, and operands that may be read many times.
+class TemplateOp(Tensor):
+    """Like an opaque op, but with one result that takes an epilogue, and operands that may be read many times.
 
     `generate(read, stores)` returns kernels or an attention. They call `stores(position, value)` for each element.
     `order` lists the axes as they should be stored, slowest first.
@@ -312,7 +312,7 @@ class Anchor(Tensor):
     halved: Sequence[Tensor] = ()
     """The operands that it may round to float16."""
     kin: Hashable = None
-    """Two anchors of one kin have the same shape and read the same values, weights aside. They share a kernel:
+    """Two template ops of one kin have the same shape and read the same values, weights aside. They share a kernel:
     `generate(read, stores, twin)` of the first, which calls `stores(position, value, twin's value)`."""
 
     def __init__(

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Formula,
-    Map,
+    Pointwise,
     Position,
     Product,
     Reduction,
@@ -48,7 +48,7 @@ def scalar(value: float, dtype: np.dtype) -> Constant:
 
 
 def full(shape: Sequence[Index], value: float, dtype: np.dtype) -> Tensor:
-    return Map(shape, lambda *_: const(value, dtype))
+    return Pointwise(shape, lambda *_: const(value, dtype))
 
 
 def reshape(tensor: Tensor, shape: Sequence[Index]) -> Tensor:
@@ -58,7 +58,7 @@ def reshape(tensor: Tensor, shape: Sequence[Index]) -> Tensor:
         return tensor
     if 0 in target or 0 in tensor.shape:
         return full(target, 0, tensor.dtype)
-    return Map(
+    return Pointwise(
         target,
         lambda *at: tensor[_regrouped(at, target, tensor.shape)],
         inverse=lambda at: _regrouped(at, tensor.shape, target),
@@ -81,7 +81,7 @@ def _regrouped(position: Position, source: Shape, target: Shape) -> Position:
 def transpose(tensor: Tensor, order: Sequence[int]) -> Tensor:
     if list(order) == sorted(order):
         return tensor
-    return Map(
+    return Pointwise(
         [tensor.shape[axis] for axis in order],
         lambda *at: tensor[[at[list(order).index(axis)] for axis in range(tensor.rank)]],
         inverse=lambda at: tuple(at[axis] for axis in order),
@@ -104,7 +104,7 @@ def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
         return tensor.in_order(order)
     if isinstance(tensor, Formula) and tensor.order == tuple(order):
         return tensor
-    return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=order, stored=True)
+    return Pointwise(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=order, stored=True)
 
 
 def replaced(position: Sequence[Index], axis: int, value: Index) -> Position:
@@ -114,7 +114,9 @@ def replaced(position: Sequence[Index], axis: int, value: Index) -> Position:
 def narrow(tensor: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
     if start == 0 and step == 1 and ix.as_size(length) == tensor.shape[axis]:
         return tensor
-    return Map(replaced(tensor.shape, axis, length), lambda *at: tensor[replaced(at, axis, at[axis] * step + start)])
+    return Pointwise(
+        replaced(tensor.shape, axis, length), lambda *at: tensor[replaced(at, axis, at[axis] * step + start)]
+    )
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -137,7 +139,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         )
 
     length = ix.total(part.shape[axis] for part in parts)
-    return Map(replaced(parts[0].shape, axis, length), lambda *at: element(parts, at, at[axis]))
+    return Pointwise(replaced(parts[0].shape, axis, length), lambda *at: element(parts, at, at[axis]))
 
 
 def broadcast_shape(node: Node, *shapes: Sequence[Index]) -> Shape:
@@ -150,11 +152,11 @@ def broadcast_shape(node: Node, *shapes: Sequence[Index]) -> Shape:
                 result[axis] = so_far if extent == 1 else extent
             elif _same_or_one(node, extent, so_far):
                 result[axis] = extent if isinstance(extent, int) else so_far
-            elif node.assume.peek(so_far) == 1 and node.assume.equal(so_far, 1):
+            elif node.guards.peek(so_far) == 1 and node.guards.equal(so_far, 1):
                 result[axis] = extent
             else:
                 node.require(
-                    node.assume.equal(extent, 1),
+                    node.guards.equal(extent, 1),
                     "shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast",
                     *shapes,
                 )
@@ -163,7 +165,7 @@ def broadcast_shape(node: Node, *shapes: Sequence[Index]) -> Shape:
 
 def _same_or_one(node: Node, left: Index, right: Index) -> bool:
     """Unequal sizes record nothing here: the caller then pins one to 1, which holds even if the other is 1 later."""
-    return node.assume.peek(left) == node.assume.peek(right) and node.assume.equal(left, right)
+    return node.guards.peek(left) == node.guards.peek(right) and node.guards.equal(left, right)
 
 
 def aligned(node: Node, tensor: Tensor, shape: Sequence[Index]) -> Tensor:
@@ -172,11 +174,11 @@ def aligned(node: Node, tensor: Tensor, shape: Sequence[Index]) -> Tensor:
     own = []
     for extent, wanted in zip(tensor.shape, shape[len(shape) - tensor.rank :], strict=True):
         fits = extent != 1 and _same_or_one(node, extent, wanted)
-        node.require(fits or node.assume.equal(extent, 1), "shape {} does not broadcast to {}", tensor.shape, shape)
+        node.require(fits or node.guards.equal(extent, 1), "shape {} does not broadcast to {}", tensor.shape, shape)
         own.append(wanted if fits else 1)
     if tuple(own) == tensor.shape:
         return tensor
-    return Map(own, lambda *at: tensor[at], inverse=lambda at: at)
+    return Pointwise(own, lambda *at: tensor[at], inverse=lambda at: at)
 
 
 def broadcast_read(tensor: Tensor, position: Sequence[Index]) -> Expr:
@@ -189,12 +191,12 @@ def pointwise(node: Node, function: Callable[..., Expr], *tensors: Tensor) -> Te
     if any(isinstance(tensor, Result) and tensor.rank == 0 for tensor in tensors):
         tensors = tuple(map(as_data, tensors))  # a measured scale times a layer's own
     operands = [aligned(node, tensor, shape) for tensor in tensors]
-    return Map(shape, lambda *at: function(*(broadcast_read(operand, at) for operand in operands)))
+    return Pointwise(shape, lambda *at: function(*(broadcast_read(operand, at) for operand in operands)))
 
 
 def expand(node: Node, tensor: Tensor, shape: Sequence[Index]) -> Tensor:
     operand = aligned(node, tensor, shape)
-    return operand if operand.shape == tuple(shape) else Map(shape, lambda *at: broadcast_read(operand, at))
+    return operand if operand.shape == tuple(shape) else Pointwise(shape, lambda *at: broadcast_read(operand, at))
 
 
 def reduce(tensor: Tensor, axes: Sequence[int], combine: str, term: Callable[[Expr], Expr] | None = None) -> Tensor:
@@ -223,11 +225,11 @@ def reduce_terms(
         return terms[0]
 
     if isinstance(length, int) and length <= _UNROLLED_TERMS:
-        return Map(kept, serial)
-    if not may_split or ix.typical(ix.product(kept)) > _FEW_ROWS or ix.typical(length) <= _LONG_ROW:
+        return Pointwise(kept, serial)
+    if not may_split or ix.size_hint(ix.product(kept)) > _FEW_ROWS or ix.size_hint(length) <= _LONG_ROW:
         return Reduction(shape, axes, combine, term)
     # Too few rows to fill a GPU: reduce parts of each row side by side, then the parts.
-    parts = _ROW_PARTS * (4 if ix.typical(ix.product(kept)) < 4 else 1)
+    parts = _ROW_PARTS * (4 if ix.size_hint(ix.product(kept)) < 4 else 1)
     share = ix.as_size(ix.ceil_div(length, parts * 16) * 16)
 
     def partial_term(*at: Index) -> Expr:
@@ -241,7 +243,7 @@ def reduce_terms(
 def softmax(x: Tensor, axes: Sequence[int], may_split: bool = True) -> Tensor:
     """Use this for every softmax: a product with its result becomes one attention kernel where that is possible."""
     largest = reduce_terms(x.shape, axes, "max", lambda *at: x[at], may_split)
-    powers = Map(x.shape, lambda *at: call("exp", x[at] - largest[at]))
+    powers = Pointwise(x.shape, lambda *at: call("exp", x[at] - largest[at]))
     total = reduce_terms(x.shape, axes, "add", lambda *at: powers[at], may_split)
     return Softmax(x, axes, lambda *at: powers[at] / total[at])
 
@@ -287,7 +289,7 @@ def product(
         )
         if scale is None:
             return sums
-        return Map(shape, lambda *at: cast(sums[at], FLOAT32) * Rewriter(loops_at(at)).expr(scale))
+        return Pointwise(shape, lambda *at: cast(sums[at], FLOAT32) * Rewriter(loops_at(at)).expr(scale))
 
     def element(*at: Index) -> Expr:
         values = loops_at(at)
@@ -298,7 +300,7 @@ def product(
 
         return fold(ix.product(extents(depth)), [const(0, left.dtype)], step)[0]
 
-    return Map(shape, element, stored=True)
+    return Pointwise(shape, element, stored=True)
 
 
 def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | None = None) -> Tensor:
@@ -311,7 +313,7 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
         result = matmul(node, left, with_rank(right, 2, axis=0), arithmetic)
         return reshape(result, result.shape[:-1])
     node.require(
-        node.assume.equal(left.shape[-1], right.shape[-2]), "shapes {} and {} do not multiply", left.shape, right.shape
+        node.guards.equal(left.shape[-1], right.shape[-2]), "shapes {} and {} do not multiply", left.shape, right.shape
     )
     depth = right.shape[-2] if isinstance(right.shape[-2], int) else left.shape[-1]
     outer = broadcast_shape(node, left.shape[:-2], right.shape[:-2])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, below, call, guarded, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
@@ -16,7 +16,7 @@ Adjustment = Callable[[Expr, Position], Expr]
 
 def split_heads(node: Node, x: Tensor, heads: int) -> Tensor:
     node.require(x.rank == 3 and heads > 0, f"cannot split {{}} into {heads} heads", x.shape)
-    width = node.assume.fixed(x.shape[2])
+    width = node.guards.fixed(x.shape[2])
     node.require(width % heads == 0, f"cannot split {{}} into {heads} heads", x.shape)
     x = algebra.aligned(node, x, (*x.shape[:2], width))
     return algebra.transpose(algebra.reshape(x, (*x.shape[:2], heads, width // heads)), [0, 2, 1, 3])
@@ -28,7 +28,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def require_alike(node: Node, first: Tensor, second: Tensor, axes: Sequence[int], what: str) -> None:
-    fits = first.rank == second.rank == 4 and all(node.assume.equal(first.shape[a], second.shape[a]) for a in axes)
+    fits = first.rank == second.rank == 4 and all(node.guards.equal(first.shape[a], second.shape[a]) for a in axes)
     node.require(fits, what + " of {} and {} do not fit", first.shape, second.shape)
 
 
@@ -37,19 +37,19 @@ def appended(node: Node, past: Tensor | None, new: Tensor) -> Tensor:
         return new
     require_alike(node, past, new, (0, 1, 3), "the past and the present")
     whole = algebra.concatenate([past, new], 2)
-    return Map(algebra.replaced(new.shape, 2, whole.shape[2]), lambda *at: whole[at], stored=True)
+    return Pointwise(algebra.replaced(new.shape, 2, whole.shape[2]), lambda *at: whole[at], stored=True)
 
 
 def heads_per_key(node: Node, query: Tensor, key: Tensor, value: Tensor) -> int:
     require_alike(node, query, key, (0, 3), "queries and keys")
     require_alike(node, key, value, (0, 1, 2), "keys and values")
-    heads, shared = node.assume.fixed(query.shape[1]), node.assume.fixed(key.shape[1])
+    heads, shared = node.guards.fixed(query.shape[1]), node.guards.fixed(key.shape[1])
     node.require(shared > 0 and heads % shared == 0, f"{heads} query heads cannot share {shared} key heads")
     return heads // shared
 
 
 def scale_or_default(node: Node, scale: float | None, query: Tensor) -> float:
-    return 1 / math.sqrt(max(node.assume.fixed(query.shape[3]), 1)) if scale is None else scale
+    return 1 / math.sqrt(max(node.guards.fixed(query.shape[3]), 1)) if scale is None else scale
 
 
 def capped(score: Expr, softcap: float) -> Expr:
@@ -69,10 +69,10 @@ def attend(node: Node, query: Tensor, key: Tensor, value: Tensor, adjust: Adjust
 
     def for_each_head(x: Tensor) -> Tensor:
         shape = (*query.shape[:2], key.shape[2], x.shape[3])
-        return x if shape == x.shape else Map(shape, lambda b, head, *rest: x[(b, head // sharers, *rest)])
+        return x if shape == x.shape else Pointwise(shape, lambda b, head, *rest: x[(b, head // sharers, *rest)])
 
     products = algebra.matmul(node, query, algebra.swap_last(for_each_head(key)))
-    weights = algebra.softmax(Map(products.shape, lambda *at: adjust(products[at], at)), [3])
+    weights = algebra.softmax(Pointwise(products.shape, lambda *at: adjust(products[at], at)), [3])
     return Attended(algebra.matmul(node, weights, for_each_head(value)), products, weights)
 
 
@@ -92,10 +92,10 @@ def rotated(x: Tensor, width: int, interleaved: int, angle: Callable[[Index, Ind
 
 def rotated_width(node: Node, x: Tensor, cosines: Tensor, sines: Tensor, asked: int) -> int:
     """How many channels of a head are rotated: `asked`, or by default all that the tables cover."""
-    is_table = cosines.rank == sines.rank > 1 and all(map(node.assume.equal, cosines.shape, sines.shape))
+    is_table = cosines.rank == sines.rank > 1 and all(map(node.guards.equal, cosines.shape, sines.shape))
     node.require(is_table, "the cosines {} and the sines {} do not match", cosines.shape, sines.shape)
-    pairs = node.assume.fixed(cosines.shape[-1])
+    pairs = node.guards.fixed(cosines.shape[-1])
     width = asked or 2 * pairs
-    fits = width % 2 == 0 and 0 <= width <= min(2 * pairs, node.assume.fixed(x.shape[3]))
+    fits = width % 2 == 0 and 0 <= width <= min(2 * pairs, node.guards.fixed(x.shape[3]))
     node.require(fits, f"cannot rotate {width} channels of {{}} with a table of {{}}", x.shape, cosines.shape)
     return width

@@ -7,11 +7,11 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Rewriter, St
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import WIDEST_HEAD, Attention
 from onnxruntime_ep_opencl.partition.ir.tensor import (
-    Anchor,
-    Map,
+    Pointwise,
     Position,
     Product,
     Softmax,
+    TemplateOp,
     Tensor,
     bound,
     extents,
@@ -29,7 +29,7 @@ def _opened(expr: Expr, is_goal: Callable[[Tensor, Position], bool], depth: int 
     def expand(tensor: Tensor, position: Position, left: int) -> tuple[Expr, bool]:
         if (tensor, position) not in done:
             done[tensor, position] = tensor[position], is_goal(tensor, position)
-            if isinstance(tensor, Map) and not isinstance(tensor, Softmax) and left:
+            if isinstance(tensor, Pointwise) and not isinstance(tensor, Softmax) and left:
                 body, leads = through(tensor.body, dict(zip(tensor.vars, position, strict=True)), left - 1)
                 if leads:
                     done[tensor, position] = body, True
@@ -120,8 +120,8 @@ def as_attention(product: Product) -> Tensor:
             batch=ix.product(extents(outer)),
             rows=rows,
             keys=key_count,
-            depth=ix.typical(sizes[0]),
-            columns=ix.typical(sizes[1]),
+            depth=ix.size_hint(sizes[0]),
+            columns=ix.size_hint(sizes[1]),
             query=operand(queries, row, first.depth[0]),
             key=operand(keys, key, first.depth[0]),
             value=operand(product.right, key, column),
@@ -135,7 +135,9 @@ def as_attention(product: Product) -> Tensor:
     rank = product.rank
     # Heads are merged next, so a row's heads lie side by side.
     order = [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None
-    anchor = Anchor(product.shape, FLOAT32, list(dict.fromkeys(source for source, _ in reads)), generate, order)
+    template_op = TemplateOp(
+        product.shape, FLOAT32, list(dict.fromkeys(source for source, _ in reads)), generate, order
+    )
     if product.arithmetic == "fp16":
-        anchor.halved = [side.attr for side in (queries, keys, product.right) if side.op == "read"]
-    return anchor
+        template_op.halved = [side.attr for side in (queries, keys, product.right) if side.op == "read"]
+    return template_op

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Rewriter, guarded
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Map
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise
 
 _LONGEST_SAFE_SUM = 2**31 // 255**2
 
 
 def _factors(operand: Expr) -> tuple[Expr, Expr] | None:
     """The integer and its scale, seen through views and zero padding."""
-    while operand.op == "read" and isinstance(operand.attr, Map) and operand.attr.body.op in ("read", "call"):
+    while operand.op == "read" and isinstance(operand.attr, Pointwise) and operand.attr.body.op in ("read", "call"):
         view = operand.attr
         if view.body.op == "call" and view.body.attr != "scaled_byte":
             return None

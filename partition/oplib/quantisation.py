@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Expr, bit_field, bitcast, call, cast, const, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Map, Tensor, as_data
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Tensor, as_data
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
@@ -38,7 +38,7 @@ def readable(integers: _Optional) -> _Optional:
         raise Unsupported(f"quantisation to {integers.dtype} is not implemented")
     bits, lowest = _NARROW_TYPES[integers.dtype.name]
     shape, per_byte = integers.shape, 8 // bits
-    length = ix.typical(ix.ceil_div(integers.size, per_byte))
+    length = ix.size_hint(ix.ceil_div(integers.size, per_byte))
     packed = integers.transformed("packed", [length], lambda a: packed_fields(a.astype(INT8) - lowest, bits), UINT8)
 
     def element(*at: Index) -> Expr:
@@ -62,14 +62,14 @@ def parameter(node: Node, values: Tensor | None, x: Tensor, axis: int | None = N
     if block_size > 0 and axis is not None:
         along = node.axis(axis, x.rank)
         blocks = algebra.replaced(x.shape, along, ix.ceil_div(x.shape[along], block_size))
-        fits = given.rank == x.rank and all(map(node.assume.equal, given.shape, blocks))
+        fits = given.rank == x.rank and all(map(node.guards.equal, given.shape, blocks))
         node.require(fits, f"{misfit} in blocks of {block_size}", given.shape, x.shape)
         place = lambda at: algebra.replaced(at, along, at[along] // block_size)  # noqa: E731
-    elif node.assume.equal(given.size, 1):
+    elif node.guards.equal(given.size, 1):
         place = lambda at: [0] * given.rank  # noqa: E731
     elif given.rank == 1 and axis is not None:
         along = node.axis(axis, x.rank)
-        node.require(node.assume.equal(given.shape[0], x.shape[along]), misfit, given.shape, x.shape)
+        node.require(node.guards.equal(given.shape[0], x.shape[along]), misfit, given.shape, x.shape)
         place = lambda at: [at[along]]  # noqa: E731
     else:
         node.require(given.rank > 1, misfit, given.shape, x.shape)
@@ -148,7 +148,7 @@ def quantised(
     def element(*at: Index) -> Expr:
         return saturated(divide(cast(x[at], FLOAT32), at), zero(at), dtype)
 
-    return Map(x.shape, element, stored=True)
+    return Pointwise(x.shape, element, stored=True)
 
 
 def rescaled(sums: Tensor, factor: Parameter, bias: Parameter | None = None) -> Tensor:
@@ -158,7 +158,7 @@ def rescaled(sums: Tensor, factor: Parameter, bias: Parameter | None = None) -> 
         value = cast(sums[at], FLOAT32) * factor(at)
         return value if bias is None else value + bias(at)
 
-    return Map(sums.shape, element)
+    return Pointwise(sums.shape, element)
 
 
 def requantised(node: Node, sums: Tensor, factor: Parameter, scale: Tensor, zero_point: Tensor) -> Tensor:
@@ -170,4 +170,4 @@ def requantised(node: Node, sums: Tensor, factor: Parameter, scale: Tensor, zero
         value = cast(sums[at], FLOAT32) * divide(factor(at), at)
         return saturated(value, zero(at), zero_point.dtype)
 
-    return Map(sums.shape, element, stored=True)
+    return Pointwise(sums.shape, element, stored=True)

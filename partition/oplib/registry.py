@@ -18,9 +18,9 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import from_index as index_expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.ir.guards import Assumptions
+from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index, opaque
-from onnxruntime_ep_opencl.partition.ir.loop import Repetition
+from onnxruntime_ep_opencl.partition.ir.loop import Loop
 from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
 
 
@@ -46,7 +46,7 @@ def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
     return Inline(_NO_NODES, then=lambda node, _: then(node), keep=keep)
 
 
-Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Repetition"
+Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Loop"
 InPlace: TypeAlias = Callable[[ir.Node], Mapping[int, int]]
 
 
@@ -91,7 +91,7 @@ class LoweringState(Protocol):
 
     profile: Profile
     precision: Arithmetic
-    assumptions: Assumptions
+    guards: ShapeGuards
     shared: dict[Hashable, Tensor]
     errors: list[str]
     draws: int
@@ -108,7 +108,7 @@ class Node:
         self.source, self.opset, self.op_type = source, opset, source.op_type
         self.name = source.name or f"{source.op_type}({source.outputs[0].name})"
         self.profile, self.precision = lowering.profile, lowering.precision
-        self.assume = lowering.assumptions
+        self.guards = lowering.guards
         self._lowering = lowering
 
     def lower_as(self, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Any:
@@ -144,12 +144,12 @@ class Node:
     def require(self, condition: bool, message: str, *shapes: Sequence[Index]) -> None:
         """Fail unless `condition`. Each {} in `message` stands for one of `shapes`."""
         if not condition:
-            self.fail(message.format(*([self.assume.peek(extent) for extent in shape] for shape in shapes)))
+            self.fail(message.format(*([self.guards.peek(extent) for extent in shape] for shape in shapes)))
 
     def require_shape(self, tensor: Tensor | None, shape: Sequence[Index], what: str) -> None:
         """An omitted input passes."""
         if tensor is not None:
-            fits = tensor.rank == len(shape) and all(map(self.assume.equal, tensor.shape, shape))
+            fits = tensor.rank == len(shape) and all(map(self.guards.equal, tensor.shape, shape))
             self.require(fits, what + " has the shape {} instead of {}", tensor.shape, shape)
 
     def require_kind(self, tensor: Tensor, kinds: str) -> None:
@@ -171,22 +171,22 @@ class Node:
 
     def numbers(self, tensor: Tensor) -> list[Any]:
         """Elements that the plan is specialised on."""
-        return [self.assume.fixed_expr(value).attr.item() for value in self.values(tensor)]
+        return [self.guards.fixed_expr(value).attr.item() for value in self.values(tensor)]
 
     def value(self, tensor: Tensor) -> Expr:
         """Like `values`, for an input that must have one element."""
-        self.require(self.assume.equal(tensor.size, 1), "an input of shape {} should be a scalar", tensor.shape)
+        self.require(self.guards.equal(tensor.size, 1), "an input of shape {} should be a scalar", tensor.shape)
         return self.values(tensor)[0]
 
     def size(self, extent: Index, what: str = "an output dimension") -> Index:
         """`extent` as a dimension."""
-        self.require(self.assume.at_least(extent, 0), what + " would be negative: {}", [extent])
+        self.require(self.guards.at_least(extent, 0), what + " would be negative: {}", [extent])
         return ix.as_size(extent)
 
     def index_into(self, value: Expr, extent: Index, count: Index) -> Index:
         """An index from the data, counted from the end if negative. `count` is how many of them are used."""
-        if not self.assume.at_least(extent, 1):
-            self.require(self.assume.equal(count, 0), "an index points into an empty axis")
+        if not self.guards.at_least(extent, 1):
+            self.require(self.guards.equal(count, 0), "an index points into an empty axis")
             return 0
         value = cast(value, INT64)
         return to_index(self.checked(where(value < 0, value + index_expr(extent), value), extent), extent)

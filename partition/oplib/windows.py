@@ -91,12 +91,12 @@ def sliding_window(
             after[axis] = padding - before[axis]
         else:
             room = extent + before[axis] + after[axis] - reach
-            node.require(is_pool or node.assume.at_least(room, 0), misfit, size, x.shape)
+            node.require(is_pool or node.guards.at_least(room, 0), misfit, size, x.shape)
             # The CPU provider and ONNX's shape inference round towards zero, so a pool may overhang a short input.
-            rounds_up = ceil_mode or (stride > 1 and not node.assume.at_least(room, 0))
+            rounds_up = ceil_mode or (stride > 1 and not node.guards.at_least(room, 0))
             count = (ix.ceil_div(room, stride) if rounds_up else room // stride) + 1
             if ceil_mode:  # a window must start inside the input or the padding before it
                 count = ix.minimum(count, ix.ceil_div(extent + before[axis], stride))
-        node.require(node.assume.at_least(count, 0), misfit, size, x.shape)
+        node.require(node.guards.at_least(count, 0), misfit, size, x.shape)
         output.append(ix.as_size(count))
     return Window(tuple(size), strides, dilations, before, after, x.shape[2:], tuple(output))

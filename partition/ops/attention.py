@@ -4,7 +4,7 @@ import math
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, TRUE, Expr, below, cast, from_index, guarded, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Map, Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Pointwise, Position, Shape, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.attention import (
     appended,
@@ -19,9 +19,9 @@ from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
 def _padded_mask(node: Node, mask: Tensor, shape: Shape) -> Tensor:
     """The mask with four axes. Keys that it does not reach are hidden."""
-    fits = 0 < mask.rank <= 4 and node.assume.at_least(shape[3], mask.shape[-1])
+    fits = 0 < mask.rank <= 4 and node.guards.at_least(shape[3], mask.shape[-1])
     node.require(fits, "a mask of {} does not fit scores of {}", mask.shape, shape)
-    reach = shape[3] if node.assume.equal(shape[3], mask.shape[-1]) else mask.shape[-1]
+    reach = shape[3] if node.guards.equal(shape[3], mask.shape[-1]) else mask.shape[-1]
     given = algebra.aligned(node, algebra.with_rank(mask, 4), (*shape[:3], reach))
     hidden = False if mask.dtype == BOOL else -math.inf
     return Formula((*given.shape[:3], shape[3]), lambda *at: guarded(below(at[3], reach), given[at], hidden))
@@ -96,9 +96,9 @@ def attention(
         return [scaled, capped(scaled, softcap), adjust(products[at], at), weights[at]][qk_matmul_output_mode]
 
     node.require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be 0, 1, 2 or 3")
-    return [join_heads(output) if is_joined else output, key, value, *[Map(shape, shown)] * node.wants(3)]
+    return [join_heads(output) if is_joined else output, key, value, *[Pointwise(shape, shown)] * node.wants(3)]
 
 
 def _zero_unless(sees_any: Tensor, x: Tensor) -> Tensor:
     """A query that can see no key gives zeros."""
-    return Map(x.shape, lambda *at: where(sees_any[at] > 0, x[at], 0))
+    return Pointwise(x.shape, lambda *at: where(sees_any[at] > 0, x[at], 0))

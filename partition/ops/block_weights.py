@@ -8,17 +8,17 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import (
     TILE,
-    BlockProduct,
     BlockWeights,
+    MatmulNBits,
     Norm,
-    block_product_kernels,
+    matmul_nbits_kernels,
     tiled,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, bit_field, cast, const
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Anchor, Constant, Formula, Tensor, as_data
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, readable
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed, plus
@@ -32,7 +32,7 @@ class _Contents:
 
     def __init__(self, weight: Constant) -> None:
         self.weight = weight
-        self._hash = hash(self.flat()[:: ix.typical(weight.size // _HASHED_ELEMENTS)].tobytes())
+        self._hash = hash(self.flat()[:: ix.size_hint(weight.size // _HASHED_ELEMENTS)].tobytes())
 
     def flat(self) -> np.ndarray:
         return np.ascontiguousarray(self.weight.fetch()).reshape(-1)
@@ -101,7 +101,7 @@ def _readers(tables: Sequence[Tensor], read: Callable[..., Expr], bits: int, blo
     )
 
 
-class _Projection(Anchor):
+class _Projection(TemplateOp):
     tables: Sequence[Tensor]
 
 
@@ -126,12 +126,12 @@ def matmul_bits(
     if group_indices or weight_prepacked or not _can_tile(parts, bits, block_size):
         raise Unsupported("only constant weights of 2, 4 or 8 bits in plain blocks of 16, 32, 64, ... are implemented")
     tables = _tiled_tables(node, parts, N, K, bits, block_size)
-    node.require(x.rank > 0 and node.assume.equal(x.shape[-1], K), f"an input of {{}} does not fit K={K}", x.shape)
+    node.require(x.rank > 0 and node.guards.equal(x.shape[-1], K), f"an input of {{}} does not fit K={K}", x.shape)
     normed = x if isinstance(x, RootMeanSquareNormed) else None
     outer, left = x.shape[:-1], normed.x if normed else x
 
     def generate(read: Callable[..., Expr], stores: Callable[..., list[Store]], *twins: _Projection) -> list[Kernel]:
-        product = BlockProduct(
+        product = MatmulNBits(
             ix.product(outer),
             N,
             K,
@@ -141,7 +141,7 @@ def matmul_bits(
             stores=lambda row, column, sums: stores((*ix.unflatten(row, outer), column), *sums),
             arithmetic=node.precision,
         )
-        return block_product_kernels(product, node.profile)
+        return matmul_nbits_kernels(product, node.profile)
 
     operands = [left, *tables, *([normed.gain] if normed else [])]
     result = _Projection((*outer, N), FLOAT32, operands, generate)
@@ -175,7 +175,7 @@ def gather_blocks(
         raise Unsupported("only weights of 2, 4 or 8 bits with float scales are implemented")
     parts = table, scales, zero_points
     if table.dtype == UINT8 and table.rank == 2 and quantize_axis in (1, -1) and _can_tile(parts, bits, block_size):
-        rows, width = ix.typical(table.shape[0]), ix.typical(table.shape[1]) * 8 // bits
+        rows, width = ix.size_hint(table.shape[0]), ix.size_hint(table.shape[1]) * 8 // bits
         if width % block_size == 0:  # laid out as for MatMulNBits, with which it may be shared
             tables = _tiled_tables(node, parts, rows, width, bits, block_size)
             weights = _readers(tables, Tensor.__getitem__, bits, block_size)
@@ -188,7 +188,7 @@ def gather_blocks(
         if zero_points is None:
             zero_points = Formula(scales.shape, lambda *_: const(2 ** (bits - 1), UINT8))
         else:
-            fits = zero_points.rank == scales.rank > 0 and node.assume.equal(
+            fits = zero_points.rank == scales.rank > 0 and node.guards.equal(
                 zero_points.shape[-1], ix.ceil_div(scales.shape[-1], 8 // bits)
             )
             node.require(fits, "zero points of {} do not fit scales of {}", zero_points.shape, scales.shape)

@@ -1,4 +1,4 @@
-"""If, Loop and Scan. A plan holds the branch that was taken, and the turns of a loop if they are few and fixed."""
+"""If, Loop and Scan. A plan holds the branch that was taken, and the iterations of a loop if they are few and fixed."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,51 +14,51 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT64, Buffer, Expr, 
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import nodes_behind, values_read
-from onnxruntime_ep_opencl.partition.ir.host_values import known_sizes, opaque
-from onnxruntime_ep_opencl.partition.ir.loop import Carried, Repetition, empty_stack
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Known, Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.host_values import host_sizes, opaque
+from onnxruntime_ep_opencl.partition.ir.loop import Carried, Loop, empty_stack
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Inline, Lowered, Node, lowers
 
-_MOST_UNROLLED_TURNS, _MOST_UNROLLED_NODES = 256, 4096
+_MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_NODES = 256, 4096
 
 
 @lowers("If")
 def branch(node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> Inline:
-    return Inline(then_branch if node.assume.holds(node.value(condition)) else else_branch)
+    return Inline(then_branch if node.guards.holds(node.value(condition)) else else_branch)
 
 
 def _stacks(node: Node, history: Sequence[Sequence[Tensor]], declared: Sequence[ir.Value]) -> list[Tensor]:
     return [_stacked(node, [row[number] for row in history], value) for number, value in enumerate(declared)]
 
 
-def _stacked(node: Node, turns: Sequence[Tensor], declared: ir.Value) -> Tensor:
-    if not turns:
+def _stacked(node: Node, iterations: Sequence[Tensor], declared: ir.Value) -> Tensor:
+    if not iterations:
         return Constant.of(empty_stack(declared))
-    shape = turns[0].shape
-    for turn in turns:
-        node.require_shape(turn, shape, "the output of one turn")
-    stacked = (opaque(len(turns)), *shape)
+    shape = iterations[0].shape
+    for iteration in iterations:
+        node.require_shape(iteration, shape, "the output of one iteration")
+    stacked = (opaque(len(iterations)), *shape)
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
-        """A copy for each turn, so that another number of turns needs no other kernel."""
+        """A copy for each iteration, so that another number of iterations needs no other kernel."""
 
         def stores(number: int, at: Sequence[Index]) -> list[Store]:
             offset = ix.flatten((opaque(number), *at), stacked)
-            return [Store(buffers[0], offset, read(turns[number], at))]
+            return [Store(buffers[0], offset, read(iterations[number], at))]
 
-        return [pointwise_kernel(shape, partial(stores, number), node.profile) for number in range(len(turns))]
+        return [pointwise_kernel(shape, partial(stores, number), node.profile) for number in range(len(iterations))]
 
-    return Launch(turns, [(stacked, turns[0].dtype)], generate).results[0]
+    return OpaqueOp(iterations, [(stacked, iterations[0].dtype)], generate).results[0]
 
 
 def _carried(tensor: Tensor) -> Tensor:
-    """Stored, so that expressions do not grow with every turn. A counter is not compiled in."""
+    """Stored, so that expressions do not grow with every iteration. A counter is not compiled in."""
     if isinstance(tensor, Constant) and tensor.size == 1 and tensor.dtype.kind == "i" and tensor.fetch().item() >= 0:
-        return Known(tensor.shape, tensor.dtype, [from_index(opaque(tensor.fetch().item()), tensor.dtype)])
-    if not isinstance(tensor, Map):
+        return HostTensor(tensor.shape, tensor.dtype, [from_index(opaque(tensor.fetch().item()), tensor.dtype)])
+    if not isinstance(tensor, Pointwise):
         return tensor
-    return Map(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, stored=True)
+    return Pointwise(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, stored=True)
 
 
 @lowers("Loop")
@@ -66,31 +66,31 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
     condition = condition or algebra.scalar(True, BOOL)
     limit = node.numbers(count)[0] if isinstance(count, Constant) and count.size == 1 else np.iinfo(INT64).max
     if not (_is_short(limit, body) and _stops_by_counting(body)):
-        return _repeated(node, count or algebra.scalar(np.iinfo(INT64).max, INT64), [condition, *initial], body)
+        return _as_loop(node, count or algebra.scalar(np.iinfo(INT64).max, INT64), [condition, *initial], body)
 
-    def turn(node: Node, going: Tensor, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
+    def iterate(node: Node, going: Tensor, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
         number = len(history)
-        if number == max(limit, 0) or not node.assume.holds(node.value(going)):
+        if number == max(limit, 0) or not node.guards.holds(node.value(going)):
             return [*state, *_stacks(node, history, body.outputs[1 + len(initial) :])]
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
             results = [_carried(tensor) for tensor in outputs[1:]]
-            return turn(node, outputs[0], results[: len(initial)], [*history, results[len(initial) :]])
+            return iterate(node, outputs[0], results[: len(initial)], [*history, results[len(initial) :]])
 
-        counter = Known((), INT64, [from_index(opaque(number))])
+        counter = HostTensor((), INT64, [from_index(opaque(number))])
         return Inline(
             body, [counter, algebra.full(going.shape, 1, BOOL), *state], then, [t for row in history for t in row]
         )
 
-    return turn(node, condition, [_carried(tensor) for tensor in initial], [])
+    return iterate(node, condition, [_carried(tensor) for tensor in initial], [])
 
 
-def _is_short(turns: int, body: ir.Graph) -> bool:
-    return turns <= _MOST_UNROLLED_TURNS and turns * len(body) <= _MOST_UNROLLED_NODES
+def _is_short(iterations: int, body: ir.Graph) -> bool:
+    return iterations <= _MOST_UNROLLED_ITERATIONS and iterations * len(body) <= _MOST_UNROLLED_NODES
 
 
 def _stops_by_counting(body: ir.Graph) -> bool:
-    """Whether the planner is likely to know each turn's condition, and so needs no read-back for it."""
+    """Whether the planner is likely to know each iteration's condition, and so needs no read-back for it."""
     read = [value for node in nodes_behind(body.outputs[:1]) if node.graph is body for value in values_read(node)]
     return all(value.shape is not None and all(extent == 1 for extent in value.shape) for value in read) and not any(
         value.dtype and value.dtype.is_floating_point() for value in read if value.is_graph_input()
@@ -103,20 +103,20 @@ def _source(value: ir.Value) -> ir.Value:
     return value
 
 
-def _repeated(node: Node, count: Tensor, initial: Sequence[Tensor], body: ir.Graph) -> Repetition:
+def _as_loop(node: Node, count: Tensor, initial: Sequence[Tensor], body: ir.Graph) -> Loop:
     """`initial` starts with the condition. TensorFlow passes weights through a loop's state: those stay constants."""
-    node.require(node.assume.equal(count.size, 1), "a count of shape {} should be a scalar", count.shape)
+    node.require(node.guards.equal(count.size, 1), "a count of shape {} should be a scalar", count.shape)
     counter, *inputs = body.inputs
     state = list(map(Carried, inputs, body.outputs, initial))
     carried = [each for each in state if _source(each.output) is not each.input]
     if state[0] not in carried:
-        count = algebra.pointwise(node, lambda turns, going: where(going, turns, 0), count, initial[0])
+        count = algebra.pointwise(node, lambda iterations, going: where(going, iterations, 0), count, initial[0])
 
     def outputs(results: list[Tensor]) -> list[Tensor]:
         last = dict(zip(carried, results, strict=False))
         return [*(last.get(each, each.initial) for each in state[1:]), *results[len(carried) :]]
 
-    return Repetition(
+    return Loop(
         body,
         node.title,
         count,
@@ -147,8 +147,8 @@ def scan(
     axes = [
         node.axis(axis, x.rank) for axis, x in zip(scan_input_axes or [0] * num_scan_inputs, sequences, strict=True)
     ]
-    turns = sequences[0].shape[axes[0]]
-    fits = all(node.assume.equal(x.shape[axis], turns) for x, axis in zip(sequences, axes, strict=True))
+    iterations = sequences[0].shape[axes[0]]
+    fits = all(node.guards.equal(x.shape[axis], iterations) for x, axis in zip(sequences, axes, strict=True))
     node.require(fits, "the scanned inputs differ in length")
 
     sequences = [
@@ -163,26 +163,26 @@ def scan(
         stacks = [_moved(_directed(x, direction), 0, node.axis(axis, x.rank)) for x, axis, direction in settings]
         return [*results[:states], *stacks]
 
-    if not (isinstance(turns, int) and _is_short(turns, body)):
+    if not (isinstance(iterations, int) and _is_short(iterations, body)):
         carried = list(map(Carried, body.inputs, body.outputs, inputs[:states]))
         sliced = dict(zip(body.inputs[states:], sequences, strict=True))
-        return Repetition(body, node.title, known_sizes([turns]), carried, declared, outputs, sliced=sliced)
+        return Loop(body, node.title, host_sizes([iterations]), carried, declared, outputs, sliced=sliced)
 
-    def slice_of(x: Tensor, turn: int) -> Tensor:
-        return Map(x.shape[1:], lambda *at: x[(opaque(turn), *at)])
+    def slice_of(x: Tensor, iteration: int) -> Tensor:
+        return Pointwise(x.shape[1:], lambda *at: x[(opaque(iteration), *at)])
 
-    def turn(node: Node, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
-        if len(history) == turns:
+    def iterate(node: Node, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
+        if len(history) == iterations:
             return outputs([*state, *_stacks(node, history, declared)])
 
         def then(node: Node, outputs: list[Tensor]) -> Lowered:
             results = [_carried(tensor) for tensor in outputs]
-            return turn(node, results[:states], [*history, results[states:]])
+            return iterate(node, results[:states], [*history, results[states:]])
 
         slices = [slice_of(x, len(history)) for x in sequences]
         return Inline(body, [*state, *slices], then, [tensor for row in history for tensor in row])
 
-    return turn(node, inputs[:states], [])
+    return iterate(node, inputs[:states], [])
 
 
 def _moved(x: Tensor, source: int, target: int) -> Tensor:

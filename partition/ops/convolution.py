@@ -11,7 +11,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Expr, below, call, cast, const, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
@@ -41,9 +41,9 @@ def conv(
 def with_bias(node: Node, result: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return result
-    fits = bias.rank == 1 and node.assume.equal(bias.shape[0], result.shape[1])
+    fits = bias.rank == 1 and node.guards.equal(bias.shape[0], result.shape[1])
     node.require(fits, "a bias of {} does not fit a result of {}", bias.shape, result.shape)
-    return Map(result.shape, lambda *at: result[at] + bias[at[1]])
+    return Pointwise(result.shape, lambda *at: result[at] + bias[at[1]])
 
 
 def convolve(
@@ -52,16 +52,16 @@ def convolve(
     """`geometry` is as for `sliding_window`."""
     misfit = "weights of {} do not fit an input of {}" + f" in {group} group(s)"
     node.require(weights.rank == x.rank > 2 and group > 0, misfit, weights.shape, x.shape)
-    outputs, inputs, *size = (node.assume.fixed(extent) for extent in weights.shape)
-    fits = outputs % group == 0 and node.assume.equal(x.shape[1], inputs * group)
+    outputs, inputs, *size = (node.guards.fixed(extent) for extent in weights.shape)
+    fits = outputs % group == 0 and node.guards.equal(x.shape[1], inputs * group)
     node.require(fits, misfit, weights.shape, x.shape)
     window = sliding_window(node, x, size, **geometry)
     shape = (x.shape[0], outputs, *window.output)
     if inputs == 1 and group > 1:
         return _depthwise(x, weights, window, shape, outputs // group, arithmetic == "exact")
-    taps = ix.typical(ix.product((x.shape[0], *window.output, *size)))
+    taps = ix.size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
-        if group == 1 and inputs < _FEW_CHANNELS and ix.typical(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
+        if group == 1 and inputs < _FEW_CHANNELS and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
             x, window = _with_margins(x, window)
     elif group == 1 and inputs == 3 and isinstance(weights, Constant) and taps > _MANY_TAPS:
         x, weights, inputs = *_with_fourth_channel(x, weights), 4
@@ -91,7 +91,7 @@ def _with_margins(x: Tensor, window: Window) -> tuple[Tensor, Window]:
         inside = functools.reduce(operator.and_, map(within, source, window.input))
         return guarded(inside, x[(image, channel, *source)], 0)
 
-    padded = Map((*x.shape[:2], *reach), pixel, order=channel_last(x.rank), stored=True)
+    padded = Pointwise((*x.shape[:2], *reach), pixel, order=channel_last(x.rank), stored=True)
     return padded, replace(window, before=[0] * len(reach), input=reach, is_padded=True)
 
 
@@ -102,8 +102,8 @@ def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
         return guarded(below(channel, 3), x[(image, channel, *place)], 0)
 
     widths = [(0, int(axis == 1)) for axis in range(weights.rank)]
-    shape = [ix.typical(extent) for extent in algebra.replaced(weights.shape, 1, 4)]
-    padded = Map(algebra.replaced(x.shape, 1, 4), pixel, order=channel_last(x.rank), stored=True)
+    shape = [ix.size_hint(extent) for extent in algebra.replaced(weights.shape, 1, 4)]
+    padded = Pointwise(algebra.replaced(x.shape, 1, 4), pixel, order=channel_last(x.rank), stored=True)
     return padded, weights.transformed("fourth channel", shape, lambda array: np.pad(array, widths))
 
 
@@ -112,7 +112,7 @@ def _depthwise(
 ) -> Tensor:
     if isinstance(weights, Constant):
         weights = weights.in_order([*range(1, weights.rank), 0])
-    dtype = INT32 if exact and ix.typical(ix.product(window.size)) > 256 else x.dtype
+    dtype = INT32 if exact and ix.size_hint(ix.product(window.size)) > 256 else x.dtype
 
     def element(image: Index, channel: Index, *place: Index) -> Expr:
         def step(tap: Position, total: Expr) -> list[Expr]:
@@ -122,4 +122,4 @@ def _depthwise(
         (total,) = window.over_taps([const(0, dtype)], step)
         return cast(total, INT32) if exact else total
 
-    return Map(shape, element, order=channel_last(x.rank))
+    return Pointwise(shape, element, order=channel_last(x.rank))

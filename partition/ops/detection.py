@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.nms import suppression_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.nms import nms_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
@@ -69,7 +69,7 @@ def suppress(
     node.require_shape(boxes, (images, length, 4), "the tensor of boxes")
     limit = call("min", node.value(most), from_index(length)) if most else const(0, INT64)
     threshold = node.value(overlap) if overlap else const(0, FLOAT32)
-    node.require(node.assume.holds((threshold >= 0) & (threshold <= 1)), "iou_threshold is not in [0, 1]")
+    node.require(node.guards.holds((threshold >= 0) & (threshold <= 1)), "iou_threshold is not in [0, 1]")
     cutoff = node.value(least_score) if least_score else None
     ranked, order = first_in_order(node, scores, 2, length, descending=True)
 
@@ -85,16 +85,16 @@ def suppress(
             return _overlap_exceeds(box(row, first), box(row, second), threshold)
 
         most_kept = cast(call("max", limit, 0), INT32)
-        return [suppression_kernel(buffers[0], images * classes, length, most_kept, is_candidate, clash, node.profile)]
+        return [nms_kernel(buffers[0], images * classes, length, most_kept, is_candidate, clash, node.profile)]
 
     def selected(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
         def element(number: Index, part: Index) -> Expr:
             at = ix.unflatten(place_of(number), scores.shape)
             return where(below(part, 2), where(below(part, 1), from_index(at[0]), from_index(at[1])), order[at])
 
-        return Map((count, 3), element)
+        return Pointwise((count, 3), element)
 
     if scores.size == 0:
         return algebra.full((0, 3), 0, INT64)
-    (kept,) = Launch([boxes, ranked, order], [(scores.shape, BOOL)], generate).results
+    (kept,) = OpaqueOp([boxes, ranked, order], [(scores.shape, BOOL)], generate).results
     return with_places(node, kept, selected, keep=[order])

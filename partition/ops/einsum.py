@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import without
@@ -25,7 +25,7 @@ def _diagonal(node: Node, x: Tensor, labels: list[str]) -> _Labelled:
         return x, labels
     node.require_shape(x, [extents[label] for label in labels], "an operand with a repeated label")
     distinct = list(extents)
-    return Map(list(extents.values()), lambda *at: x[[at[distinct.index(label)] for label in labels]]), distinct
+    return Pointwise(list(extents.values()), lambda *at: x[[at[distinct.index(label)] for label in labels]]), distinct
 
 
 def _summed(operand: _Labelled, needed: Container[str]) -> _Labelled:

@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
@@ -25,10 +25,10 @@ _LATEST_START = 2**31 - 1
 def element_places(node: Node, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The indices of GatherElements or ScatterElements, checked and not negative."""
     fits = indices.rank == x.rank and all(
-        other == axis or node.assume.at_least(x.shape[other], indices.shape[other]) for other in range(x.rank)
+        other == axis or node.guards.at_least(x.shape[other], indices.shape[other]) for other in range(x.rank)
     )
     node.require(fits, "indices of {} do not fit an input of {}", indices.shape, x.shape)
-    return Map(indices.shape, lambda *at: from_index(node.index_into(indices[at], x.shape[axis], indices.size)))
+    return Pointwise(indices.shape, lambda *at: from_index(node.index_into(indices[at], x.shape[axis], indices.size)))
 
 
 def places_named(node: Node, indices: Tensor, at: Sequence[Index], extents: Sequence[Index]) -> Position:
@@ -40,21 +40,21 @@ def places_named(node: Node, indices: Tensor, at: Sequence[Index], extents: Sequ
 def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = node.axis(axis, x.rank)
     places = element_places(node, x, indices, axis)
-    return Map(indices.shape, lambda *at: x[algebra.replaced(at, axis, to_index(places[at], x.shape[axis]))])
+    return Pointwise(indices.shape, lambda *at: x[algebra.replaced(at, axis, to_index(places[at], x.shape[axis]))])
 
 
 @lowers("GatherND", moves_data=True)
 def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     misfit = "indices of {} do not fit an input of {}"
     node.require(0 <= batch_dims < indices.rank, misfit, indices.shape, x.shape)
-    end, outer = batch_dims + node.assume.fixed(indices.shape[-1]), indices.rank - 1
-    fits = end <= x.rank and all(map(node.assume.equal, x.shape[:batch_dims], indices.shape))
+    end, outer = batch_dims + node.guards.fixed(indices.shape[-1]), indices.rank - 1
+    fits = end <= x.rank and all(map(node.guards.equal, x.shape[:batch_dims], indices.shape))
     node.require(fits, misfit, indices.shape, x.shape)
 
     def element(*at: Index) -> Expr:
         return x[(*at[:batch_dims], *places_named(node, indices, at[:outer], x.shape[batch_dims:end]), *at[outer:])]
 
-    return Map((*indices.shape[:-1], *x.shape[end:]), element)
+    return Pointwise((*indices.shape[:-1], *x.shape[end:]), element)
 
 
 @lowers("OneHot")
@@ -67,7 +67,7 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis:
         is_hot = equal(wanted, from_index(at[axis])) | equal(wanted, from_index(at[axis] - classes))
         return where(is_hot, values[1], values[0])
 
-    return Map((*indices.shape[:axis], classes, *indices.shape[axis:]), element)
+    return Pointwise((*indices.shape[:axis], classes, *indices.shape[axis:]), element)
 
 
 @lowers("ReverseSequence", moves_data=True)
@@ -81,7 +81,7 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int 
         time = from_index(at[time_axis])
         return x[algebra.replaced(at, time_axis, to_index(where(time < length, length - 1 - time, time), steps))]
 
-    return Map(x.shape, element)
+    return Pointwise(x.shape, element)
 
 
 @lowers("TensorScatter", moves_data=True)
@@ -89,7 +89,7 @@ def tensor_scatter(
     node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     axis = node.axis(axis, cache.rank)
-    fits = axis > 0 and update.rank == cache.rank and node.assume.at_least(cache.shape[axis], update.shape[axis])
+    fits = axis > 0 and update.rank == cache.rank and node.guards.at_least(cache.shape[axis], update.shape[axis])
     node.require(fits, "an update of {} does not fit a cache of {}", update.shape, cache.shape)
     room, length = cache.shape[axis], update.shape[axis]
     node.require_shape(update, algebra.replaced(cache.shape, axis, length), "the update")
@@ -101,4 +101,4 @@ def tensor_scatter(
         offset = offset % room if mode == "circular" else offset
         return guarded(within(offset, length), update[algebra.replaced(at, axis, offset)], cache[at])
 
-    return Map(cache.shape, element)
+    return Pointwise(cache.shape, element)

@@ -8,15 +8,15 @@ import onnx_ir as ir
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.dispatch.kv_cache_attention import (
     Cache,
-    CachedAttention,
-    cached_attention_kernels,
+    KVCacheAttention,
     fits_head,
+    kv_cache_attention_kernels,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Input, Launch, Map, Tensor, picked
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Input, OpaqueOp, Pointwise, Tensor, picked
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.attention import (
     capped,
@@ -52,7 +52,7 @@ def _with_channels(past: Tensor, channels: int) -> Tensor:
 
 
 class _Lengths(NamedTuple):
-    """One value for each text. `CachedAttention` describes all but the first."""
+    """One value for each text. `KVCacheAttention` describes all but the first."""
 
     earlier: Tensor
     """The tokens before this run."""
@@ -65,7 +65,7 @@ class _Lengths(NamedTuple):
 def _lengths(node: Node, last_positions: Tensor, query: Tensor, total: Index, past: Index, window: int) -> _Lengths:
     """All layers read them from one table, so that no layer's arguments change from token to token."""
     batch, _, tokens, _ = query.shape
-    node.require(node.assume.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
+    node.require(node.guards.equal(last_positions.size, batch), "seqlens_k needs one value for each of {}", [batch])
     table = node.shared(_table_of_lengths, last_positions, tokens, total, past, window)
 
     def column(number: int) -> Tensor:
@@ -103,14 +103,14 @@ def _table_of_lengths(node: Node, positions: Tensor, tokens: Index, total: Index
     def element(b: Index, number: Index) -> Expr:
         return picked([cast(column[b], INT64) for column in columns], number)
 
-    return Map((batch, len(columns)), element, stored=True)
+    return Pointwise((batch, len(columns)), element, stored=True)
 
 
 def _normalised(node: Node, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
     if gain is None:
         return x
     normed = rms_norm(node, x, gain, epsilon=epsilon)[0]
-    return Map(x.shape, lambda *at: normed[at], stored=True)
+    return Pointwise(x.shape, lambda *at: normed[at], stored=True)
 
 
 def _in_place(node: ir.Node) -> dict[int, int]:
@@ -161,11 +161,11 @@ def group_query_attention(
         raise Unsupported("padded chunks, the scores as an output, and a bias on a windowed cache are not implemented")
     query, key, value = _heads(node, query, given_key, given_value, num_heads, kv_num_heads)
     heads_per_key(node, query, key, value)
-    if not node.assume.equal(key.shape[2], query.shape[2]):
+    if not node.guards.equal(key.shape[2], query.shape[2]):
         raise Unsupported("another number of new keys than of queries is not implemented")
     require_alike(node, query, value, (2, 3), "queries and values")
     batch, _, tokens, _ = query.shape
-    channels, factor = node.assume.fixed(query.shape[3]), scale_or_default(node, scale or None, query)
+    channels, factor = node.guards.fixed(query.shape[3]), scale_or_default(node, scale or None, query)
     if not fits_head(channels, node.profile):
         raise Unsupported(f"heads of {channels} channels are not implemented")
     past_key, past_value = (
@@ -174,15 +174,15 @@ def group_query_attention(
     require_alike(node, past_key, key, (0, 1, 3), "the past and the present")
     require_alike(node, past_key, past_value, range(4), "past keys and values")
     past_key, past_value = _with_channels(past_key, channels), _with_channels(past_value, channels)
-    node.require(node.assume.equal(total_length.size, 1), "the total length is not one number")
+    node.require(node.guards.equal(total_length.size, 1), "the total length is not one number")
     (total,) = node.sizes(total_length)
-    fits = node.assume.at_least(total, tokens) and node.assume.at_least(total, 1)
+    fits = node.guards.at_least(total, tokens) and node.guards.at_least(total, 1)
     node.require(fits, "a total length of {} does not fit queries of {}", [total], query.shape)
     capacity = ix.as_size(ix.maximum(total, past_key.shape[2]))
     window = local_window_size if sliding_window_cache else 0
     if sliding_window_cache:
         capacity = past_key.shape[2]
-        fits = window > 0 and node.assume.at_least(capacity, window)
+        fits = window > 0 and node.guards.at_least(capacity, window)
         node.require(fits, f"a cache of {{}} does not hold a window of {window}", past_key.shape)
     lengths = _lengths(node, last_positions, query, total, past_key.shape[2], window)
 
@@ -198,7 +198,7 @@ def group_query_attention(
         )
         query, key = (rotated_at(node, x, places, cosines, sines, 0, rotary_interleaved) for x in (query, key))
     if bias is not None:
-        fits = bias.rank == 4 and node.assume.at_least(bias.shape[3], total)
+        fits = bias.rank == 4 and node.guards.at_least(bias.shape[3], total)
         node.require(fits, "a bias of {} does not fit a total length of {}", bias.shape, [total])
         bias = algebra.aligned(node, bias, (batch, num_heads, tokens, bias.shape[3]))
     if sinks or smooth_softmax == 1:
@@ -212,7 +212,7 @@ def group_query_attention(
             result = capped(product * factor, softcap)
             return result + read(bias, (b, head, token, position)) if bias else result
 
-        task = CachedAttention(
+        task = KVCacheAttention(
             batch,
             num_heads,
             kv_num_heads,
@@ -233,10 +233,10 @@ def group_query_attention(
             output=buffers[0],
             arithmetic=node.precision,
         )
-        return cached_attention_kernels(task, node.profile)
+        return kv_cache_attention_kernels(task, node.profile)
 
     present = ((batch, kv_num_heads, capacity, channels), node.declared_type(0) or FLOAT32)
     operands = [query, key, value, past_key, past_value, *lengths, *filter(None, [bias, sinks])]
     return list(
-        Launch(operands, [((batch, tokens, num_heads * channels), FLOAT32), present, present], generate).results
+        OpaqueOp(operands, [((batch, tokens, num_heads * channels), FLOAT32), present, present], generate).results
     )

@@ -20,7 +20,7 @@ def matmul_integer(
 ) -> Tensor:
     for zero, depth_axis in ((left_zero, -1), (right_zero, -2)):
         if zero is not None and zero.rank > 1:
-            is_level = node.assume.equal(zero.shape[depth_axis], 1)
+            is_level = node.guards.equal(zero.shape[depth_axis], 1)
             node.require(is_level, "a zero point of {} varies along the axis that is summed", zero.shape)
     left = centred(node, left, left_zero, -2 if left.rank > 1 else None)
     return algebra.matmul(node, left, centred(node, right, right_zero, -1 if right.rank > 1 else None), "exact")
@@ -118,7 +118,7 @@ def conv_integer(
     geometry: dict[str, Any] = {name: attributes.get(name) for name in ("pads", "strides", "dilations")}
     geometry["auto_pad"] = attributes.get("auto_pad", "NOTSET")
     for zero, most_axes in ((x_zero, 0), (weights_zero, 1)):
-        fits = zero is None or zero.rank <= most_axes or node.assume.equal(zero.size, 1)
+        fits = zero is None or zero.rank <= most_axes or node.guards.equal(zero.size, 1)
         node.require(fits, "a zero point of {} does not fit", zero.shape if zero else ())
     operands = centred(node, x, x_zero), centred(node, weights, weights_zero, 0)
     return convolve(node, *operands, attributes.get("group", 1), "exact", **geometry)

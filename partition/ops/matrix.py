@@ -3,7 +3,7 @@
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.determinant import determinant_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
-from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
@@ -38,10 +38,10 @@ def gemm(
 
 @lowers("Det")
 def determinant(node: Node, x: Tensor) -> Tensor:
-    is_square = x.rank > 1 and node.assume.equal(x.shape[-1], x.shape[-2])
+    is_square = x.rank > 1 and node.guards.equal(x.shape[-1], x.shape[-2])
     node.require(is_square, "the matrices of {} are not square", x.shape)
 
     def generate(_: object, buffers: list[Buffer]) -> list[Kernel]:
         return [determinant_kernel(buffers[0], x.shape[-1], buffers[1], node.profile)]
 
-    return Launch([], [x, (x.shape[:-2], x.dtype)], generate).results[1]
+    return OpaqueOp([], [x, (x.shape[:-2], x.dtype)], generate).results[1]

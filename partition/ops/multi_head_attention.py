@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, below, from_index, where
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Shape, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.attention import (
     Adjustment,
@@ -30,9 +30,9 @@ def _kept_by(node: Node, mask: Tensor, shape: Shape) -> Callable[[Position], Exp
     if mask.rank > 1:
         flags = algebra.aligned(node, mask, (batch, keys) if mask.rank == 2 else (batch, queries, keys))
         return lambda at: flags[(at[0], *at[5 - mask.rank :])] > 0
-    if node.assume.equal(mask.shape[0], batch) or node.assume.equal(mask.shape[0], 3 * batch + 2):
+    if node.guards.equal(mask.shape[0], batch) or node.guards.equal(mask.shape[0], 3 * batch + 2):
         return lambda at: from_index(at[3], mask.dtype) < mask[at[0]]
-    node.require(node.assume.equal(mask.shape[0], 2 * batch), "a mask of {} does not fit {}", mask.shape, shape)
+    node.require(node.guards.equal(mask.shape[0], 2 * batch), "a mask of {} does not fit {}", mask.shape, shape)
     return lambda at: (
         (from_index(at[3], mask.dtype) < mask[at[0]]) & (from_index(at[3], mask.dtype) >= mask[at[0] + batch])
     )
@@ -88,8 +88,8 @@ def multi_head(
     operands, start = [], 0
     for x in (query, key, value):
         if x.rank == 3 and bias is not None:
-            end = start + node.assume.fixed(x.shape[2])
-            fits = bias.rank == 1 and node.assume.at_least(bias.shape[0], end)
+            end = start + node.guards.fixed(x.shape[2])
+            fits = bias.rank == 1 and node.guards.at_least(bias.shape[0], end)
             node.require(fits, "a bias of {} is too short", bias.shape)
             x, start = plus(node, x, algebra.narrow(bias, 0, start, end - start)), end
         operands.append(x if x.rank == 4 else split_heads(node, x, num_heads))
@@ -111,7 +111,7 @@ def _self_attention(
     rotary_embedding_dim: int = 0,
     **settings: float,
 ) -> list[Tensor]:
-    width = node.assume.fixed(projected.shape[-1])
+    width = node.guards.fixed(projected.shape[-1])
     sizes = list(qkv_hidden_sizes or [width // 3] * 3)
     fits = projected.rank == len(sizes) == 3 and sum(sizes) == width and min(sizes) > 0
     node.require(fits, "cannot split {} into queries, keys and values", projected.shape)
@@ -119,8 +119,8 @@ def _self_attention(
         split_heads(node, algebra.narrow(projected, 2, sum(sizes[:part]), sizes[part]), num_heads) for part in range(3)
     )
     if past is not None:
-        node.require(past.rank == 5 and node.assume.equal(past.shape[0], 2), "{} is not a past", past.shape)
-        past_key, past_value = (Map(past.shape[1:], lambda *at, part=part: past[(part, *at)]) for part in (0, 1))
+        node.require(past.rank == 5 and node.guards.equal(past.shape[0], 2), "{} is not a past", past.shape)
+        past_key, past_value = (Pointwise(past.shape[1:], lambda *at, part=part: past[(part, *at)]) for part in (0, 1))
         key, value = appended(node, past_key, key), appended(node, past_value, value)
     adjust = _adjustment(node, query, key, past, mask, bias, **settings)  # type: ignore[arg-type]
     output = join_heads(attend(node, query, key, value, adjust).output)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, guarded, where, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import REDUCTIONS, mean, without
@@ -19,17 +19,17 @@ def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
         return algebra.softmax(x, axes, may_split=not node.profile.is_cpu)
     largest = algebra.reduce(x, axes, "max")
     total = algebra.reduce_terms(x.shape, axes, "add", lambda *at: call("exp", x[at] - largest[at]))
-    logarithm = Map(total.shape, lambda *at: call("log", total[at]))
-    return Map(x.shape, lambda *at: x[at] - largest[at] - logarithm[at])
+    logarithm = Pointwise(total.shape, lambda *at: call("log", total[at]))
+    return Pointwise(x.shape, lambda *at: x[at] - largest[at] - logarithm[at])
 
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with zero mean and unit variance over `axes`, the mean, and the inverse of the standard deviation."""
     centre = mean(x, axes)
-    centred = Map(x.shape, lambda *at: x[at] - centre[at])
+    centred = Pointwise(x.shape, lambda *at: x[at] - centre[at])
     variance = mean(centred, axes, lambda value: value * value)
-    inverse = Map(variance.shape, lambda *at: 1 / call("sqrt", variance[at] + epsilon))
-    return Map(x.shape, lambda *at: centred[at] * inverse[at]), centre, inverse
+    inverse = Pointwise(variance.shape, lambda *at: 1 / call("sqrt", variance[at] + epsilon))
+    return Pointwise(x.shape, lambda *at: centred[at] * inverse[at]), centre, inverse
 
 
 def scaled(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -61,7 +61,7 @@ def _per_channel(node: Node, x: Tensor, *vectors: Tensor) -> list[Tensor]:
 
 
 def _as_type(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor if tensor.dtype == like.dtype else Map(tensor.shape, lambda *at: cast(tensor[at], like.dtype))
+    return tensor if tensor.dtype == like.dtype else Pointwise(tensor.shape, lambda *at: cast(tensor[at], like.dtype))
 
 
 @lowers("BatchNormalization")
@@ -82,12 +82,15 @@ def batch_norm(
     if training_mode:
         axes, before = [0, *range(2, x.rank)], (centre, variance)
         centre = mean(x, axes)
-        variance = mean(Map(x.shape, lambda *at: x[at] - centre[at]), axes, lambda value: value * value)
+        variance = mean(Pointwise(x.shape, lambda *at: x[at] - centre[at]), axes, lambda value: value * value)
         for old, new, like in zip(before, (centre, variance), given[2:], strict=True):
             blend = algebra.pointwise(node, lambda a, b: a * momentum + b * (1 - momentum), old, new)
             running.append(_as_type(without(blend, axes), like))
-    factor = Map(scale.shape, lambda *at: scale[at] / call("sqrt", variance[at] + epsilon))
-    return [algebra.reshape(Map(x.shape, lambda *at: (x[at] - centre[at]) * factor[at] + bias[at]), shape), *running]
+    factor = Pointwise(scale.shape, lambda *at: scale[at] / call("sqrt", variance[at] + epsilon))
+    return [
+        algebra.reshape(Pointwise(x.shape, lambda *at: (x[at] - centre[at]) * factor[at] + bias[at]), shape),
+        *running,
+    ]
 
 
 @lowers("InstanceNormalization")
@@ -99,7 +102,7 @@ def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
 def group_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    fits = x.rank > 1 and num_groups > 0 and node.assume.equal(x.shape[1] % num_groups, 0)
+    fits = x.rank > 1 and num_groups > 0 and node.guards.equal(x.shape[1] % num_groups, 0)
     node.require(fits, f"the channels of {{}} do not make {num_groups} groups", x.shape)
     groups = algebra.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     result = standardised(groups, range(2, groups.rank), epsilon)[0]
@@ -112,7 +115,7 @@ def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise Unsupported("p must be 1 or 2")
     norm = REDUCTIONS[f"ReduceL{p}"](x, [node.axis(axis, x.rank)])
-    return Map(x.shape, lambda *at: where(equal(norm[at], 0), 0, x[at] / norm[at]))
+    return Pointwise(x.shape, lambda *at: where(equal(norm[at], 0), 0, x[at] / norm[at]))
 
 
 @lowers("LRN")
@@ -127,13 +130,13 @@ def local_response_norm(
         return value * value
 
     total = algebra.reduce_terms((*x.shape, size), [x.rank], "add", square)
-    return Map(x.shape, lambda *at: x[at] * call("pow", bias + alpha / size * total[(*at, 0)], -beta))
+    return Pointwise(x.shape, lambda *at: x[at] * call("pow", bias + alpha / size * total[(*at, 0)], -beta))
 
 
 @lowers("MeanVarianceNormalization")
 def mean_variance_norm(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     chosen = [node.axis(axis, x.rank) for axis in axes]
     centre = mean(x, chosen)
-    centred = Map(x.shape, lambda *at: x[at] - centre[at])
+    centred = Pointwise(x.shape, lambda *at: x[at] - centre[at])
     variance = mean(centred, chosen, lambda value: value * value)
-    return Map(x.shape, lambda *at: centred[at] / (call("sqrt", variance[at]) + epsilon))
+    return Pointwise(x.shape, lambda *at: centred[at] / (call("sqrt", variance[at]) + epsilon))

@@ -6,7 +6,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, below, const, guarded
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
@@ -21,7 +21,7 @@ def padded(x: Tensor, before: Sequence[Index], shape: Sequence[Index], filler: E
             inside &= below(-1, place) & below(place, extent)
         return guarded(inside, x[source], filler)
 
-    return Map(shape, element)
+    return Pointwise(shape, element)
 
 
 def _continued(node: Node, x: Tensor, axis: int, before: Index, after: Index, mode: str) -> Tensor:
@@ -29,7 +29,7 @@ def _continued(node: Node, x: Tensor, axis: int, before: Index, after: Index, mo
     cut = ix.maximum(-before, 0)
     extent = node.size(x.shape[axis] - cut - ix.maximum(-after, 0))
     before, after = ix.maximum(before, 0), ix.maximum(after, 0)
-    can_continue = node.assume.at_least(extent, 1) or node.assume.equal(before + after, 0)
+    can_continue = node.guards.at_least(extent, 1) or node.guards.equal(before + after, 0)
     node.require(can_continue, f"axis {axis} of {{}} is empty, and only a constant can pad it", x.shape)
 
     def source(place: Index) -> Index:
@@ -38,12 +38,12 @@ def _continued(node: Node, x: Tensor, axis: int, before: Index, after: Index, mo
         if mode == "wrap":
             return place % extent
         period = 2 * extent - 2
-        is_single = node.assume.at_least(extent - 1, ix.maximum(before, after))
+        is_single = node.guards.at_least(extent - 1, ix.maximum(before, after))
         place = ix.maximum(place, -place) if is_single else place % ix.maximum(period, 1)
         return ix.minimum(place, period - place)
 
     shape = algebra.replaced(x.shape, axis, before + extent + after)
-    return Map(shape, lambda *at: x[algebra.replaced(at, axis, source(at[axis] - before) + cut)])
+    return Pointwise(shape, lambda *at: x[algebra.replaced(at, axis, source(at[axis] - before) + cut)])
 
 
 @lowers("Pad", moves_data=True)
@@ -70,7 +70,7 @@ def pad(
         for axis, pair in amounts.items():
             x = _continued(node, x, axis, *pair, mode)
         return x
-    node.require(filler is None or node.assume.equal(filler.size, 1), "the constant is not a scalar")
+    node.require(filler is None or node.guards.equal(filler.size, 1), "the constant is not a scalar")
     shape = [node.size(ix.total([extent, *amounts.get(axis, ())])) for axis, extent in enumerate(x.shape)]
     before = [amounts.get(axis, [0])[0] for axis in range(x.rank)]
     return padded(x, before, shape, const(value, x.dtype) if filler is None else filler[[0] * filler.rank])
@@ -80,12 +80,12 @@ def pad(
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
     node.require_shape(repeats, [x.rank], "the tensor of repeats")
     shape = [node.size(count) * extent for count, extent in zip(node.sizes(repeats), x.shape, strict=True)]
-    return Map(shape, lambda *at: x[[place % extent for place, extent in zip(at, x.shape, strict=True)]])
+    return Pointwise(shape, lambda *at: x[[place % extent for place, extent in zip(at, x.shape, strict=True)]])
 
 
 @lowers("DepthToSpace", moves_data=True)
 def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    fits = x.rank == 4 and blocksize > 0 and node.assume.equal(x.shape[1] % blocksize**2, 0)
+    fits = x.rank == 4 and blocksize > 0 and node.guards.equal(x.shape[1] % blocksize**2, 0)
     node.require(fits, f"the channels of {{}} do not make blocks of {blocksize}", x.shape)
     images, channels, height, width = algebra.replaced(x.shape, 1, ix.as_size(x.shape[1] // blocksize**2))
     blocks = (blocksize, blocksize, channels) if mode == "DCR" else (channels, blocksize, blocksize)
@@ -96,7 +96,7 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 @lowers("SpaceToDepth", moves_data=True)
 def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    fits = x.rank == 4 and blocksize > 0 and all(node.assume.equal(n % blocksize, 0) for n in x.shape[2:])
+    fits = x.rank == 4 and blocksize > 0 and all(node.guards.equal(n % blocksize, 0) for n in x.shape[2:])
     node.require(fits, f"the rows and columns of {{}} do not make blocks of {blocksize}", x.shape)
     (images, channels), (height, width) = x.shape[:2], (ix.as_size(n // blocksize) for n in x.shape[2:])
     blocks = algebra.reshape(x, (images, channels, height, blocksize, width, blocksize))

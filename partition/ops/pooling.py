@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, INT64, Expr, call, cast, const, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Position, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window
@@ -24,7 +24,7 @@ def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr
 
         return window.over_taps([neutral], step)[0]
 
-    return Map((*x.shape[:2], *window.output), element)
+    return Pointwise((*x.shape[:2], *window.output), element)
 
 
 @lowers("MaxPool")
@@ -46,7 +46,7 @@ def max_pool(
 
         return cast(window.over_taps([const(-1, INT32)], step)[0], INT64)
 
-    return [result, Map(result.shape, place)]
+    return [result, Pointwise(result.shape, place)]
 
 
 def _taps_counted(window: Window, output: Sequence[Index], with_padding: bool) -> Index:
@@ -69,7 +69,7 @@ def average_pool(
     def element(*at: Index) -> Expr:
         return total[at] / from_index(ix.maximum(_taps_counted(window, at[2:], bool(count_include_pad)), 1), x.dtype)
 
-    return Map(total.shape, element)
+    return Pointwise(total.shape, element)
 
 
 def _raised(value: Expr, p: int) -> Expr:
@@ -77,7 +77,7 @@ def _raised(value: Expr, p: int) -> Expr:
 
 
 def _root(total: Tensor, p: int) -> Tensor:
-    return Map(total.shape, lambda *at: call("sqrt", total[at]) if p == 2 else call("pow", total[at], 1 / p))
+    return Pointwise(total.shape, lambda *at: call("sqrt", total[at]) if p == 2 else call("pow", total[at], 1 / p))
 
 
 @lowers("LpPool")
@@ -123,6 +123,6 @@ def max_unpool(
     shape = [node.size(extent) for extent in (node.sizes(output_shape) if output_shape else (*x.shape[:2], *spatial))]
     size = ix.product(shape)
     flat = algebra.reshape(places, [x.size])
-    offsets = Map(flat.shape, lambda at: from_index(node.index_into(flat[at], size, x.size)))
+    offsets = Pointwise(flat.shape, lambda at: from_index(node.index_into(flat[at], size, x.size)))
     updates = algebra.reshape(x, (x.size, 1))
     return scattered(node, algebra.full(shape, 0, x.dtype), offsets, updates, "none")

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.minmax import range_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.minmax import minmax_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, cast, const, equal, where
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Launch, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Formula, OpaqueOp, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, quantised, saturated
@@ -66,9 +66,9 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
             values = _covering(lowest, highest)
             return [Store(buffer, 0, value) for buffer, value in zip(buffers, values, strict=True)]
 
-        return [range_kernel(x.shape, lambda at: cast(read(x, at), FLOAT32), stores, node.profile)]
+        return [minmax_kernel(x.shape, lambda at: cast(read(x, at), FLOAT32), stores, node.profile)]
 
-    scale, zero_point = Launch([x], [((), FLOAT32), ((), UINT8)], generate).results
+    scale, zero_point = OpaqueOp([x], [((), FLOAT32), ((), UINT8)], generate).results
     return [quantised(node, x, scale, zero_point, UINT8), scale, zero_point]
 
 

@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import opaque
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
@@ -46,7 +46,7 @@ def _drawn(node: Node, shape: Sequence[Index], seed: float | None, value: Callab
         parts = (call("shift_right", bits, shift) & (2**_DIGITS - 1) for shift in (0, 32))
         return value(*(cast(part, FLOAT32) * 2.0**-_DIGITS for part in parts))
 
-    return Map(shape, element, stored=True)
+    return Pointwise(shape, element, stored=True)
 
 
 def _result_type(node: Node, like: Tensor | None, dtype: int | None) -> np.dtype:
@@ -95,7 +95,7 @@ def normal(
 def bernoulli(node: Node, chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     wanted = _result_type(node, chances, dtype)
     shares = _drawn(node, chances.shape, seed, lambda share, _: cast(share, chances.dtype))
-    return Map(chances.shape, lambda *at: converted(shares[at] < chances[at], wanted))
+    return Pointwise(chances.shape, lambda *at: converted(shares[at] < chances[at], wanted))
 
 
 @lowers("Multinomial")
@@ -103,7 +103,7 @@ def multinomial(
     node: Node, logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
     wanted = plain_type(dtype)
-    fits = logits.rank == 2 and sample_size > 0 and node.assume.at_least(logits.shape[1], 1)
+    fits = logits.rank == 2 and sample_size > 0 and node.guards.at_least(logits.shape[1], 1)
     node.require(fits, f"cannot draw {sample_size} samples from {{}}", logits.shape)
     rows, classes = logits.shape
     bounds = running(node, algebra.softmax(logits, [1]), 1, "add")
@@ -126,9 +126,9 @@ def dropout(
     ratio: float = 0.5,
     seed: int | None = None,
 ) -> list[Tensor]:
-    if training is None or not node.assume.holds(node.value(training)):
+    if training is None or not node.guards.holds(node.value(training)):
         return [x, algebra.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
     dropped = cast(node.value(given or algebra.scalar(ratio, FLOAT32)), FLOAT32)
-    node.require(node.assume.holds((dropped >= 0) & (dropped < 1)), "the ratio is not in [0, 1)")
+    node.require(node.guards.holds((dropped >= 0) & (dropped < 1)), "the ratio is not in [0, 1)")
     kept = _drawn(node, x.shape, seed, lambda share, _: share >= dropped)
-    return [Map(x.shape, lambda *at: x[at] * cast(kept[at], x.dtype) * cast(1 / (1 - dropped), x.dtype)), kept]
+    return [Pointwise(x.shape, lambda *at: x[at] * cast(kept[at], x.dtype) * cast(1 / (1 - dropped), x.dtype)), kept]

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.activations import ACTIVATIONS
@@ -129,7 +129,7 @@ def recurrent(
     if layout:
         x, initial = _swapped(x), [_swapped(part) if part and part.rank == 3 else part for part in initial]
     steps, batch, features = x.shape
-    units = node.assume.fixed(state_weights.shape[2])
+    units = node.guards.fixed(state_weights.shape[2])
     columns = _GATES[node.op_type] * units
     node.require_shape(input_weights, (directions, columns, features), "W")
     node.require_shape(state_weights, (directions, columns, hidden_size or units), "R")
@@ -157,7 +157,7 @@ def recurrent(
         cells[node.op_type],
     )
     shapes = [(steps, batch, directions, units), *[(batch, directions, units)] * len(initial)]
-    outputs, *final = Launch(layer.operands(), [(shape, FLOAT32) for shape in shapes], layer.kernels).results
+    outputs, *final = OpaqueOp(layer.operands(), [(shape, FLOAT32) for shape in shapes], layer.kernels).results
     if layout:
         return [algebra.transpose(outputs, (1, 0, 2, 3)), *final]
     return [algebra.transpose(outputs, (0, 2, 1, 3)), *map(_swapped, final)]
@@ -168,7 +168,7 @@ def _swapped(tensor: Tensor) -> Tensor:
 
 
 def _with_input_bias(projected: Tensor, bias: Tensor, columns: int) -> Tensor:
-    return Map(projected.shape, lambda *at: projected[at] + bias[at[2] // columns, at[2] % columns])
+    return Pointwise(projected.shape, lambda *at: projected[at] + bias[at[2] // columns, at[2] % columns])
 
 
 @dataclass
@@ -190,10 +190,10 @@ class _Layer:
     def __post_init__(self) -> None:
         self.steps, self.batch, _ = self.projected.shape
         self.directions = len(self.functions)
-        self.columns, self.units = (self.node.assume.fixed(extent) for extent in self.weights.shape[1:])
+        self.columns, self.units = (self.node.guards.fixed(extent) for extent in self.weights.shape[1:])
         if given := self.lengths:
             message = "a sequence length is out of range"
-            self.lengths = Map([self.batch], lambda at: self.node.checked(given[at], self.steps + 1, message))
+            self.lengths = Pointwise([self.batch], lambda at: self.node.checked(given[at], self.steps + 1, message))
 
     def operands(self) -> list[Tensor]:
         return [*filter(None, (self.projected, self.weights, self.bias, self.lengths, self.peepholes, *self.initial))]

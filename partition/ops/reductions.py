@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
@@ -17,11 +17,11 @@ from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
 def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] | None = None) -> Tensor:
     total = algebra.reduce(x, axes, "add", term)
     count = from_index(ix.maximum(ix.product(x.shape[axis] for axis in axes), 1), total.dtype)
-    return Map(total.shape, lambda *at: total[at] / count)
+    return Pointwise(total.shape, lambda *at: total[at] / count)
 
 
 def _then(function: str, x: Tensor) -> Tensor:
-    return Map(x.shape, lambda *at: call(function, x[at]))
+    return Pointwise(x.shape, lambda *at: call(function, x[at]))
 
 
 def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -31,14 +31,14 @@ def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """As two parts to be added: the largest finite element, and the rest."""
     largest = algebra.reduce(x, axes, "max")
-    shift = Map(largest.shape, lambda *at: where(call("abs", largest[at]) < math.inf, largest[at], 0))
+    shift = Pointwise(largest.shape, lambda *at: where(call("abs", largest[at]) < math.inf, largest[at], 0))
     total = algebra.reduce_terms(x.shape, axes, "add", lambda *at: call("exp", x[at] - shift[at]))
     return shift, _then("log", total)
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     shift, rest = log_sum_exp(x, axes)
-    return Map(shift.shape, lambda *at: shift[at] + rest[at])
+    return Pointwise(shift.shape, lambda *at: shift[at] + rest[at])
 
 
 _Reduce: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
@@ -93,7 +93,7 @@ def place_of_extreme(x: Tensor, axis: int, combine: str, last: bool = False) -> 
 @lowers("ArgMax", "ArgMin")
 def arg_extreme(node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
     axis = node.axis(axis, x.rank)
-    node.require(node.assume.at_least(x.shape[axis], 1), f"axis {axis} of {{}} is empty", x.shape)
+    node.require(node.guards.at_least(x.shape[axis], 1), f"axis {axis} of {{}} is empty", x.shape)
     result = place_of_extreme(x, axis, "max" if node.op_type == "ArgMax" else "min", bool(select_last_index))
     return result if keepdims else without(result, [axis])
 
@@ -103,4 +103,6 @@ def hardmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     along = node.axis((1 if node.opset < 13 else -1) if axis is None else axis, x.rank)
     rows = algebra.reshape(x, (*x.shape[:along], ix.product(x.shape[along:]))) if node.opset < 13 else x
     best = place_of_extreme(rows, along, "max")
-    return algebra.reshape(Map(rows.shape, lambda *at: cast(equal(best[at], from_index(at[along])), x.dtype)), x.shape)
+    return algebra.reshape(
+        Pointwise(rows.shape, lambda *at: cast(equal(best[at], from_index(at[along])), x.dtype)), x.shape
+    )

@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -108,10 +108,10 @@ def _whole_scale(axis: _Axis) -> int | None:
 def _nearest(x: Tensor, axis: _Axis, rounding: str) -> Tensor:
     factor = _whole_scale(axis)
     if factor and (axis.transform, rounding) in _REPEATING and axis.after == axis.before * factor:
-        return Map(axis.shape(x), lambda *at: x[algebra.replaced(at, axis.number, at[axis.number] // factor)])
+        return Pointwise(axis.shape(x), lambda *at: x[algebra.replaced(at, axis.number, at[axis.number] // factor)])
     if rounding == "by_scale":
-        return Map(axis.shape(x), lambda *at: axis.read(x, at, _rounded_by_scale(axis, at[axis.number])))
-    return Map(axis.shape(x), lambda *at: axis.read(x, at, _ROUNDINGS[rounding](axis.source(at[axis.number]))))
+        return Pointwise(axis.shape(x), lambda *at: axis.read(x, at, _rounded_by_scale(axis, at[axis.number])))
+    return Pointwise(axis.shape(x), lambda *at: axis.read(x, at, _ROUNDINGS[rounding](axis.source(at[axis.number]))))
 
 
 def _rounded_by_scale(axis: _Axis, place: Index) -> Expr:
@@ -126,7 +126,7 @@ def _linear(x: Tensor, axis: _Axis) -> Tensor:
         share = cast(source - low, x.dtype)
         return (1 - share) * axis.read(x, at, low) + share * axis.read(x, at, low + 1)
 
-    return Map(axis.shape(x), element)
+    return Pointwise(axis.shape(x), element)
 
 
 def cubic_weight(distance: Expr, a: float) -> Expr:
@@ -155,7 +155,7 @@ def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, excl
         total, weights = fold(taps, [const(0, x.dtype), const(0, FLOAT32)], step)
         return total / cast(weights, x.dtype) if antialias or exclude_outside else total
 
-    return Map(axis.shape(x), element)
+    return Pointwise(axis.shape(x), element)
 
 
 def _scaled_size(extent: Index, scale: Expr) -> Index:
@@ -177,10 +177,10 @@ def _targets(
     node: Node, extents: Sequence[Index], scales: Tensor | None, sizes: Tensor | None, policy: str
 ) -> list[tuple[Index, Expr]]:
     """The new size and the scale of each axis."""
-    if sizes is None or node.assume.equal(sizes.size, 0):
+    if sizes is None or node.guards.equal(sizes.size, 0):
         factors = node.values(scales) if scales else []
         node.require(len(factors) == len(extents), "there must be one scale or one size for each axis")
-        node.require(all(node.assume.holds(factor > 0) for factor in factors), "a scale is not positive")
+        node.require(all(node.guards.holds(factor > 0) for factor in factors), "a scale is not positive")
         return [(_scaled_size(extent, factor), factor) for extent, factor in zip(extents, factors, strict=True)]
     node.require_shape(sizes, [len(extents)], "the tensor of sizes")
     asked = [node.size(size) for size in node.sizes(sizes)]
@@ -230,8 +230,8 @@ def resize(
     for number, (size, scale), start, end in zip(chosen, targets, region, region[len(chosen) :], strict=False):
         # Only leaving an axis alone is an assumption: resizing it is right for a scale of 1 too.
         is_same = equal(start, 0) & equal(end, 1) & equal(scale, 1)
-        if not (node.assume.peek(host_index(cast(is_same, INT64))) and node.assume.holds(is_same)):
-            has_source = node.assume.at_least(x.shape[number], 1) or node.assume.equal(size, 0)
+        if not (node.guards.peek(host_index(cast(is_same, INT64))) and node.guards.holds(is_same)):
+            has_source = node.guards.at_least(x.shape[number], 1) or node.guards.equal(size, 0)
             node.require(has_source, f"axis {number} of {{}} is empty", x.shape)
             resized.append(_Axis(number, x.shape[number], node.size(size), scale, (start, end), transform, widest))
     for axis in reversed(resized):
@@ -252,7 +252,7 @@ def _extrapolated(value: float, x: Tensor, axis: _Axis) -> Tensor:
         source = axis.source(at[axis.number])
         return where(equal(axis.clamped(source), source), x[at], value)
 
-    return Map(x.shape, element)
+    return Pointwise(x.shape, element)
 
 
 @lowers("Upsample")

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -92,7 +92,7 @@ def grid_sample(
         shares = [cast(grid[(image, *at, axis)], x.dtype) for axis in reversed(range(len(at)))]
         return _weighted(x, (image, channel), list(map(taps, shares, x.shape[2:])))
 
-    return Map((*x.shape[:2], *grid.shape[1:-1]), element, stored=True)
+    return Pointwise((*x.shape[:2], *grid.shape[1:-1]), element, stored=True)
 
 
 @lowers("RoiAlign")
@@ -141,7 +141,7 @@ def roi_align(
         (total,) = fold(down * across, [const(0, x.dtype)], step)
         return total / from_index(ix.maximum(down * across, 1), x.dtype) if combine == "add" else total
 
-    return Map((images.shape[0], x.shape[1], *bins), element, stored=True)
+    return Pointwise((images.shape[0], x.shape[1], *bins), element, stored=True)
 
 
 @lowers("DeformConv")
@@ -158,9 +158,9 @@ def deformable_conv(
     kernel_shape: Sequence[int] | None = None,
     **geometry: Any,
 ) -> Tensor:
-    fits = weights.rank == x.rank > 2 and offset_group > 0 and node.assume.equal(x.shape[1] % offset_group, 0)
+    fits = weights.rank == x.rank > 2 and offset_group > 0 and node.guards.equal(x.shape[1] % offset_group, 0)
     node.require(fits, "weights of {} do not fit an input of {}", weights.shape, x.shape)
-    window = sliding_window(node, x, [node.assume.fixed(extent) for extent in weights.shape[2:]], **geometry)
+    window = sliding_window(node, x, [node.guards.fixed(extent) for extent in weights.shape[2:]], **geometry)
     rank, taps = x.rank - 2, ix.product(window.size)
     node.require_shape(offsets, (x.shape[0], offset_group * taps * rank, *window.output), "the tensor of offsets")
     node.require_shape(mask, (x.shape[0], offset_group * taps, *window.output), "the mask")
@@ -173,7 +173,9 @@ def deformable_conv(
         value = _weighted(x, (image, channel), list(map(_linear, places)))
         return value * mask[(image, moved, *at)] if mask else value
 
-    patches = Map((x.shape[0], x.shape[1] * taps, *window.output), element, order=channel_last(x.rank), stored=True)
+    patches = Pointwise(
+        (x.shape[0], x.shape[1] * taps, *window.output), element, order=channel_last(x.rank), stored=True
+    )
     flat = algebra.reshape(weights, (weights.shape[0], weights.shape[1] * taps, *[1] * rank))
     return with_bias(node, convolve(node, patches, flat, group), bias)
 
@@ -190,7 +192,7 @@ def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int =
             total += theta[image, at[-1], number] * (from_index(twice, theta.dtype) / from_index(span, theta.dtype) - 1)
         return total
 
-    return Map((images, *spatial, len(spatial)), element)
+    return Pointwise((images, *spatial, len(spatial)), element)
 
 
 @lowers("MaxRoiPool")
@@ -218,4 +220,4 @@ def max_roi_pool(
 
         return where(from_index(height * width) > 0, fold(height, [identity("max", x.dtype)], line)[0], 0)
 
-    return Map((regions.shape[0], x.shape[1], *pooled_shape), element, stored=True)
+    return Pointwise((regions.shape[0], x.shape[1], *pooled_shape), element, stored=True)

@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Anchor, Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, TemplateOp, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers, resuming
 
@@ -36,7 +36,7 @@ def _stretches(node: Node, x: Tensor, combine: str) -> tuple[Tensor, Tensor]:
     def term(row: Index, part: Index, offset: Index) -> Expr:
         return guarded(below(part * _STRETCH + offset, length), x[row, part * _STRETCH + offset], neutral)
 
-    parts = Map((rows, count, _STRETCH), term)
+    parts = Pointwise((rows, count, _STRETCH), term)
     totals = algebra.reshape(algebra.reduce(parts, [2], combine), (rows, count))
     starts = _scanned(node, _delayed(totals, 1, combine), 1, combine)
     return algebra.reshape(parts, (rows * count, _STRETCH)), algebra.reshape(starts, (rows * count, 1))
@@ -46,7 +46,7 @@ def _delayed(x: Tensor, axis: int, combine: str) -> Tensor:
     def element(*at: Index) -> Expr:
         return guarded(below(0, at[axis]), x[algebra.replaced(at, axis, at[axis] - 1)], identity(combine, x.dtype))
 
-    return Map(x.shape, element)
+    return Pointwise(x.shape, element)
 
 
 def _scanned(node: Node, x: Tensor, axis: int, combine: str, starts: Tensor | None = None) -> Tensor:
@@ -66,13 +66,13 @@ def _scanned(node: Node, x: Tensor, axis: int, combine: str, starts: Tensor | No
         )
         return [scan_kernel(scan, node.profile)]
 
-    return Anchor(x.shape, x.dtype, [x, starts] if starts else [x], generate)
+    return TemplateOp(x.shape, x.dtype, [x, starts] if starts else [x], generate)
 
 
 def _is_long(node: Node, x: Tensor, axis: int) -> bool:
     """Whether one work-group for each row would leave most of a GPU idle for long."""
-    length = ix.typical(x.shape[axis])
-    return not node.profile.is_cpu and length > _LONG_ROW and ix.typical(x.size) < _FEW_ROWS * length
+    length = ix.size_hint(x.shape[axis])
+    return not node.profile.is_cpu and length > _LONG_ROW and ix.size_hint(x.size) < _FEW_ROWS * length
 
 
 def running(node: Node, x: Tensor, axis: int, combine: str) -> Tensor:
@@ -89,7 +89,7 @@ def running(node: Node, x: Tensor, axis: int, combine: str) -> Tensor:
 
 @lowers("CumSum", "CumProd")
 def accumulate(node: Node, x: Tensor, along: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = node.axis(node.assume.fixed(host_index(node.value(along))), x.rank)
+    axis = node.axis(node.guards.fixed(host_index(node.value(along))), x.rank)
     combine, length = "add" if node.op_type == "CumSum" else "multiply", x.shape[axis]
 
     def directed(tensor: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def _partition(node: Node, flags: Tensor) -> list[Tensor]:
         )
         return [scan_kernel(scan, node.profile)]
 
-    places, totals = Launch([parts, starts], [([parts.size], INT32), ([rows], INT32)], generate).results
+    places, totals = OpaqueOp([parts, starts], [([parts.size], INT32), ([rows], INT32)], generate).results
     return [places, algebra.narrow(totals, 0, rows - 1, 1)]
 
 
@@ -133,7 +133,7 @@ def with_places(
     if x.size == 0:
         return then(node, 0, lambda number: 0)
     flat = algebra.reshape(x, [x.size])
-    places, total = _partition(node, Map(flat.shape, lambda at: cast(cast(flat[at], BOOL), INT32)))
+    places, total = _partition(node, Pointwise(flat.shape, lambda at: cast(cast(flat[at], BOOL), INT32)))
 
     def finish(node: Node) -> Lowered:
         return then(node, node.size(node.sizes(total)[0]), lambda number: to_index(places[number], x.size))
@@ -152,7 +152,7 @@ def non_zero(node: Node, x: Tensor) -> Lowered:
                 result = where(below(axis, other + 1), others[other], result)
             return result
 
-        return Map((len(shape), count), element)
+        return Pointwise((len(shape), count), element)
 
     return with_places(node, x, coordinates)
 
@@ -165,6 +165,6 @@ def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = Non
 
     def kept(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
         shape = algebra.replaced(source.shape, along, count)
-        return Map(shape, lambda *at: source[algebra.replaced(at, along, place_of(at[along]))])
+        return Pointwise(shape, lambda *at: source[algebra.replaced(at, along, place_of(at[along]))])
 
     return with_places(node, algebra.narrow(condition, 0, 0, ix.minimum(condition.size, source.shape[along])), kept)

@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, Buffer, Expr, from_index, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.gathering import element_places, places_named
@@ -36,18 +36,18 @@ def scattered(node: Node, x: Tensor, rows: Tensor, updates: Tensor, reduction: s
 
         return [scatter_kernel(buffers[0], turns, width, update, combine, node.profile)]
 
-    return x if updates.size == 0 else Launch([rows, updates], [x], generate).results[0]
+    return x if updates.size == 0 else OpaqueOp([rows, updates], [x], generate).results[0]
 
 
 @lowers("ScatterND")
 def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     _combining_function(x, reduction)
     node.require(indices.rank > 0, "the indices are a scalar")
-    depth, outer = node.assume.fixed(indices.shape[-1]), indices.shape[:-1]
+    depth, outer = node.guards.fixed(indices.shape[-1]), indices.shape[:-1]
     node.require(depth <= x.rank, "indices of {} do not fit an input of {}", indices.shape, x.shape)
     node.require_shape(updates, (*outer, *x.shape[depth:]), "the tensor of updates")
     indexed, count = x.shape[:depth], ix.product(outer)
-    rows = Map(outer, lambda *at: from_index(ix.flatten(places_named(node, indices, at, indexed), indexed)))
+    rows = Pointwise(outer, lambda *at: from_index(ix.flatten(places_named(node, indices, at, indexed), indexed)))
     matrix = algebra.reshape(
         algebra.expand(node, updates, (*outer, *x.shape[depth:])), (count, ix.product(x.shape[depth:]))
     )
@@ -70,4 +70,4 @@ def scatter_elements(
 
         return [scatter_kernel(buffers[0], indices.shape[axis], ix.product(across), update, combine, node.profile)]
 
-    return x if indices.size == 0 else Launch([places, updates], [x], generate).results[0]
+    return x if indices.size == 0 else OpaqueOp([places, updates], [x], generate).results[0]

@@ -21,7 +21,7 @@ def _parts(node: Node, sequence: Tensor) -> list[Tensor]:
 
 
 def _place(node: Node, position: Tensor | None, length: int, last: int) -> int:
-    place = last if position is None else node.assume.fixed(host_index(node.value(position)))
+    place = last if position is None else node.guards.fixed(host_index(node.value(position)))
     node.require(-length <= place <= last and last >= 0, f"position {place} is outside a sequence of {length}")
     return place + length if place < 0 else place
 
@@ -37,12 +37,12 @@ def split(node: Node, x: Tensor, given: Tensor | None = None, *, axis: int = 0, 
     extent, lengths = x.shape[axis], [1] if given is None else node.sizes(given)
     if given is None or given.rank == 0:
         (share,) = lengths
-        node.require(node.assume.at_least(share, 1), "cannot split {} into parts of {}", x.shape, lengths)
-        count = node.assume.fixed(ix.ceil_div(extent, share))
+        node.require(node.guards.at_least(share, 1), "cannot split {} into parts of {}", x.shape, lengths)
+        count = node.guards.fixed(ix.ceil_div(extent, share))
         if count > _MOST_PARTS:
             raise Unsupported(f"a sequence of more than {_MOST_PARTS:,} tensors stays on the CPU")
         lengths = [share] * (count - 1) + [1 if share == 1 else extent - share * (count - 1)] * (count > 0)
-    node.require(node.assume.equal(ix.total(lengths), extent), "cannot split {} into {}", x.shape, lengths)
+    node.require(node.guards.equal(ix.total(lengths), extent), "cannot split {} into {}", x.shape, lengths)
     starts = itertools.accumulate(lengths, initial=0)
     parts = [algebra.narrow(x, axis, start, node.size(length)) for start, length in zip(starts, lengths, strict=False)]
     if given is None and not keepdims:

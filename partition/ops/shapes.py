@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.host_values import known_sizes
+from onnxruntime_ep_opencl.partition.ir.host_values import host_sizes
 from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -19,17 +19,17 @@ def identity(node: Node, x: Tensor) -> Tensor:
 
 @lowers("Shape", moves_data=True)
 def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return known_sizes(x.shape[start:end])
+    return host_sizes(x.shape[start:end])
 
 
 @lowers("Size", moves_data=True)
 def size_of(node: Node, x: Tensor) -> Tensor:
-    return algebra.reshape(known_sizes([x.size]), ())
+    return algebra.reshape(host_sizes([x.size]), ())
 
 
 @lowers("Reshape", moves_data=True)
 def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    asked, assume = node.sizes(shape), node.assume
+    asked, assume = node.sizes(shape), node.guards
     misfit = "cannot reshape {} to {}"
     target: list[Index] = []
     inferred = []
@@ -67,9 +67,9 @@ def axes_of(node: Node, given: Tensor | None, attribute: Sequence[int] | None, r
 
 @lowers("Squeeze", moves_data=True)
 def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] | None = None) -> Tensor:
-    dropped = axes_of(node, given, axes, x.rank) or [a for a, n in enumerate(x.shape) if node.assume.equal(n, 1)]
+    dropped = axes_of(node, given, axes, x.rank) or [a for a, n in enumerate(x.shape) if node.guards.equal(n, 1)]
     node.require(
-        all(node.assume.equal(x.shape[axis], 1) for axis in dropped), f"cannot squeeze {dropped} of {{}}", x.shape
+        all(node.guards.equal(x.shape[axis], 1) for axis in dropped), f"cannot squeeze {dropped} of {{}}", x.shape
     )
     x = algebra.aligned(node, x, [1 if axis in dropped else extent for axis, extent in enumerate(x.shape)])
     return algebra.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
@@ -77,7 +77,7 @@ def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequenc
 
 @lowers("Unsqueeze", moves_data=True)
 def unsqueeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    rank = x.rank + (len(axes) if given is None else node.assume.fixed(given.size))
+    rank = x.rank + (len(axes) if given is None else node.guards.fixed(given.size))
     added, rest = axes_of(node, given, axes, rank), iter(x.shape)
     node.require(len(set(added)) == len(added), f"the axes {added} are not distinct")
     return algebra.reshape(x, [1 if axis in added else next(rest) for axis in range(rank)])

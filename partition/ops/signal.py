@@ -18,7 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
@@ -33,10 +33,10 @@ def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) 
     """
 
     def on_host() -> np.ndarray:
-        steps = 4 * ix.typical(length)
+        steps = 4 * ix.size_hint(length)
         cosines = np.cos(2 * math.pi / steps * np.arange(steps))
         cosines[[steps // 4, 3 * steps // 4]] = 0
-        sample, given, frequency, wanted = np.indices([ix.typical(extent) for extent in shape], sparse=True)
+        sample, given, frequency, wanted = np.indices([ix.size_hint(extent) for extent in shape], sparse=True)
         return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * (steps // 4)) % steps]
 
     def element(sample: Index, given: Index, frequency: Index, wanted: Index) -> Expr:
@@ -46,15 +46,15 @@ def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) 
     extents = [extent for extent in shape if isinstance(extent, int) and extent > 0]
     if isinstance(length, int) and length <= _LONGEST_STORED_BASIS and len(extents) == len(shape):
         return Constant(("fourier", length, shape, dtype, sign), extents, dtype, on_host)
-    cosines = Map(
+    cosines = Pointwise(
         [4 * length], lambda at: call("cospi", from_index(at, dtype) / from_index(2 * length, dtype)), stored=True
     )
-    return Map(shape, element)
+    return Pointwise(shape, element)
 
 
 def _transform(node: Node, x: Tensor, length: Index, bins: Index, parts: int, sign: int) -> Tensor:
     """Along the last axis but one of `x`, which is no longer than `length`. The last axis holds the complex parts."""
-    node.require(node.assume.at_least(length, 1), "the length of the transform is not positive")
+    node.require(node.guards.at_least(length, 1), "the length of the transform is not positive")
     basis = _basis(length, (*x.shape[-2:], ix.as_size(bins), parts), x.dtype, sign)
     rows, depth, columns = variables(x.shape[:-2]), variables(x.shape[-2:]), variables(basis.shape[2:])
     return algebra.product(
@@ -71,8 +71,8 @@ def _transform(node: Node, x: Tensor, length: Index, bins: Index, parts: int, si
 
 
 def _signal(node: Node, x: Tensor) -> Tensor:
-    node.require(x.rank > 1 and node.assume.fixed(x.shape[-1]) in (1, 2), "{} is neither real nor complex", x.shape)
-    return algebra.narrow(x, x.rank - 1, 0, node.assume.fixed(x.shape[-1]))
+    node.require(x.rank > 1 and node.guards.fixed(x.shape[-1]) in (1, 2), "{} is neither real nor complex", x.shape)
+    return algebra.narrow(x, x.rank - 1, 0, node.guards.fixed(x.shape[-1]))
 
 
 @lowers("DFT")
@@ -88,7 +88,7 @@ def dft(
 ) -> Tensor:
     x = _signal(node, x)
     if axis is None:
-        axis = node.assume.fixed(host_index(node.value(given_axis))) if given_axis else 1 if node.opset < 20 else -2
+        axis = node.guards.fixed(host_index(node.value(given_axis))) if given_axis else 1 if node.opset < 20 else -2
     axis, to_real = node.axis(axis, x.rank), bool(inverse and onesided)
     node.require(axis < x.rank - 1, "the last axis holds the complex parts, and cannot be transformed")
     extent = x.shape[axis]
@@ -101,7 +101,7 @@ def dft(
         return where(below(0, at[-2]) & below(2 * at[-2], length), 2 * samples[at], samples[at])
 
     bins = length // 2 + 1 if onesided and not inverse else length
-    source = Map(samples.shape, with_mirror_image) if to_real else samples
+    source = Pointwise(samples.shape, with_mirror_image) if to_real else samples
     result = _transform(node, source, length, bins, 1 if to_real else 2, 1 if inverse else -1)
     if inverse:
         result = algebra.pointwise(node, lambda value: value / from_index(length, x.dtype), result)
@@ -123,7 +123,7 @@ def stft(
     step = host_index(node.value(given_step))
     length = node.size(host_index(node.value(given_length)) if given_length else window.size if window else x.shape[1])
     node.require_shape(window, [length], "the window")
-    fits = node.assume.at_least(step, 1) and node.assume.at_least(x.shape[1], length)
+    fits = node.guards.at_least(step, 1) and node.guards.at_least(x.shape[1], length)
     node.require(fits, "frames of {} with a step of {} do not fit a signal of {}", [length], [step], x.shape)
 
     count, bins = (x.shape[1] - length) // step + 1, length // 2 + 1 if onesided else length
@@ -134,7 +134,7 @@ def stft(
         value = x[member, frame * step + sample, part]
         return value * window[sample] if window else value
 
-    return _transform(node, Map((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
+    return _transform(node, Pointwise((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
 
 
 def _short_frames(x: Tensor, window: Tensor, step: Index, shape: tuple[Index, ...]) -> Tensor:
@@ -146,13 +146,13 @@ def _short_frames(x: Tensor, window: Tensor, step: Index, shape: tuple[Index, ..
 
     def element(member: Index, frame: Index, *column: Index) -> Expr:
         total = const(0, x.dtype)
-        for sample in range(ix.typical(window.size)):
+        for sample in range(ix.size_hint(window.size)):
             total = call(
                 "fma", x[member, frame * step + sample, 0], window[sample] * basis[(sample, 0, *column)], total
             )
         return total
 
-    return Map(shape, element, stored=True)
+    return Pointwise(shape, element, stored=True)
 
 
 _WINDOWS = {"HannWindow": (0.5, -0.5), "HammingWindow": (25 / 46, -21 / 46), "BlackmanWindow": (0.42, -0.5, 0.08)}
@@ -169,4 +169,4 @@ def cosine_window(node: Node, size: Tensor, *, periodic: int = 1, output_datatyp
         terms = (weight * call("cospi", turn * number) for number, weight in enumerate(others, 1))
         return converted(sum(terms, const(first, real)), dtype)
 
-    return Map([length], element)
+    return Pointwise([length], element)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Known, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
@@ -17,19 +17,19 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)  # for the CPU provider, whichever way the 
 @lowers("Concat", moves_data=True)
 def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     # The CPU provider ignores the other dimensions of an empty part.
-    filled = [part for part in parts if node.assume.peek(part.size) > 0]
+    filled = [part for part in parts if node.guards.peek(part.size) > 0]
     first = (filled or parts)[0]
     axis = node.axis(axis, first.rank)
     joined = []
     for part in parts:
         fits = part.rank == first.rank and all(
-            number == axis or node.assume.equal(*pair)
+            number == axis or node.guards.equal(*pair)
             for number, pair in enumerate(zip(part.shape, first.shape, strict=True))
         )
         if fits:
             joined.append(part)
         else:
-            node.require(node.assume.equal(part.size, 0), "cannot join {} and {}", first.shape, part.shape)
+            node.require(node.guards.equal(part.size, 0), "cannot join {} and {}", first.shape, part.shape)
     return algebra.concatenate(joined, axis)
 
 
@@ -39,7 +39,7 @@ def _bound(node: Node, position: Index, extent: Index, low: Index, high: Index) 
         return high if position > 0 else low
     if isinstance(position, ix.Value):
         position = position + extent * ix.at_least(-1, position)
-    elif not node.assume.at_least(position, 0):
+    elif not node.guards.at_least(position, 0):
         position = position + extent
     return ix.minimum(ix.maximum(position, low), high)
 
@@ -91,7 +91,7 @@ def split(
     if not lengths:
         share = ix.ceil_div(x.shape[axis], count)
         lengths = [share] * (count - 1) + [x.shape[axis] - share * (count - 1) if num_outputs else share]
-    fits = len(lengths) == count and node.assume.equal(ix.total(lengths), x.shape[axis])
+    fits = len(lengths) == count and node.guards.equal(ix.total(lengths), x.shape[axis])
     node.require(fits, "cannot split {} into {}", x.shape, lengths)
     return [algebra.narrow(x, axis, ix.total(lengths[:n]), node.size(length)) for n, length in enumerate(lengths)]
 
@@ -100,15 +100,15 @@ def split(
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = node.axis(axis, x.rank)
     extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if isinstance(indices, Constant | Known) and indices.size == 1:
+    if isinstance(indices, Constant | HostTensor) and indices.size == 1:
         (place,) = node.sizes(indices)
-        place = place if node.assume.at_least(place, 0) else place + extent
-        inside = node.assume.at_least(place, 0) and node.assume.at_least(extent - 1, place)
+        place = place if node.guards.at_least(place, 0) else place + extent
+        inside = node.guards.at_least(place, 0) and node.guards.at_least(extent - 1, place)
         node.require(inside, "the index {} is out of range for {}", node.sizes(indices), x.shape)
-        return Map(shape, lambda *at: x[(*at[:axis], place, *at[axis + indices.rank :])])
+        return Pointwise(shape, lambda *at: x[(*at[:axis], place, *at[axis + indices.rank :])])
 
     def element(*at: Index) -> Expr:
         place = node.index_into(indices[at[axis : axis + indices.rank]], extent, indices.size)
         return x[(*at[:axis], place, *at[axis + indices.rank :])]
 
-    return Map(shape, element)
+    return Pointwise(shape, element)

@@ -23,7 +23,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Launch, Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import running, with_places
@@ -48,7 +48,7 @@ def first_in_order(node: Node, x: Tensor, axis: int, kept: Index, descending: bo
 
     if 0 in shape:
         return [algebra.full(shape, 0, dtype) for dtype in (x.dtype, INT64)]
-    return [*Launch([x], [(shape, x.dtype), (shape, INT64)], generate).results]
+    return [*OpaqueOp([x], [(shape, x.dtype), (shape, INT64)], generate).results]
 
 
 def _first_of_long_rows(node: Node, x: Tensor, axis: int, kept: int, descending: bool) -> list[Tensor]:
@@ -66,7 +66,7 @@ def _first_of_long_rows(node: Node, x: Tensor, axis: int, kept: int, descending:
         in_part = offsets[algebra.replaced(at, axis, rank)] + from_index(rank // kept * _PART)
         return guarded(below(rank, count * kept), in_part, from_index(rank - count * kept + whole))
 
-    return [values, Map(ranks.shape, place)]
+    return [values, Pointwise(ranks.shape, place)]
 
 
 @lowers("TopK")
@@ -74,15 +74,15 @@ def top_k(
     node: Node, x: Tensor, given: Tensor | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     axis, kept = node.axis(axis, x.rank), node.size(host_index(node.value(given)) if given else k, "k")
-    node.require(node.assume.at_least(x.shape[axis], kept), f"k = {{}} exceeds axis {axis} of {{}}", [kept], x.shape)
-    is_long = not node.profile.is_cpu and ix.typical(x.shape[axis]) > _LONG_ROW
+    node.require(node.guards.at_least(x.shape[axis], kept), f"k = {{}} exceeds axis {axis} of {{}}", [kept], x.shape)
+    is_long = not node.profile.is_cpu and ix.size_hint(x.shape[axis]) > _LONG_ROW
     if is_long and isinstance(kept, int) and 0 < kept <= _FEW_KEPT:
         return _first_of_long_rows(node, x, axis, kept, bool(largest))
     return first_in_order(node, x, axis, kept, bool(largest))
 
 
 def _picked(vector: Tensor, places: Tensor) -> Tensor:
-    return Map(places.shape, lambda at: vector[to_index(places[at], vector.size)])
+    return Pointwise(places.shape, lambda at: vector[to_index(places[at], vector.size)])
 
 
 def _unpicked(node: Node, vector: Tensor, places: Tensor) -> Tensor:
@@ -98,19 +98,21 @@ def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         raise Unsupported("Unique over the slices of a tensor is not implemented")
     length = x.size
     values, places = first_in_order(node, algebra.reshape(x, [length]), 0, length, descending=False)
-    is_first = Map([length], lambda at: guarded(below(0, at), ~equal(values[at], values[at - 1]), const(True, BOOL)))
+    is_first = Pointwise(
+        [length], lambda at: guarded(below(0, at), ~equal(values[at], values[at - 1]), const(True, BOOL))
+    )
 
     def results(node: Node, count: Index, start_of: Callable[[Index], Index]) -> list[Tensor]:
-        starts = Map([count], lambda at: from_index(start_of(at)))
-        ends = Map([count], lambda at: guarded(below(at + 1, count), starts[at + 1], from_index(length)))
-        counts: Tensor = Map([count], lambda at: ends[at] - starts[at])
+        starts = Pointwise([count], lambda at: from_index(start_of(at)))
+        ends = Pointwise([count], lambda at: guarded(below(at + 1, count), starts[at + 1], from_index(length)))
+        counts: Tensor = Pointwise([count], lambda at: ends[at] - starts[at])
         firsts, distinct = _picked(places, starts), _picked(values, starts)
-        seen = running(node, Map([length], lambda at: cast(is_first[at], INT32)), 0, "add")
-        groups: Tensor = Map([length], lambda at: cast(seen[at], INT64) - 1)
+        seen = running(node, Pointwise([length], lambda at: cast(is_first[at], INT32)), 0, "add")
+        groups: Tensor = Pointwise([length], lambda at: cast(seen[at], INT64) - 1)
         if not sorted:
             firsts, order = first_in_order(node, firsts, 0, count, descending=False)
             distinct, counts = _picked(distinct, order), _picked(counts, order)
-            groups = _picked(_unpicked(node, Map([count], from_index), order), groups)
+            groups = _picked(_unpicked(node, Pointwise([count], from_index), order), groups)
         return [distinct, firsts, _unpicked(node, groups, places), counts]
 
     return with_places(node, is_first, results, keep=[values, places])

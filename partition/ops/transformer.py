@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Expr, call, cast, equal, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Map, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.quantisation import dequantised
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -19,7 +19,7 @@ def plus(node: Node, x: Tensor, addend: Tensor | None) -> Tensor:
     return algebra.pointwise(node, lambda a, b: a + b, x, algebra.aligned(node, addend, x.shape))
 
 
-class RootMeanSquareNormed(Map):
+class RootMeanSquareNormed(Pointwise):
     """Remembers its parts, so that a product which reads whole rows anyway can do the normalising."""
 
     x: Tensor
@@ -33,14 +33,14 @@ def rms_norm(
 ) -> list[Tensor]:
     axes = range(node.axis(axis, x.rank), x.rank)
     power = mean(x, axes, lambda value: value * value)
-    inverse = Map(power.shape, lambda *at: 1 / call("sqrt", power[at] + epsilon))
+    inverse = Pointwise(power.shape, lambda *at: 1 / call("sqrt", power[at] + epsilon))
     gain = algebra.aligned(node, scale, x.shape)
 
     def element(*at: Index) -> Expr:
         return cast(x[at] * inverse[at], gain.dtype) * algebra.broadcast_read(gain, at)
 
     if len(axes) > 1 or gain.rank != 1 or x.dtype != gain.dtype:
-        return [Map(x.shape, element), inverse]
+        return [Pointwise(x.shape, element), inverse]
     result = RootMeanSquareNormed(x.shape, element)
     result.x, result.gain, result.epsilon = x, gain, epsilon
     return [result, inverse]
@@ -74,9 +74,11 @@ def skip_rms_norm(
 
 def _embedded(node: Node, table: Tensor, ids: Tensor) -> Tensor:
     rows = table.shape[0]
-    fits = table.rank == ids.rank == 2 and node.assume.at_least(rows, 1)
+    fits = table.rank == ids.rank == 2 and node.guards.at_least(rows, 1)
     node.require(fits, "ids of {} do not fit a table of {}", ids.shape, table.shape)
-    return Map((*ids.shape, table.shape[1]), lambda b, s, c: table[to_index(node.checked(ids[b, s], rows), rows), c])
+    return Pointwise(
+        (*ids.shape, table.shape[1]), lambda b, s, c: table[to_index(node.checked(ids[b, s], rows), rows), c]
+    )
 
 
 @lowers("com.microsoft.EmbedLayerNormalization")
@@ -97,7 +99,7 @@ def embed_layer_norm(
 ) -> list[Tensor]:
     total = _embedded(node, words, ids)
     if position_ids is None:
-        fits = positions.rank == 2 and node.assume.at_least(positions.shape[0], ids.shape[1])
+        fits = positions.rank == 2 and node.guards.at_least(positions.shape[0], ids.shape[1])
         node.require(fits, "ids of {} do not fit a table of positions of {}", ids.shape, positions.shape)
         total = plus(node, total, algebra.narrow(positions, 0, 0, ids.shape[1]))
     else:

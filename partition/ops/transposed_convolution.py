@@ -9,7 +9,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, below, call, const, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
@@ -35,8 +35,8 @@ def _spread(weights: Tensor, dilations: Sequence[int], size: Sequence[int]) -> T
         return guarded(present, weights[(*at[:2], *tap)], 0)
 
     if isinstance(weights, Constant):
-        return weights.transformed(("spread", *dilations, *size), [ix.typical(extent) for extent in shape], on_host)
-    return Map(shape, element)
+        return weights.transformed(("spread", *dilations, *size), [ix.size_hint(extent) for extent in shape], on_host)
+    return Pointwise(shape, element)
 
 
 def _tap_weight(weights: Tensor, lead: Position, phase: Position, tap: Position, strides: Sequence[int]) -> Expr:
@@ -62,8 +62,8 @@ def conv_transpose(
 ) -> Tensor:
     misfit, rank = "weights of {} do not fit an input of {}" + f" in {group} group(s)", x.rank - 2
     node.require(weights.rank == x.rank > 2 and group > 0, misfit, weights.shape, x.shape)
-    channels, outputs, *size = (node.assume.fixed(extent) for extent in weights.shape)
-    fits = channels % group == 0 and min(channels, outputs, *size) > 0 and node.assume.equal(x.shape[1], channels)
+    channels, outputs, *size = (node.guards.fixed(extent) for extent in weights.shape)
+    fits = channels % group == 0 and min(channels, outputs, *size) > 0 and node.guards.equal(x.shape[1], channels)
     node.require(fits, misfit, weights.shape, x.shape)
     strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
@@ -77,7 +77,7 @@ def conv_transpose(
         whole = (extent - 1) * stride + reach[axis] + extra[axis]
         before, total = pads[axis], pads[axis] + pads[rank + axis]
         if output_shape or auto_pad.startswith("SAME"):
-            total = node.assume.fixed(whole - (output_shape[axis - rank] if output_shape else extent * stride))
+            total = node.guards.fixed(whole - (output_shape[axis - rank] if output_shape else extent * stride))
             total = total if output_shape else max(total, 0)
             before = (max(total, 0) + (auto_pad != "SAME_UPPER")) // 2
         crops.append(before)
@@ -99,7 +99,7 @@ def conv_transpose(
 
 
 def _by_phases(node: Node, x: Tensor, weights: Tensor, window: Window, strides: Sequence[int], group: int) -> Tensor:
-    inputs, outputs = (node.assume.fixed(extent) for extent in (weights.shape[0] // group, weights.shape[1]))
+    inputs, outputs = (node.guards.fixed(extent) for extent in (weights.shape[0] // group, weights.shape[1]))
     image, part, column, channel = variables((x.shape[0], group, outputs, inputs))
     period, phase, tap = variables(window.output), variables(strides), variables(window.size)
     place = [at * stride + offset for at, stride, offset in zip(period, strides, phase, strict=True)]
@@ -134,7 +134,7 @@ def _depthwise(
 
         return window.over_taps([const(0, x.dtype)], step)[0]
 
-    return Map((x.shape[0], channels * multiplier, *spatial), element, order=channel_last(x.rank))
+    return Pointwise((x.shape[0], channels * multiplier, *spatial), element, order=channel_last(x.rank))
 
 
 @lowers("Col2Im")
@@ -159,4 +159,4 @@ def columns_to_image(node: Node, x: Tensor, image_shape: Tensor, block_shape: Te
 
         return window.over_taps([const(0, x.dtype)], step)[0]
 
-    return Map(shape, element)
+    return Pointwise(shape, element)

@@ -1,4 +1,4 @@
-"""Generates the Python function that checks a plan's assumptions and computes its sizes for one run."""
+"""Generates the Python function that checks a plan's shape guards and computes its sizes for one run."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Puts weights that the same kernels read into one buffer, because a launch takes longer for each buffer."""
+"""Constant pools: weights that the same kernels read share a buffer, because each buffer slows a launch."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, Weight
 _ALIGNMENT = 256
 _SMALL = 64 << 10
 _LARGE, _MOST_LARGE = 4 << 20, 128 << 20
-"""Another plan may bundle a weight differently, and so hold it twice. Only a small model's matrices are worth that."""
+"""Another plan may pool a weight differently, and so hold it twice. Only a small model's matrices are worth that."""
 
 
 def _room(buffer: Buffer) -> int:
-    return ix.typical(ix.ceil_div(buffer.nbytes, _ALIGNMENT)) * _ALIGNMENT
+    return ix.size_hint(ix.ceil_div(buffer.nbytes, _ALIGNMENT)) * _ALIGNMENT
 
 
 def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> Weight:
@@ -31,7 +31,7 @@ def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> We
     return Weight(tuple(weight.key for weight in weights), make)
 
 
-def bundled(
+def pooled(
     kernels: Sequence[Kernel], weights: Mapping[Buffer, AnyWeight]
 ) -> tuple[list[Kernel], dict[Buffer, AnyWeight]]:
     """The same kernels and weights, with fewer buffers."""
@@ -49,8 +49,10 @@ def bundled(
     for shared_by, members in groups.items():
         if len(members) > 1:
             *starts, nbytes = np.cumsum([0, *map(_room, members)]).tolist()
-            bundle = Buffer(np.dtype(np.uint8), nbytes)
-            new_weights[bundle] = _joined(list(members.values()), starts, nbytes)
+            pool = Buffer(np.dtype(np.uint8), nbytes)
+            new_weights[pool] = _joined(list(members.values()), starts, nbytes)
             for number in shared_by:
-                new_kernels[number] = new_kernels[number].with_bundle(bundle, dict(zip(members, starts, strict=True)))
+                new_kernels[number] = new_kernels[number].with_constant_pool(
+                    pool, dict(zip(members, starts, strict=True))
+                )
     return new_kernels, new_weights

@@ -8,12 +8,12 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.partition.ir.tensor import (
-    Anchor,
-    Launch,
-    Map,
+    OpaqueOp,
+    Pointwise,
     Position,
     Product,
     Reduction,
+    TemplateOp,
     Tensor,
     reads_in,
 )
@@ -32,7 +32,7 @@ _TILE, _CPU_BLOCK = 64, 256
 _LOOP = 50
 
 
-def own_cost(tensor: Map) -> float:
+def own_cost(tensor: Pointwise) -> float:
     cost = 0
     for node in walk(tensor.body):
         if node.op == "call":
@@ -42,7 +42,7 @@ def own_cost(tensor: Map) -> float:
     return cost
 
 
-def index_work(tensor: Map) -> int:
+def index_work(tensor: Pointwise) -> int:
     """Its branches and divisions. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
     divisions = {atom for _, read in tensor.reads for at in read for key in ix.terms_of(at) for atom in key}
     branches = sum(node.op == "guard" for node in walk(tensor.body))
@@ -50,33 +50,33 @@ def index_work(tensor: Map) -> int:
 
 
 def is_view(tensor: Tensor) -> bool:
-    return isinstance(tensor, Map) and tensor.body.op == "read" and len(tensor.reads) == 1
+    return isinstance(tensor, Pointwise) and tensor.body.op == "read" and len(tensor.reads) == 1
 
 
 @lru_cache(maxsize=4096)
-def _typical(size: ix.Index) -> int:
-    return ix.typical(size)
+def _size_hint(size: ix.Index) -> int:
+    return ix.size_hint(size)
 
 
 def _count(*positions: Sequence[ix.Index]) -> int:
     loops = {var for position in positions for at in position for var in ix.free_in(at) if isinstance(var, ix.Var)}
-    return _typical(ix.product(var.extent for var in loops))
+    return _size_hint(ix.product(var.extent for var in loops))
 
 
 def _evaluations(tensor: Tensor, tile: int) -> Iterator[tuple[Tensor, float]]:
     """How many elements of each source one evaluation of `tensor` reads."""
-    if isinstance(tensor, Map | Reduction):
-        picks = isinstance(tensor, Map) and tensor.body.op == "guard" and not own_cost(tensor)
+    if isinstance(tensor, Pointwise | Reduction):
+        picks = isinstance(tensor, Pointwise) and tensor.body.op == "guard" and not own_cost(tensor)
         for source, read in tensor.reads:
-            yield source, _typical(source.size) if picks else _count(tensor.vars, read)
+            yield source, _size_hint(source.size) if picks else _count(tensor.vars, read)
     elif isinstance(tensor, Product):
         sides: list[tuple[Position, Position]] = [(tensor.rows, tensor.columns), (tensor.columns, tensor.rows)]
         for operand, (own, other) in zip((tensor.left, tensor.right), sides, strict=True):
             for source, _ in reads_in(operand):
                 yield source, _count(tensor.batch, own, tensor.depth) * max(_count(other) / tile, 1)
-    elif isinstance(tensor, Anchor | Launch):
+    elif isinstance(tensor, TemplateOp | OpaqueOp):
         for source in tensor.sources:
-            yield source, _typical(source.size) * (2 if source in tensor.operands else 1)
+            yield source, _size_hint(source.size) * (2 if source in tensor.operands else 1)
 
 
 def _rounds_to_halves(tensor: Tensor) -> bool:
@@ -87,7 +87,7 @@ def _rounds_to_halves(tensor: Tensor) -> bool:
 
 def _only_chooses(tensor: Tensor) -> bool:
     """Whether it takes the largest of some elements, which gives the same before and after rounding."""
-    if not isinstance(tensor, Map):
+    if not isinstance(tensor, Pointwise):
         return False
     calls = {node.attr if node.op == "call" else node.op for node in walk(tensor.body)}
     return "max" in calls and calls <= {"max", "read", "const", "guard", "test", "and"}
@@ -101,13 +101,13 @@ def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> s
     for tensor in reversed(tensors):
         if tensor in roots or (tensor in added and tensor not in rounded):
             exact.add(tensor)
-        is_sum = isinstance(tensor, Map) and tensor.body.op == "call" and tensor.body.attr == "add"
+        is_sum = isinstance(tensor, Pointwise) and tensor.body.op == "call" and tensor.body.attr == "add"
         is_halved = tensor in rounded and tensor not in exact
         if tensor not in exact and is_view(tensor):
             rounded.update(source for source in tensor.sources if source.size == tensor.size)
         elif _rounds_to_halves(tensor) or (is_halved and (is_sum or _only_chooses(tensor))):
             rounded.update(tensor.sources)
-        elif isinstance(tensor, Anchor):
+        elif isinstance(tensor, TemplateOp):
             rounded.update(tensor.halved)
             exact.update(source for source in tensor.sources if source not in tensor.halved)
         else:
@@ -119,7 +119,7 @@ def repeats(tensors: Sequence[Tensor], is_cpu: bool) -> dict[Tensor, float]:
     """How often each element would be computed if its tensor were inlined."""
     result: dict[Tensor, float] = defaultdict(float)
     for tensor in reversed(tensors):
-        passed_on = max(result[tensor], 1) if isinstance(tensor, Map) and not own_cost(tensor) else 1
+        passed_on = max(result[tensor], 1) if isinstance(tensor, Pointwise) and not own_cost(tensor) else 1
         for source, count in _evaluations(tensor, _CPU_BLOCK if is_cpu else _TILE):
-            result[source] += passed_on * count / _typical(source.size)
+            result[source] += passed_on * count / _size_hint(source.size)
     return result

@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Rewriter
 from onnxruntime_ep_opencl.partition.ir.tensor import (
-    Anchor,
     Constant,
-    Known,
-    Launch,
-    Map,
+    HostTensor,
+    OpaqueOp,
+    Pointwise,
     Position,
     Product,
     Reduction,
     Result,
+    TemplateOp,
     Tensor,
     extents,
     variables,
@@ -80,29 +80,29 @@ class Fusion:
         self._costs: dict[Tensor, float] = {}
         self._index_work: dict[Tensor, int] = {}
         self._read: set[Tensor] = set()
-        self._without_twin: dict[Hashable, Anchor] = {}
+        self._without_twin: dict[Hashable, TemplateOp] = {}
         self.is_settled = True
         """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
         for tensor in tensors:
-            if isinstance(tensor, Map | Reduction | Product | Anchor | Launch):
+            if isinstance(tensor, Pointwise | Reduction | Product | TemplateOp | OpaqueOp):
                 self._place(tensor, tensor in roots)
                 self._read.update(tensor.sources)
             elif isinstance(tensor, Result):
                 self.homes[tensor] = self.homes[tensor.launch]
 
-    def _place(self, tensor: Map | Reduction | Product | Anchor | Launch, is_root: bool) -> None:
+    def _place(self, tensor: Pointwise | Reduction | Product | TemplateOp | OpaqueOp, is_root: bool) -> None:
         if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
             self._store_inlined([source for source in tensor.sources if len(self._leaves.get(source, ())) > 1])
-        if not isinstance(tensor, Map | Reduction):
+        if not isinstance(tensor, Pointwise | Reduction):
             self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.DEAREST_OPERAND)])
         elif self._join(tensor):
             return
-        if isinstance(tensor, Anchor) and tensor.kin is not None:
+        if isinstance(tensor, TemplateOp) and tensor.kin is not None:
             if twin := self._without_twin.pop(tensor.kin, None):
                 group = self.homes[twin]
                 return self._add(group, tensor, group.members[twin], per_row=False)
             self._without_twin[tensor.kin] = tensor
-        if isinstance(tensor, Map):
+        if isinstance(tensor, Pointwise):
             self.layouts.follow_inputs(tensor)
             self._latest[tensor] = self._latest_read(tensor)
             self._leaves[tensor] = self._leaves_of(tensor)
@@ -114,12 +114,12 @@ class Fusion:
                 return
         self._start(tensor)
 
-    def _work_with_sources(self, tensor: Map | Reduction) -> int:
-        own = costs.index_work(tensor) if isinstance(tensor, Map) else 0
+    def _work_with_sources(self, tensor: Pointwise | Reduction) -> int:
+        own = costs.index_work(tensor) if isinstance(tensor, Pointwise) else 0
         return own + sum(self._index_work.get(source, 0) for source, _ in tensor.reads)
 
     def _cost_of(self, source: Tensor) -> float:
-        return self._costs.get(source, 1 if isinstance(source, Constant | Known) else costs.LOAD)
+        return self._costs.get(source, 1 if isinstance(source, Constant | HostTensor) else costs.LOAD)
 
     def _is_costly(self, tensor: Tensor, limit: float) -> bool:
         """Weights are never expanded into a buffer: they stay as small as in the file."""
@@ -134,7 +134,7 @@ class Fusion:
 
     def _store_inlined(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            if isinstance(tensor, Map) and tensor in self._read:
+            if isinstance(tensor, Pointwise) and tensor in self._read:
                 tensor.stored, self.is_settled = True, False
             self._start(tensor)
 
@@ -151,12 +151,12 @@ class Fusion:
         group = Group(len(self.groups), tensor, [], cost=self._costs.get(tensor, 0))
         self.groups.append(group)
         position: Position = ()
-        if isinstance(tensor, Map | Reduction):
+        if isinstance(tensor, Pointwise | Reduction):
             order = self.layouts.preferred(tensor)
             position, group.vars = tensor.vars, _only_vars([tensor.vars[axis] for axis in order])
         elif isinstance(tensor, Product):
             position, group.vars = tensor.position, _only_vars([*tensor.batch, *tensor.rows, *tensor.columns])
-        elif isinstance(tensor, Anchor):
+        elif isinstance(tensor, TemplateOp):
             position = variables(tensor.shape)
             group.vars = _only_vars([position[axis] for axis in tensor.order])
         for table in (self._latest, self._leaves, self._costs, self._index_work):
@@ -183,9 +183,9 @@ class Fusion:
     def _vars_in(position: Sequence[ix.Index], group: Group) -> frozenset[ix.Var]:
         return frozenset(var for var in group.vars if any(var in ix.free_in(at) for at in position))
 
-    def _join(self, tensor: Map | Reduction) -> bool:
+    def _join(self, tensor: Pointwise | Reduction) -> bool:
         latest = self._latest_read(tensor)
-        if latest < 0 or isinstance((group := self.groups[latest]).first, Launch):
+        if latest < 0 or isinstance((group := self.groups[latest]).first, OpaqueOp):
             return False
         buffers = len(group.leaves | self._leaves_of(tensor)) + len(group.open_ends)
         if buffers > _MOST_BUFFERS or len(group.members) >= _MOST_MEMBERS:
@@ -196,37 +196,37 @@ class Fusion:
         for position, per_row in self._candidates(tensor, group):
             if isinstance(tensor, Reduction) and (per_row or not self._reduces_rows(tensor, position, group)):
                 continue
-            is_view = isinstance(tensor, Map) and tensor.inverse is not None
+            is_view = isinstance(tensor, Pointwise) and tensor.inverse is not None
             if is_view or self._reads_in_place(tensor, position, group):
                 self._add(group, tensor, position, per_row)
                 group.index_work += work
                 return True
         return False
 
-    def _candidates(self, tensor: Map | Reduction, group: Group) -> Iterator[tuple[Position, bool]]:
+    def _candidates(self, tensor: Pointwise | Reduction, group: Group) -> Iterator[tuple[Position, bool]]:
         """Ways to give each element of `tensor` to exactly one step of the kernel."""
         own = _only_vars(tensor.vars)
         for source, read in tensor.reads:
             if source not in group.members:
                 continue
             at, per_row = group.members[source], source in group.per_row
-            if isinstance(tensor, Map) and tensor.inverse:
+            if isinstance(tensor, Pointwise) and tensor.inverse:
                 yield tensor.inverse(at), per_row
             elif extents(read) == source.shape and Counter(_only_vars(read)) == Counter(own):
                 solved = dict(zip(read, at, strict=True))
                 yield tuple(solved[var] if isinstance(var, ix.Var) else 0 for var in tensor.vars), per_row
-        if not (isinstance(tensor, Map) and tensor.inverse):
+        if not (isinstance(tensor, Pointwise) and tensor.inverse):
             shape = extents(tensor.vars)
             yield from ((at, False) for first, at in group.frames.items() if extents(first.vars) == shape)
 
-    def _reads_in_place(self, tensor: Map | Reduction, position: Position, group: Group) -> bool:
+    def _reads_in_place(self, tensor: Pointwise | Reduction, position: Position, group: Group) -> bool:
         for source, read in tensor.reads:
             if self._latest_of(source) == group.number:
                 at = substituted(read, tensor.vars, position)
                 if source in self.homes:
                     if group.members.get(source) != at:
                         return False
-                elif not (isinstance(source, Map) and self._reads_in_place(source, at, group)):
+                elif not (isinstance(source, Pointwise) and self._reads_in_place(source, at, group)):
                     return False
         return True
 
@@ -237,6 +237,6 @@ class Fusion:
             return False
         if group.frames:
             return inner == group.inner
-        is_short = ix.typical(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
-        is_light = isinstance(group.first, Map) and group.cost <= costs.DEAREST_ROW_ELEMENT
+        is_short = ix.size_hint(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
+        is_light = isinstance(group.first, Pointwise) and group.cost <= costs.DEAREST_ROW_ELEMENT
         return is_light and is_short and inner == frozenset(group.vars[-len(inner) :])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Known, Map, Reduction, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Reduction, Tensor
 
 Order = tuple[int, ...]
 
@@ -47,18 +47,18 @@ class Layouts:
     def of(self, tensor: Tensor) -> Order:
         return self.orders.get(tensor) or tuple(range(tensor.rank))
 
-    def preferred(self, tensor: Map | Reduction) -> Order:
+    def preferred(self, tensor: Pointwise | Reduction) -> Order:
         """The order of its variables that reads its largest input most nearly in sequence."""
-        if isinstance(tensor, Map) and tensor.order is not None:
+        if isinstance(tensor, Pointwise) and tensor.order is not None:
             return tuple(tensor.order)
-        reads = [read for read in tensor.reads if not isinstance(read[0], Constant | Known)]
+        reads = [read for read in tensor.reads if not isinstance(read[0], Constant | HostTensor)]
         if not reads:
             return tuple(range(len(tensor.vars)))
-        source, position = max(reads, key=lambda read: (ix.typical(read[0].size), read[0] in self.orders))
+        source, position = max(reads, key=lambda read: (ix.size_hint(read[0].size), read[0] in self.orders))
         walked = [ix.free_in(position[axis]) for axis in self.of(source)]
         return _sorted_by(
             [max((n for n, free in enumerate(walked) if var in free), default=None) for var in tensor.vars]
         )
 
-    def follow_inputs(self, tensor: Map) -> None:
+    def follow_inputs(self, tensor: Pointwise) -> None:
         self.orders[tensor] = self.preferred(tensor)

@@ -1,4 +1,4 @@
-"""Turns products into contractions. Neighbours with the same left operand, such as Q, K and V, share one."""
+"""Turns products into matmuls. Neighbours with the same left operand, such as Q, K and V, share one."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -9,8 +9,17 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Packing
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Map, Position, Product, Tensor, bound, extents, reads_in
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
+from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Constant,
+    Pointwise,
+    Position,
+    Product,
+    Tensor,
+    bound,
+    extents,
+    reads_in,
+)
 from onnxruntime_ep_opencl.partition.scheduler import costs
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group
 from onnxruntime_ep_opencl.partition.scheduler.weights import Strided, Weights, strided
@@ -21,7 +30,7 @@ _OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16}
 
 
 def _through_views(expr: Expr) -> Expr:
-    while expr.op == "read" and isinstance(expr.attr, Map) and costs.is_view(expr.attr):
+    while expr.op == "read" and isinstance(expr.attr, Pointwise) and costs.is_view(expr.attr):
         expr = Rewriter(dict(zip(expr.attr.vars, expr.args, strict=True))).expr(expr.attr.body)
     return expr
 
@@ -89,9 +98,9 @@ def merged_groups(fusion: Fusion) -> list[list[Group]]:
     return launches
 
 
-def contraction_of(
+def matmul_of(
     products: Sequence[tuple[Product, Callable[..., list[Store]]]], reader: Callable[..., Callable], weights: Weights
-) -> Contraction:
+) -> Matmul:
     """Each product comes with `stores(values of its variables, {product: value})`."""
     first = products[0][0]
 
@@ -134,6 +143,4 @@ def contraction_of(
     loads = max(len(_loads(left, first.rows)), 1)
     is_plain = right.op == "read" and stored_type(right.attr) == _OPERAND_TYPES.get(first.arithmetic)
     run = innermost(extents(first.depth))
-    return Contraction(
-        batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, loads, is_plain
-    )
+    return Matmul(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, loads, is_plain)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.dispatch.memo import Repeats
+from onnxruntime_ep_opencl.kernels_cl.dispatch.memo import KernelMemo
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -18,16 +18,16 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, Buffer, Expr, Rewr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import (
-    Anchor,
     Constant,
+    HostTensor,
     Input,
-    Known,
-    Launch,
-    Map,
+    OpaqueOp,
+    Pointwise,
     Position,
     Product,
     Reduction,
     Result,
+    TemplateOp,
     Tensor,
     dependencies,
     extents,
@@ -35,7 +35,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
 from onnxruntime_ep_opencl.partition.scheduler import costs
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group, substituted
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, Storage
-from onnxruntime_ep_opencl.partition.scheduler.matmul import contraction_of, merged_groups
+from onnxruntime_ep_opencl.partition.scheduler.matmul import matmul_of, merged_groups
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import Sweep
 from onnxruntime_ep_opencl.partition.scheduler.weights import Weights
 
@@ -55,7 +55,7 @@ class Schedule:
     ) -> None:
         self.profile = profile
         self.storages = dict(ready)
-        self.weights, self._repeats = Weights(profile), Repeats(profile)
+        self.weights, self._memo = Weights(profile), KernelMemo(profile)
         roots = dict.fromkeys([*exported, *kept])
         tensors = dependencies(list(roots), ready.__contains__)
         while True:
@@ -98,7 +98,7 @@ class Schedule:
 
     def _is_inlined(self, tensor: Tensor) -> bool:
         """A kernel's member is computed again by a later one if it is a view, or a trifle on a value that is shared."""
-        if not isinstance(tensor, Map) or tensor in self.storages:
+        if not isinstance(tensor, Pointwise) or tensor in self.storages:
             return False
         group = self._fusion.homes.get(tensor)
         if group is None or tensor is group.first or tensor.stored:
@@ -120,16 +120,16 @@ class Schedule:
         return read
 
     def _element(self, tensor: Tensor, position: Position, read: Callable[..., Expr]) -> Expr:
-        if isinstance(tensor, Known):
+        if isinstance(tensor, HostTensor):
             return tensor.pick(position)
         if isinstance(tensor, Constant) and (value := tensor[position]).op == "const":
             return value
-        if isinstance(tensor, Map) and self._is_inlined(tensor):
+        if isinstance(tensor, Pointwise) and self._is_inlined(tensor):
             return self._body(tensor, position, read)
         storage = self.storage(tensor)
         return load(storage.buffer, storage.offset(position))
 
-    def _body(self, tensor: Map | Reduction, position: Position, read: Callable[..., Expr]) -> Expr:
+    def _body(self, tensor: Pointwise | Reduction, position: Position, read: Callable[..., Expr]) -> Expr:
         self._nodes[tensor] = None
         return Rewriter(dict(zip(tensor.vars, position, strict=True)), read).expr(tensor.body)
 
@@ -141,7 +141,7 @@ class Schedule:
 
         def member(tensor: Tensor, _: Position) -> Expr | None:
             if tensor in group.members and tensor not in values:
-                assert isinstance(tensor, Map)
+                assert isinstance(tensor, Pointwise)
                 values[tensor] = self._body(tensor, tuple(map(place, group.members[tensor])), read)
             return values.get(tensor)
 
@@ -168,9 +168,9 @@ class Schedule:
         self._nodes |= dict.fromkeys(product for product, _ in products)
         if not products:
             return []
-        contraction = contraction_of(products, self.reader, self.weights)
-        kernels, covered = self._repeats.kernels_with_tail(contraction, rows)
-        self._sweep = Sweep(contraction.rows, contraction.accesses)
+        matmul = matmul_of(products, self.reader, self.weights)
+        kernels, covered = self._memo.kernels_with_reduction(matmul, rows)
+        self._sweep = Sweep(matmul.rows, matmul.accesses)
         if covered != 0:
             later, names, _ = self.launches[-1]
             self.launches[-1] = replace(later, groups=later.groups * (1 - covered)), names, None
@@ -181,21 +181,24 @@ class Schedule:
     def _generate(self, group: Group) -> list[Kernel]:
         first = group.first
         self._nodes[first] = None
-        if isinstance(first, Launch):
+        if isinstance(first, OpaqueOp):
             return self._launch(first) if any(result in self.storages for result in first.results) else []
         wanted = self._wanted(group)
         if not wanted:
             return []
         stores = partial(self._stores, group, wanted)
-        if isinstance(first, Anchor):
-            names, anchors = group.members[first], [member for member in group.members if isinstance(member, Anchor)]
-            self._nodes.update(dict.fromkeys(anchors))
+        if isinstance(first, TemplateOp):
+            names, template_ops = (
+                group.members[first],
+                [member for member in group.members if isinstance(member, TemplateOp)],
+            )
+            self._nodes.update(dict.fromkeys(template_ops))
 
             def stores_at(at: Sequence[Index], *values: Expr) -> list[Store]:
-                return stores(dict(zip(names, at, strict=True)), dict(zip(anchors, values, strict=True)))
+                return stores(dict(zip(names, at, strict=True)), dict(zip(template_ops, values, strict=True)))
 
-            made = first.generate(self.reader(), stores_at, *anchors[1:])
-            return made if isinstance(made, list) else self._repeats.attention_kernels(made)
+            made = first.generate(self.reader(), stores_at, *template_ops[1:])
+            return made if isinstance(made, list) else self._memo.attention_kernels(made)
         if group.frames:
             return [self._rows(group, wanted)]
         shape = extents(group.vars)
@@ -206,7 +209,7 @@ class Schedule:
         self._sweep = Sweep(ix.product(shape), lambda element: ([], stores_of(ix.unflatten(element, shape))))
         return [pointwise_kernel(shape, stores_of, self.profile)]
 
-    def _launch(self, launch: Launch) -> list[Kernel]:
+    def _launch(self, launch: OpaqueOp) -> list[Kernel]:
         storages = [self.storage(result) for result in launch.results]
 
         def copy(storage: Storage, source: Tensor) -> Kernel:
@@ -240,6 +243,6 @@ class Schedule:
             partial(stores, [tensor for tensor in wanted if tensor in group.per_row]),
             interleaved=bool(outer) and group.vars[-1] not in group.inner,
         )
-        kernel = self._repeats.row_kernel(rows)
+        kernel = self._memo.row_kernel(rows)
         self._next_rows = rows if len(kernel.buffers) + len(kernel.scalars) <= _MOST_TAIL_ARGUMENTS else None
         return kernel

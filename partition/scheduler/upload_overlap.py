@@ -1,4 +1,4 @@
-"""The head of a plan: its first launches, which can work on some samples of a batch while the others still arrive."""
+"""Upload overlap: the first launches of a plan work on some samples of a batch while the others still arrive."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 LEAST_BYTES = 4 << 20
 """A smaller input has arrived before the extra launches are made."""
-PARTS = 4
+MICRO_BATCHES = 4
 _MOST_STEPS = 12
 _USUAL_BATCH = 32
 
@@ -25,7 +25,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Head:
+class UploadOverlap:
     input: Buffer
     samples: Index
     lines: Sequence[Index]
@@ -57,17 +57,19 @@ def _by_sample(sweep: Sweep, samples: Index, lines: Index, arriving: set[Buffer]
     return {buffer for buffer, _ in places}
 
 
-def head_of(launches: Iterable[tuple[Kernel, Sweep | None]], source: Buffer, samples: Index) -> Head | None:
+def upload_overlap_of(
+    launches: Iterable[tuple[Kernel, Sweep | None]], source: Buffer, samples: Index
+) -> UploadOverlap | None:
     if samples in (0, 1) or (isinstance(source.nbytes, int) and source.nbytes < LEAST_BYTES):
         return None
     arriving, lines = {source}, []
-    largest_part = max((samples if isinstance(samples, int) else _USUAL_BATCH) // PARTS, 1)
+    largest_micro_batch = max((samples if isinstance(samples, int) else _USUAL_BATCH) // MICRO_BATCHES, 1)
     steps: dict[Sweep, set[Buffer] | None] = {}  # the variants of a kernel share one
     for kernel, sweep in launches:
         if sweep is None or not kernel.block:
             break
         own_lines = sweep.lines // samples
-        if isinstance(own_lines, int) and fewest_samples(kernel, own_lines) > largest_part:
+        if isinstance(own_lines, int) and fewest_samples(kernel, own_lines) > largest_micro_batch:
             break
         if sweep not in steps:
             steps[sweep] = _by_sample(sweep, samples, own_lines, arriving) if len(steps) < _MOST_STEPS else None
@@ -76,4 +78,4 @@ def head_of(launches: Iterable[tuple[Kernel, Sweep | None]], source: Buffer, sam
             break
         arriving |= used
         lines.append(own_lines)
-    return Head(source, samples, lines) if lines else None
+    return UploadOverlap(source, samples, lines) if lines else None

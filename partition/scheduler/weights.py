@@ -39,7 +39,7 @@ class Strided:
 
 
 @dataclass(frozen=True)
-class WordWeight:
+class PrepackedWeight:
     """The device packs it, from `views` whose columns follow one another."""
 
     key: Hashable
@@ -48,7 +48,7 @@ class WordWeight:
     packer: Packer
 
 
-AnyWeight = Weight | WordWeight
+AnyWeight = Weight | PrepackedWeight
 
 
 def strided(constant: Constant, position: Position, product: Product) -> Strided | None:
@@ -66,7 +66,7 @@ def strided(constant: Constant, position: Position, product: Product) -> Strided
         return None
     if not (ix.never_negative(offset) and ix.always_below(offset, constant.size)):
         return None
-    sizes = [ix.typical(ix.product(var.extent for var in group)) for group in groups]
+    sizes = [ix.size_hint(ix.product(var.extent for var in group)) for group in groups]
     return Strided(constant, start, tuple(extents), tuple(strides), (sizes[0], sizes[1], sizes[2]))
 
 
@@ -107,6 +107,6 @@ class Weights:
         offset = self._offset(packing, batch if batches > 1 else 0, column, k, columns, depth)
         weight: AnyWeight = Weight(key, pack)
         if isinstance(packing, WordPacking):
-            weight = WordWeight(key, views, columns, self._packer(packing, views[0].constant.stored_type))
+            weight = PrepackedWeight(key, views, columns, self._packer(packing, views[0].constant.stored_type))
         buffer = self._buffer(weight, dtype, packing.size(batches, columns, depth))
         return packing.value(load(buffer, offset))

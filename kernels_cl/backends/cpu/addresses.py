@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Contraction
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul
 
 LONGEST_SEGMENT = min(128, EXACT_RUN)  # also the longest running sum: longer ones round more, and are no faster
 _SHORTEST_SEGMENT = 8
@@ -35,7 +35,7 @@ def _emit_address(value: Expr, k: Index, emitter: Emitter, builder: KernelBuilde
         emitter.line(f"return {builder.buffer(_ZEROS)};")
 
 
-def left_in_place(product: Contraction, builder: KernelBuilder) -> tuple[int, str] | None:
+def left_in_place(product: Matmul, builder: KernelBuilder) -> tuple[int, str] | None:
     """If the left operand lies in memory in segments: their length, and the code that finds one."""
     depth = product.depth
     if not isinstance(depth, int):

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_wid
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _REGISTERS = {4: 32, 8: 16, 16: 32}  # by lanes: NEON, AVX2 and AVX-512
@@ -30,15 +30,15 @@ class _Tile:
         return -(-rows // self.rows) * -(-vectors // self.vectors) * (max(self.rows * self.vectors, 8) + loads / 4) / 2
 
 
-def _best_tile(product: Contraction, lanes: int) -> _Tile:
+def _best_tile(product: Matmul, lanes: int) -> _Tile:
     rows = product.rows if isinstance(product.rows, int) else math.lcm(*range(1, _MOST_TILE_ROWS + 1))
-    vectors = -(-ix.typical(product.columns) // lanes)
+    vectors = -(-ix.size_hint(product.columns) // lanes)
     shapes = itertools.product(range(1, _MOST_TILE_ROWS + 1), range(1, 9))
     tiles = [_Tile(high, wide) for high, wide in shapes if (high + 1) * wide < _REGISTERS[lanes]]
     return min(tiles, key=lambda tile: tile.cycles(rows, vectors))
 
 
-def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
+def _blocks(product: Matmul, tile: _Tile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
     """Into how many blocks the rows and the columns are cut. Drivers give each core an equal number of blocks."""
     row_tiles, panels = ix.ceil_div(product.rows, tile.rows), ix.ceil_div(product.columns, tile.vectors * profile.lanes)
     row_blocks = ix.ceil_div(row_tiles, _BLOCK_ROWS // tile.rows)
@@ -48,7 +48,7 @@ def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) 
         cores //= math.gcd(cores, product.batch)
     if not isinstance(panels, int) or not isinstance(column_blocks, int):
         return row_blocks, ix.minimum(ix.ceil_div(column_blocks, cores) * cores, panels)
-    rows = ix.typical(product.rows)
+    rows = ix.size_hint(product.rows)
 
     def rows_for(columns: int) -> Index:
         step = cores // math.gcd(cores, columns)
@@ -56,7 +56,7 @@ def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) 
 
     def time(columns: int) -> float:
         """Of the busiest core, in multiply-adds for each k. Every block fetches its own part of both operands."""
-        parts = ix.typical(rows_for(columns))
+        parts = ix.size_hint(rows_for(columns))
         high, wide = rows / parts, -(-panels // columns) * tile.vectors
         return -(-parts * columns // cores) * (high * wide + high * (0.5 if gathers else 0.1) + wide * 12)
 
@@ -64,14 +64,14 @@ def _blocks(product: Contraction, tile: _Tile, profile: Profile, gathers: bool) 
     return rows_for(best), best
 
 
-def _right_operand(product: Contraction, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+def _right_operand(product: Matmul, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
     """Packed weights, which lie elsewhere for another packing, are padded to whole tiles and need no guard."""
     own, other = (product.right(batch, column, k, choice) for choice in (packing, Packing(1, 1)))
     is_packed = own.op == other.op == "load" and own.attr is not other.attr
     return own if is_packed else product.right_at(batch, column, k, packing)
 
 
-def _define_gather(product: Contraction, builder: KernelBuilder) -> int:
+def _define_gather(product: Matmul, builder: KernelBuilder) -> int:
     width = vector_width(product.depth_run, builder.profile)
     batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
     run, lane = ix.Var(product.depth // width, "run"), lane_of(width)
@@ -79,7 +79,7 @@ def _define_gather(product: Contraction, builder: KernelBuilder) -> int:
     return width
 
 
-def _define_stores(product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+def _define_stores(product: Matmul, builder: KernelBuilder) -> dict[str, object]:
     """If a row's length is no multiple of the lanes, `store_whole` takes its whole vectors and `store` the rest."""
     lanes, width = builder.profile.lanes, product.define_store(builder)
     if ix.always_below(product.columns, lanes):
@@ -94,7 +94,7 @@ def _define_stores(product: Contraction, builder: KernelBuilder) -> dict[str, ob
     return {"store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
 
 
-def cpu_kernels(product: Contraction, profile: Profile) -> list[Kernel]:
+def cpu_kernels(product: Matmul, profile: Profile) -> list[Kernel]:
     lanes, builder = profile.lanes, KernelBuilder(profile)
     tile = _best_tile(product, lanes)
     tile_columns = tile.vectors * lanes

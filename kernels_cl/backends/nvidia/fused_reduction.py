@@ -4,18 +4,18 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, terms_and_s
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import named, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
 
 _MOST_ROWS = 512
 _WIDEST_ROW = 1024
 
 
-def has_few_rows(product: Contraction) -> Index:
+def has_few_rows(product: Matmul) -> Index:
     """1 for the sizes at which a kernel runs its tail."""
     return ix.at_least(_MOST_ROWS, product.rows)
 
 
-def tail_applies(product: Contraction, rows: Rows) -> Index:
+def tail_applies(product: Matmul, rows: Rows) -> Index:
     """1 for the sizes at which `rows` can follow `product` block by block."""
     columns = product.columns
     if rows.interleaved or product.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:

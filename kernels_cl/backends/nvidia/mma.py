@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import row_code
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
@@ -94,10 +94,10 @@ class TensorTile(Tile):
     def team_count(self) -> int:
         return 1
 
-    def packing(self, product: Contraction) -> Packing:
+    def packing(self, product: Matmul) -> Packing:
         return product.packing or _PACKING
 
-    def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
         """What only this tile's template needs."""
         return {}
 
@@ -108,7 +108,7 @@ class TensorTile(Tile):
     def room(self, profile: Profile) -> int:
         return profile.local_bytes // self.resident - _RESERVED_BYTES
 
-    def _run_steps(self, product: Contraction) -> int:
+    def _run_steps(self, product: Matmul) -> int:
         """After how many steps the sums leave the tensor cores; 0 if only at the end."""
         run = _RUNS.get(product.arithmetic)
         if run is None or ix.always_below(product.depth, run + 1):
@@ -144,7 +144,7 @@ class TensorTile(Tile):
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
         costs, area = self.costs, self.rows * self.columns
-        rounds = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
+        rounds = math.ceil(ix.size_hint(self.count(problem)) * self.splits / profile.info.compute_units)
         alone, busy = self.step_cycles(problem)
         turns = self.turns(problem.depth)
         joining = 0 if self.splits == 1 else costs.join + (self.splits + 1) * area * costs.part
@@ -158,7 +158,7 @@ class TensorTile(Tile):
         waves, rest = divmod(rounds, self.resident)
         return waves * wave(self.resident) + (wave(rest) if rest else 0)
 
-    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
+    def kernels(self, product: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
         builder = KernelBuilder(profile)
         columns = ix.ceil_div(product.columns, self.columns) * self.columns
         left, right_at = self.define_left(product, builder), partial(product.right_at, packing=self.packing(product))
@@ -220,10 +220,10 @@ class WarpTile(TensorTile):
         team = min(max(self.group_size // self.rows, power_of_two_from(columns // 32)), 32)
         return team if self.splits == 1 and self.rows * team <= _MOST_TAIL_TURNS * self.group_size else None
 
-    def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
         if product.tail is None:
             return {"tail": None}
-        code = row_code(product.tail, builder, self.tail_team(ix.typical(product.columns)))
+        code = row_code(product.tail, builder, self.tail_team(ix.size_hint(product.columns)))
         return {"tail": code, "has_tail": has_few_rows(product)}
 
     def step_cycles(self, problem: Problem) -> tuple[float, float]:
@@ -259,7 +259,7 @@ def launchable(shapes: Iterable[TensorTile], problem: Problem, profile: Profile)
     """Each shape with the splits and residencies that are worth trying."""
     units = profile.info.compute_units
     for shape in shapes:
-        count = ix.typical(shape.count(problem))
+        count = ix.size_hint(shape.count(problem))
         may_split = count < min(units, _MOST_SPLIT_TILES)
         for splits in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.depth >= 256 * n)):
             wanted = range(min(math.ceil(count * splits / units), 8), 0, -1)

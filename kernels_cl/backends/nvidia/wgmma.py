@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Copy, define_copy
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, from_index, walk
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Contraction, Packing, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing, Problem
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _SMALL_PRODUCT = 250_000_000
@@ -121,10 +121,10 @@ class WarpGroupTile(TensorTile):
                 return False
         return super().fits(problem, profile) and self._stages(problem, profile) is not None
 
-    def packing(self, product: Contraction) -> Packing:
+    def packing(self, product: Matmul) -> Packing:
         return word_packing(product.arithmetic) if self.copies_weights else super().packing(product)
 
-    def settings(self, product: Contraction, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
         stages, left_stages = self._stages(product.problem, builder.profile) or (_SHARED_STAGES, 1)
         return {
             "stages": stages,
@@ -135,7 +135,7 @@ class WarpGroupTile(TensorTile):
             "right_copy": self._define_right_copy(product, builder) if self.copies_weights else None,
         }
 
-    def _define_left_copy(self, product: Contraction, builder: KernelBuilder) -> Copy | None:
+    def _define_left_copy(self, product: Matmul, builder: KernelBuilder) -> Copy | None:
         """Define `locate_left(batch, row, step, unit)` for the widest units that lie in one piece."""
         for quads in (4, 2, 1):
             if quads * product.problem.left_bytes <= 4:
@@ -145,7 +145,7 @@ class WarpGroupTile(TensorTile):
                     return copy
         return None
 
-    def _define_right_copy(self, product: Contraction, builder: KernelBuilder) -> object:
+    def _define_right_copy(self, product: Matmul, builder: KernelBuilder) -> object:
         """Define `locate_right(batch, group of eight columns, plane)`, and return the buffer."""
         packing = self.packing(product)
         assert isinstance(packing, WordPacking)

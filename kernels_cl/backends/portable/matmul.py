@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Contraction, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Packing, Problem, Tile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _PACKING = Packing(32, 1)
@@ -115,7 +115,7 @@ class PortableTile(Tile):
 
         by_registers = _REGISTERS // (self.group_size * min(2 * self.item_sums + 32, 256))
         resident = max(1, min(by_registers, profile.unit_local_bytes // (4 * self.local_floats), _MOST_RESIDENT))
-        groups = math.ceil(ix.typical(self.count(problem)) * self.splits / profile.info.compute_units)
+        groups = math.ceil(ix.size_hint(self.count(problem)) * self.splits / profile.info.compute_units)
         waves, rest = divmod(groups, resident)
         if waves and rest and self.item_sums >= 64:
             rest += 1  # large groups end together, so the first units to be free take more than their share
@@ -125,7 +125,7 @@ class PortableTile(Tile):
         parts = self.splits * problem.batch * problem.rows * problem.columns / profile.info.compute_units
         return cycles + (_LAUNCH + 0.75 * parts if self.splits > 1 else 0)
 
-    def kernels(self, product: Contraction, profile: Profile, enabled: Index) -> list[Kernel]:
+    def kernels(self, product: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.splits == 1:
             return [self._kernel(product, product, profile, enabled)]
         shape = (product.batch, product.rows, product.columns)
@@ -145,7 +145,7 @@ class PortableTile(Tile):
         parts = replace(product, batch=product.batch * self.splits, stores=keep)
         return [self._kernel(product, parts, profile, enabled), pointwise_kernel(shape, finish, profile, enabled)]
 
-    def _kernel(self, product: Contraction, parts: Contraction, profile: Profile, enabled: Index) -> Kernel:
+    def _kernel(self, product: Matmul, parts: Matmul, profile: Profile, enabled: Index) -> Kernel:
         builder = KernelBuilder(profile)
         left = self.define_left(product, builder)
         batch, step = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.depth, self.depth), "step")
@@ -201,5 +201,5 @@ def portable_tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
         shapes += [replace(tile, halves=True) for tile in with_room_for_totals]
     for tile in [tile for tile in shapes if tile.fits(profile)] or [_SMALLEST]:
         yield tile
-        if ix.typical(tile.count(problem)) < 2 * profile.info.compute_units:
+        if ix.size_hint(tile.count(problem)) < 2 * profile.info.compute_units:
             yield from (replace(tile, splits=splits) for splits in (2, 4, 8, 16) if problem.depth >= 128 * splits)

@@ -122,11 +122,11 @@ def test_the_process_exits_cleanly_with_sessions_and_tensors_alive():
 def test_a_session_can_outlive_the_modules():
     source = """
         from support.helpers import *
-        from onnxruntime_ep_opencl.runtime.executable import Replay
+        from onnxruntime_ep_opencl.runtime.executable import Executable
 
         session = device_session(layer_model())
         session.run(None, {"x": random_array(3, 8)})
-        Replay.hook = lambda: session
+        Executable.hook = lambda: session
     """
     overwriting_freed_memory = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
     assert run_python(source, GLIBC_TUNABLES=overwriting_freed_memory).stderr == ""

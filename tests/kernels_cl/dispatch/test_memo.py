@@ -19,8 +19,8 @@ def layers(*endings):
 
 @pytest.fixture
 def generated(monkeypatch):
-    products, generate = [], memo.kernels_with_tail
-    monkeypatch.setattr(memo, "kernels_with_tail", lambda *given: products.append(given) or generate(*given))
+    products, generate = [], memo.kernels_with_reduction
+    monkeypatch.setattr(memo, "kernels_with_reduction", lambda *given: products.append(given) or generate(*given))
     return products
 
 

@@ -11,7 +11,7 @@ import pytest
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device import memory
-from onnxruntime_ep_opencl.partition.ir.tensor import Map
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import sliding_window
@@ -31,7 +31,7 @@ def patches(node, buffer, *, number):
     window = sliding_window(node, x, case.kernel, pads=case.pads, strides=case.strides, dilations=case.dilations)
     rank = len(case.image)
     shape = (case.batch, *window.output, *window.size, case.channels)
-    return Map(shape, lambda image, *at: window.patch(x, (image, at[-1]), at[:rank], at[rank:-1], 0))
+    return Pointwise(shape, lambda image, *at: window.patch(x, (image, at[-1]), at[:rank], at[rank:-1], 0))
 
 
 def typed_value(name, dtype, shape=None):

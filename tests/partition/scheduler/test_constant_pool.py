@@ -1,11 +1,11 @@
-from onnxruntime_ep_opencl.runtime.executable import Replay
+from onnxruntime_ep_opencl.runtime.executable import Executable
 from support.helpers import assert_matches_cpu, parse_model, random_array
 
 
 def test_a_layers_weights_are_one_argument_and_a_shared_one_is_held_once(use_profile, monkeypatch):
     use_profile("gpu")
-    plans, enqueue = [], Replay.enqueue
-    monkeypatch.setattr(Replay, "enqueue", lambda replay: plans.append(replay.plan) or enqueue(replay))
+    plans, enqueue = [], Executable.enqueue
+    monkeypatch.setattr(Executable, "enqueue", lambda executable: plans.append(executable.plan) or enqueue(executable))
     weights = {name: random_array(70, seed=seed) for seed, name in enumerate(["first", "second", "shared"])}
     weights |= {"v": random_array(70, 70) / 8, "w": random_array(70, 70, seed=1) / 8}
     model = parse_model(
