@@ -23,7 +23,7 @@ _PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a 
 
 
 def _nbytes(buffer: Buffer) -> int:
-    return ix.size_hint(buffer.nbytes)
+    return ix.static(buffer.nbytes)
 
 
 def _packing_threads(largest_first: Sequence[Buffer]) -> int:

@@ -433,6 +433,13 @@ def size_hint(index: Index) -> int:
     return max(evaluate(index, lambda atom: atom.hint if isinstance(atom, Symbol) else 256, _hints), 1)
 
 
+def static(index: Index) -> int:
+    """A size that is the same in every run. Unlike a hint, it may size an allocation or an array in a kernel."""
+    if isinstance(index, Poly):
+        raise TypeError(f"the size {index} changes from run to run")
+    return index
+
+
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
     offset: Index = 0
     for coordinate, extent in zip(position, shape, strict=True):

@@ -17,7 +17,7 @@ _LARGE, _MOST_LARGE = 4 << 20, 128 << 20
 
 
 def _room(buffer: Buffer) -> int:
-    return ix.size_hint(ix.ceil_div(buffer.nbytes, _ALIGNMENT)) * _ALIGNMENT
+    return ix.static(ix.ceil_div(buffer.nbytes, _ALIGNMENT)) * _ALIGNMENT
 
 
 def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> Weight:
