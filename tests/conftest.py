@@ -5,7 +5,8 @@ import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device.devices import DeviceError, open_device
+from onnxruntime_ep_opencl.device.device import DeviceError
+from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import plan
 from onnxruntime_ep_opencl.runtime import arena

@@ -7,7 +7,8 @@ import onnxruntime as ort
 
 from onnxruntime_ep_opencl.api.registration import register
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device.devices import Device, open_device
+from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.plugin.allocator import VENDOR_ID, uploading_to
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from onnxruntime_ep_opencl.cli.output import say, show_json, show_table, size_text
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device.devices import DeviceError, ListedDevice, list_devices, open_device
+from onnxruntime_ep_opencl.device.device import DeviceError, ListedDevice
+from onnxruntime_ep_opencl.device.devices import list_devices, open_device
 
 
 def _describe(listed: ListedDevice) -> dict[str, Any]:

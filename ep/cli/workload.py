@@ -14,7 +14,8 @@ from onnxruntime_ep_opencl.cli.errors import CommandError
 from onnxruntime_ep_opencl.common.cpu_provider import cpu_options, cpu_session
 from onnxruntime_ep_opencl.common.messages import one_line
 from onnxruntime_ep_opencl.common.options import Options, is_given
-from onnxruntime_ep_opencl.device.devices import Device, open_device
+from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.model_file import check_target, files_of, load_model, written_atomically
 from onnxruntime_ep_opencl.partition.graph.rewrite import make_plain

@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.compiler.pool import BuildError, CompilePool, WorkerDied
 from onnxruntime_ep_opencl.device import driver
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import finish_binary
 
 __all__ = ["BuildError", "build_programs", "prestart"]

@@ -12,7 +12,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.device import driver
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
 
 FINDER = "kernel void run(global ulong *found, global char *buffer) { found[get_global_id(0)] = (ulong)buffer; }"
 _AT_ONCE = 1024

@@ -1,9 +1,8 @@
-"""Finding OpenCL devices, choosing one that works, and the context that a process shares on it."""
+"""Finding OpenCL devices, and choosing one that works."""
 
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,9 @@ import pyopencl as cl
 
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device import driver, memory
-from onnxruntime_ep_opencl.device.addresses import Addresses
-from onnxruntime_ep_opencl.device.transfers import transfers_for
+from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.device import Device, DeviceError, ListedDevice, refuse_after_fork
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 
 INSTALL_A_DRIVER = (
     "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (`apt install pocl-opencl-icd`); "
@@ -27,85 +24,21 @@ _PROBE = "kernel void run(global float *x) { x[get_global_id(0)] = 2 * sqrt(x[ge
 _IEEE_HALF = cl.device_fp_config.DENORM | cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
 
 _lock = threading.RLock()
-_open: dict[tuple[int, str | None], "Device"] = {}
-_drivers_loaded = False
-_forked = False
+_open: dict[tuple[int, str | None], Device] = {}
 
 
-class DeviceError(RuntimeError):
-    """No device can be used; the message gives the cause and the remedy."""
-
-    def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.faults = faults
-        """What went wrong on each device that was tried."""
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
-@dataclass(frozen=True)
-class ListedDevice:
-    """A device that a driver lists. It may or may not work."""
-
-    index: int
-    position: tuple[int, int]
-    """Its platform's place among the platforms, and its own on that platform."""
-    handle: cl.Device
-    info: DeviceInfo
-    driver: str
-    identity: str
-    """Changes whenever built programs might no longer fit."""
-
-    @property
-    def kind(self) -> str:
-        if self.info.is_cpu:
-            return "cpu"
-        return "gpu" if self.handle.type & cl.device_type.GPU else "accelerator"
-
-    def __str__(self) -> str:
-        return f"{self.index}: {self.info.name} ({self.kind}, {self.driver})"
-
-
-class Device:
-    """One context and its in-order queues. Hold `lock` while using them."""
-
-    def __init__(self, listed: ListedDevice, profile_name: str | None = None) -> None:
-        self.listed = listed
-        self.info = listed.info
-        self.profile = profile_for(listed.info, profile_name)
-        self.context = driver.create_context(listed.handle)
-        self.queue = cl.CommandQueue(self.context)
-        self.side_queue = cl.CommandQueue(self.context)
-        """For what need not wait for the kernels in `queue`."""
-        self.addresses = Addresses(self)
-        self.lock = threading.RLock()
-        self.closed = False
-        self.verified: set[str] = set()
-        """The precisions at which its tensor cores have proved right."""
-        self.on_close: list[Callable[[], None]] = []
-
-    def check_usable(self) -> None:
-        _refuse_after_fork()
-        if self.closed:
-            raise DeviceError(f"the OpenCL device {self.info.name} was retired; create a new session to open it again")
-
-    def close(self) -> None:
-        """Release every buffer on the device. The next `open_device` makes a new context."""
-        if self.closed or _forked:
-            return
-        with self.lock:
-            self.closed = True
-            try:
-                self.queue.finish()
-            finally:
-                for buffer in list(memory.live_buffers):
-                    if buffer.device is self:
-                        buffer.release()
-                while self.on_close:
-                    self.on_close.pop()()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def list_devices() -> tuple[ListedDevice, ...]:
     """Every device of every driver. A child forked after this call cannot use OpenCL."""
-    _refuse_after_fork()
+    refuse_after_fork()
     with _lock:
         return _enumerate()
 
@@ -123,7 +56,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
             try:
                 device = Device(listed, profile_name)
                 _check_builds(device, cache_dir or Options.resolve().cache_dir)
-                transfers_for(device)
+                device.prepare()
             except (cl.Error, driver.DriverError, DeviceError) as error:
                 faults[str(listed)] = _summary(error)
                 continue
@@ -133,28 +66,8 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
     raise DeviceError(f"no OpenCL device can build and run a kernel ({causes}). {INSTALL_A_DRIVER}", [*faults.values()])
 
 
-def _refuse_after_fork() -> None:
-    if _forked:
-        raise DeviceError(
-            "OpenCL drivers do not survive a fork, and this process was forked after one was loaded; "
-            "start workers with multiprocessing's 'spawn' method, or create the first session after the fork"
-        )
-
-
-def _note_fork() -> None:
-    global _forked, _lock
-    _forked = _drivers_loaded
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
 @cache
 def _enumerate() -> tuple[ListedDevice, ...]:
-    global _drivers_loaded
-    _drivers_loaded = True
     driver.load_drivers()
     found: list[ListedDevice] = []
     for platform_place, platform in enumerate(_or_empty(cl.get_platforms)):
@@ -230,8 +143,9 @@ def _check_builds(device: Device, cache_dir: Path) -> None:
     program = driver.build(device.context, _PROBE)
     values = np.array([1, 4, 9, 16], np.float32)
     buffer = cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-    cl.Kernel(program, "run")(device.queue, values.shape, None, buffer)
-    cl.enqueue_copy(device.queue, values, buffer)
+    queue = cl.CommandQueue(device.context)
+    cl.Kernel(program, "run")(queue, values.shape, None, buffer)
+    cl.enqueue_copy(queue, values, buffer)
     if not np.allclose(values, [2, 4, 6, 8]):
         raise DeviceError("a test kernel gave wrong results")
     verdicts.write(_PROBE, b"")

@@ -3,6 +3,7 @@
 It would create an event for each call of a run, and keep other threads waiting while a driver starts.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,8 @@ read = _library.clEnqueueReadBuffer
 finish = _library.clFinish
 flush = _library.clFlush
 _status_name: Any = cl.status_code.to_string
+is_inherited = False
+"""Whether this process was forked after a driver was loaded."""
 
 
 class DriverError(RuntimeError):
@@ -49,7 +52,14 @@ def check(status: int, action: str) -> None:
         raise DriverError(action, status)
 
 
+def _note_fork() -> None:
+    global is_inherited
+    is_inherited = True
+
+
 def load_drivers() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
     _library.clGetPlatformIDs(0, 0, ffi.new("unsigned *"))
 
 

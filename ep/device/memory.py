@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.device.transfers import transfers_for
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
 
 _SMALLEST_BYTES = 64  # OpenCL has no empty buffers, and a clamped index may read element 0 of an empty tensor
 _LARGEST_SPARE, _SPARES_OF_A_SIZE = 1 << 20, 4

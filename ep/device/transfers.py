@@ -14,7 +14,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.device import driver
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
 
 SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 """The bytes of a tensor, and the tensors of a run, that kernels may use where they lie in pinned memory."""

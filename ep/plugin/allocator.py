@@ -19,7 +19,7 @@ from onnxruntime_ep_opencl.plugin.abi import api, fetch
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
     from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
 
 VENDOR_ID = 0x4F434C  # "OCL"; larger than any PCI vendor's

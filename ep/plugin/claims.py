@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.common.collector import collector_paused
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
 from onnxruntime_ep_opencl.common.options import Options, is_given
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.partition.frontend.carve import Carving, carve, why_on_cpu
 from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.ep_context import Part

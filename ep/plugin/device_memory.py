@@ -5,7 +5,8 @@ import threading
 import numpy as np
 
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device.devices import Device, open_device
+from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, copy_bytes
 from onnxruntime_ep_opencl.plugin.allocator import holds, locate, recent, uploads
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes

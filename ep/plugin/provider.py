@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
 from onnxruntime_ep_opencl.plugin.starting import start
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
     from onnxruntime_ep_opencl.plugin.claims import Claims
 
 _OPTION_PREFIX = f"ep.{EP_NAME.lower()}."
@@ -51,7 +51,7 @@ class Provider:
 
     def _finish_starting(self) -> Claims:
         opening = self._starting.result()
-        from onnxruntime_ep_opencl.device.devices import DeviceError
+        from onnxruntime_ep_opencl.device.device import DeviceError
         from onnxruntime_ep_opencl.plugin.claims import Claims
 
         try:

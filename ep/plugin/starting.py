@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import Background
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.devices import Device
+    from onnxruntime_ep_opencl.device.device import Device
 
 _FOR_ARITHMETIC_ON_DIMENSIONS = ("sympy", "onnx_ir._symbolic_shapes")
 """onnx-ir imports these for a feature that is not used here. They would take longer than all the rest."""

@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.compiler.programs import build_programs
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.addresses import FINDER
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import TAKES_ADDRESSES
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
 from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.ir.loop import Loop, empty_stack

@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.device import driver
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.device.transfers import transfers_for
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import Share

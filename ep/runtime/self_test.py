@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.compiler.pool import BuildError
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.runtime.executor import Executor

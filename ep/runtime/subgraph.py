@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.compiler.programs import prestart
 from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
-from onnxruntime_ep_opencl.device.devices import Device, DeviceError
+from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.memory import DeviceTensor, download, upload
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templates
 from onnxruntime_ep_opencl.partition.graph.errors import InputError

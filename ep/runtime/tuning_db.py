@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device.devices import Device
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from onnxruntime_ep_opencl.common.tracing import device_bytes
 from onnxruntime_ep_opencl.device import devices
-from onnxruntime_ep_opencl.device.devices import Device, DeviceError, open_device
+from onnxruntime_ep_opencl.device.device import Device, DeviceError
+from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 
 
@@ -60,7 +61,8 @@ def test_closing_releases_only_its_own_buffers():
 def test_a_forked_child_gets_an_error_instead_of_hanging():
     code = """
 import os
-from onnxruntime_ep_opencl.device.devices import DeviceError, open_device
+from onnxruntime_ep_opencl.device.device import DeviceError
+from onnxruntime_ep_opencl.device.devices import open_device
 device = open_device()
 if os.fork() == 0:
     for use in (device.check_usable, open_device):
