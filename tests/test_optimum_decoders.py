@@ -20,7 +20,7 @@ LAYER = """
     causal = Trilu<upper=0>(ones, diagonal)  padding = Unsqueeze(mask, middle)  both = Mul(causal, padding)
     seen = Cast<to=9>(both)  scores = Where(seen, products, lowest)  weights = Softmax(scores)
     attended = MatMul(weights, value{0})  sum = Add(attended, x)  flat = Squeeze(sum, one)
-    logits{0} = MatMul(flat, to_words)"""
+    logits{0} = MatMul(flat, to_fragment)"""
 PLAIN = f"g ({INPUTS}) => ({OUTPUTS.format('')}) {{ {LAYER.format('', 'past_key, ', 'past_value, ')} }}"
 MERGED = f"""g ({INPUTS}, bool[1] use_cache_branch) => ({OUTPUTS.format("")}) {{
     logits, key, value = If(use_cache_branch) <
@@ -28,7 +28,7 @@ MERGED = f"""g ({INPUTS}, bool[1] use_cache_branch) => ({OUTPUTS.format("")}) {{
         else_branch = b () => ({OUTPUTS.format("_b")}) {{ {LAYER.format("_b", "", "")} }}> }}"""
 WEIGHTS = {
     "words": random_array(50, 16),
-    "to_words": random_array(16, 50),
+    "to_fragment": random_array(16, 50),
     **{f"to_{name}": random_array(16, 16, seed=seed) / 4 for seed, name in enumerate(("query", "key", "value"))},
     "one": np.array([1]),
     "middle": np.array([1, 2]),

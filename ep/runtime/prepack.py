@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.device.transfers import transfers_for
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import Share
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WeightSlice
 from onnxruntime_ep_opencl.partition.scheduler.weights import PrepackedWeight
 
 _SHARE_BYTES = 16 << 20
@@ -40,7 +40,7 @@ class Prepacker:
             self._scratch = DeviceBuffer(self._device, matrix.nbytes)
         transfers_for(self._device).upload(matrix.ravel("K"), self._scratch.handle.int_ptr)
         strides = [stride // matrix.itemsize for stride in matrix.strides]
-        groups, scalars = weight.packer.launch(Share(batch, first, weight.columns, *matrix.shape, *strides))
+        groups, scalars = weight.packer.launch(WeightSlice(batch, first, weight.columns, *matrix.shape, *strides))
         size = weight.packer.kernel.group_size
         kernel = self._kernel(weight.packer.kernel.source)
         kernel.set_arg(0, self._scratch.handle)

@@ -1,10 +1,10 @@
 // Passes four neighbouring results to the store hook, as far as they exist.
 INLINE void store_quad(PARAMS, int batch, int row, int quad, {{ sum_type }}4 sums) {
-    if (row >= {{ size(product.rows) }}) return;
+    if (row >= {{ size(M) }}) return;
 {% if store_width == 4 %}
-    if (quad < {{ size(product.columns // 4) }}) store(ARGS, batch, row, quad, sums);
+    if (quad < {{ size(N // 4) }}) store(ARGS, batch, row, quad, sums);
 {% else %}
-    NO_UNROLL for (int column = 4 * quad; column < min(4 * quad + 4, {{ size(product.columns) }}); column++) {
+    NO_UNROLL for (int column = 4 * quad; column < min(4 * quad + 4, {{ size(N) }}); column++) {
         store(ARGS, batch, row, column, sums.x);
         sums = sums.yzwx;
     }

@@ -20,18 +20,18 @@ _WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the 
 def attention_kernels(attention: Attention, profile: Profile) -> list[Kernel]:
     if profile.is_cpu:
         return [attention_on_cpu(attention, profile)]
-    many = ix.at_least(attention.rows, _FEW_QUERIES + 1)
-    is_full = ix.at_least(attention.batch * ix.ceil_div(attention.rows, 16), WARPS * profile.info.compute_units)
+    many = ix.at_least(attention.queries, _FEW_QUERIES + 1)
+    is_full = ix.at_least(attention.batch * ix.ceil_div(attention.queries, 16), WARPS * profile.info.compute_units)
     kernels = [] if many == 1 else [attention_by_row(attention, profile, 1 - many)]
     if profile.step == "tensor":
-        shares_keys = profile.warp_groups and max(attention.depth, attention.columns) <= _WIDEST_SHARED_HEAD
-        is_full *= ix.at_least(attention.rows, 48 if shares_keys else 0)
+        shares_keys = profile.warp_groups and max(attention.head_dim, attention.value_dim) <= _WIDEST_SHARED_HEAD
+        is_full *= ix.at_least(attention.queries, 48 if shares_keys else 0)
         choices = {(1, shares_keys): many * is_full, (WARPS, False): many * (1 - is_full)}
         return kernels + [
             attention_on_tensor_cores(attention, profile, on, *way) for way, on in choices.items() if on != 0
         ]
     large, small = (
-        next((tile for tile in tiles if tile.fits(attention.depth, attention.columns, profile)), None)
+        next((tile for tile in tiles if tile.fits(attention.head_dim, attention.value_dim, profile)), None)
         for tiles in (FOR_MANY_ROWS, FOR_FEW_ROWS)
     )
     if large is None or small is None:

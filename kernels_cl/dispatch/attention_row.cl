@@ -1,5 +1,5 @@
 {% set vector = "float4" if width == 4 else "float" %}
-{% set key_vectors, value_vectors = attention.depth // width, attention.columns // width %}
+{% set key_vectors, value_vectors = attention.head_dim // width, attention.value_dim // width %}
 {% set slab = [(local_floats // group_size - 3) // width, value_vectors] | min %}
 // A group takes one row, and each work-item its share of the keys.
 // An item keeps the largest score so far, and scales what it has summed whenever that grows.
@@ -7,7 +7,7 @@ KERNEL {
     local {{ vector }} shared[{{ slab }}][{{ group_size + 1 }}];
     local float all_largest[{{ group_size }}], all_totals[{{ group_size }}];
     const int item = get_local_id(0), keys = {{ size(attention.keys) }};
-    const int batch = get_group_id(0) / {{ size(attention.rows) }}, row = get_group_id(0) % {{ size(attention.rows) }};
+    const int batch = get_group_id(0) / {{ size(attention.queries) }}, row = get_group_id(0) % {{ size(attention.queries) }};
     {{ vector }} queries[{{ key_vectors }}], sums[{{ value_vectors }}];
     float largest = -INFINITY, total = 0;
     UNROLL for (int d = 0; d < {{ key_vectors }}; d++) queries[d] = query(ARGS, batch, row, d);

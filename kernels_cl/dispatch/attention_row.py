@@ -10,16 +10,16 @@ _MOST_LOCAL_BYTES = 40 * 1024
 
 def attention_by_row(attention: Attention, profile: Profile, enabled: Index) -> Kernel:
     builder = KernelBuilder(profile)
-    depth, columns = attention.depth, attention.columns
+    depth, columns = attention.head_dim, attention.value_dim
     width = 4 if depth % 4 == columns % 4 == 0 else 1
-    define_rows(builder, "query", attention.query, (attention.batch, attention.rows, depth), depth, width)
+    define_rows(builder, "query", attention.query, (attention.batch, attention.queries, depth), depth, width)
     define_rows(builder, "key", attention.key, (attention.batch, attention.keys, depth), depth, width)
     define_rows(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
     define_score(builder, "score", attention, 1)
     define_store(builder, attention, width)
     return builder.build(
         "dispatch/attention_row",
-        attention.batch * attention.rows * enabled,
+        attention.batch * attention.queries * enabled,
         min(profile.group_size, 128),
         attention=attention,
         width=width,

@@ -1,5 +1,5 @@
 {% set floats, per_word, tile_columns = "float%d" % width, 32 // bits, across * width %}
-{% set matrices, shared = range(product.weights | length), "local " if team > 1 else "" %}
+{% set matrices, shared = range(matmul.weights | length), "local " if team > 1 else "" %}
 // A field below the bits of 2^23 is that float plus the field, which saves a slow conversion.
 #define FIELD(word, number) as_{{ floats }}((word) >> {{ bits }} * (number) & {{ 2 ** bits - 1 }}u | 0x4b000000u)
 
@@ -16,7 +16,7 @@ INLINE void add_unit(PARAMS, int row, int tile, int unit, int part, {{ floats }}
         UNROLL for (int quad = 0; quad < {{ per_word // 4 }}; quad++) {
             const int at = unit * {{ unit_size // 4 }} + w * {{ per_word // 4 }} + quad;
             float4 x = left(ARGS, row, at);
-{% if product.norm %}
+{% if matmul.norm %}
             *squares += x * x;
             x *= gain(ARGS, at);
 {% endif %}
@@ -36,8 +36,8 @@ INLINE void add_unit(PARAMS, int row, int tile, int unit, int part, {{ floats }}
 
 // {{ team }} work-items share the length of a row, and {{ across }} of them the {{ tile_columns }} columns of a tile.
 KERNEL {
-    const int item = get_local_id(0), row = get_group_id(0) % {{ size(product.rows) }};
-    const int first_tile = get_group_id(0) / {{ size(product.rows) }} * {{ tiles_per_group }};
+    const int item = get_local_id(0), row = get_group_id(0) % {{ size(matmul.M) }};
+    const int first_tile = get_group_id(0) / {{ size(matmul.M) }} * {{ tiles_per_group }};
     {{ shared }}{{ floats }} partial[{{ matrices | length }}][{{ group_size }}];
     {{ shared }}float partial_squares[{{ group_size }}];
 {% if tiles_per_group > 1 %}
@@ -55,7 +55,7 @@ KERNEL {
 {% if team > 1 %}
         barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
-        for (int place = item; place < min({{ tile_columns }}, {{ product.columns }} - tile * {{ tile_columns }}); place += {{ group_size }}) {
+        for (int place = item; place < min({{ tile_columns }}, {{ matmul.N }} - tile * {{ tile_columns }}); place += {{ group_size }}) {
             float totals[{{ matrices | length }}] = {0}, all_squares = 0;
             UNROLL for (int member = 0; member < {{ team }}; member++) {
                 EACH_MATRIX totals[m] += (({{ shared }}const float *)partial[m])[member * {{ tile_columns }} + place];

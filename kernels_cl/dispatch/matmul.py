@@ -1,4 +1,4 @@
-"""Chooses how a contraction is computed: the profile's tile step, and for each range of sizes a tile."""
+"""Chooses the tile of a matmul for each range of sizes."""
 
 import itertools
 import math
@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import cpu_kernels
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fused_reduction import tail_applies
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import WarpTile, launchable, warp_shapes
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WarpGroupTile, warp_group_shapes
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fused_reduction import can_fuse_reduction
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile, launchable, mma_shapes
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile, wgmma_shapes
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import portable_tiles
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
@@ -23,18 +23,18 @@ _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 _MOST_VARIANTS = 3
 _WORTH_A_VARIANT = 1.05
 _LAUNCH_CYCLES = 8000
-_TAIL_CYCLES = 2500  # what a tail saves
+_FUSED_REDUCTION_CYCLES = 2500  # what fusing a reduction saves
 
 
 def _tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
     if profile.step == "portable":
         return portable_tiles(problem, profile)
-    return launchable([*warp_shapes(problem), *warp_group_shapes(problem, profile)], problem, profile)
+    return launchable([*mma_shapes(problem), *wgmma_shapes(problem, profile)], problem, profile)
 
 
 @lru_cache(maxsize=4096)
 def _ranked_tiles(problem: Problem, profile: Profile, may_split: bool) -> list[Tile]:
-    tiles = [tile for tile in _tiles(problem, profile) if may_split or tile.splits == 1]
+    tiles = [tile for tile in _tiles(problem, profile) if may_split or tile.split_k == 1]
     return sorted(tiles, key=lambda tile: tile.estimate(problem, profile))
 
 
@@ -48,9 +48,9 @@ def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile |
 @lru_cache(maxsize=1024)
 def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Problem, Tile, int]]:
     """A few tiles for any extent of `grown`: each with a typical problem, and the fewest results that it takes."""
-    per_step = problem.batch * problem.rows * problem.columns // getattr(problem, grown)
+    per_unit = problem.batch * problem.M * problem.N // getattr(problem, grown)
     amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
-    samples = [problem._replace(**{grown: -(-amount // per_step)}) for amount in amounts]  # type: ignore[arg-type]
+    samples = [problem._replace(**{grown: -(-amount // per_unit)}) for amount in amounts]  # type: ignore[arg-type]
     tiles = list(dict.fromkeys(tile for sample in samples for tile in _ranked_tiles(sample, profile, False)[:2]))
     costs = {tile: [math.log(tile.estimate(s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
 
@@ -73,24 +73,24 @@ def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Proble
     ]
 
 
-def _takes_tail(tile: Tile, problem: Problem) -> bool:
-    return isinstance(tile, WarpTile) and tile.tail_team(problem.columns) is not None
+def _takes_reduction(tile: Tile, problem: Problem) -> bool:
+    return isinstance(tile, MmaTile) and tile.reduction_team(problem.N) is not None
 
 
 def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
     def cycles(tile: Tile) -> float:
-        return tile.estimate(problem, profile) - _TAIL_CYCLES * _takes_tail(tile, problem)
+        return tile.estimate(problem, profile) - _FUSED_REDUCTION_CYCLES * _takes_reduction(tile, problem)
 
     return min(_ranked_tiles(problem, profile, True), key=cycles)
 
 
-def _variants(product: Matmul, profile: Profile, has_tail: bool) -> list[tuple[Problem, Tile, Index]]:
+def _variants(matmul: Matmul, profile: Profile, fuses_reduction: bool) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
-    sizes = (product.batch, product.rows, product.columns, product.depth)
-    problem = product.problem
-    grown = next((name for name in ("rows", "columns", "batch") if isinstance(getattr(product, name), ix.Poly)), None)
+    sizes = (matmul.batch, matmul.M, matmul.N, matmul.K)
+    problem = matmul.problem
+    grown = next((name for name in ("M", "N", "batch") if isinstance(getattr(matmul, name), ix.Poly)), None)
     if grown is None:
-        default = _best_before_rows(problem, profile) if has_tail else None
+        default = _best_before_rows(problem, profile) if fuses_reduction else None
         return [(problem, _choose(problem, profile, may_split=True, default=default), 1)]
     ranges = _ranges(problem, grown, replace(profile, trial=0))
     reached = [*(ix.at_least(ix.product(sizes[:3]), least) for _, _, least in ranges), 0]
@@ -100,24 +100,24 @@ def _variants(product: Matmul, profile: Profile, has_tail: bool) -> list[tuple[P
     ]
 
 
-def matmul_kernels(product: Matmul, profile: Profile) -> list[Kernel]:
-    return kernels_with_reduction(product, None, profile)[0]
+def matmul_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
+    return kernels_with_reduction(matmul, None, profile)[0]
 
 
-def kernels_with_reduction(product: Matmul, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
+def kernels_with_reduction(matmul: Matmul, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
     """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
     if profile.is_cpu:
-        return cpu_kernels(product, profile), 0
-    applies = tail_applies(product, rows) if rows and profile.step == "tensor" else 0
-    variants = _variants(product, profile, applies != 0)
-    copying = next((tile for _, tile, _ in variants if isinstance(tile, WarpGroupTile) and tile.copies_weights), None)
-    if copying and len(variants) > 1 and product.arithmetic == "fp32":
-        product = replace(product, packing=copying.packing(product))  # twice the weights' size is enough
+        return cpu_kernels(matmul, profile), 0
+    applies = can_fuse_reduction(matmul, rows) if rows and profile.step == "tensor" else 0
+    variants = _variants(matmul, profile, applies != 0)
+    copying = next((tile for _, tile, _ in variants if isinstance(tile, WgmmaTile) and tile.copies_weights), None)
+    if copying and len(variants) > 1 and matmul.arithmetic == "fp32":
+        matmul = replace(matmul, layout=copying.layout(matmul))  # twice the weights' size is enough
     kernels: list[Kernel] = []
     covered: Index = 0
     for problem, tile, enabled in variants:
-        has_tail = applies != 0 and _takes_tail(tile, problem)
-        own = tile.kernels(replace(product, tail=rows) if has_tail else product, profile, enabled)
+        fuses_reduction = applies != 0 and _takes_reduction(tile, problem)
+        own = tile.kernels(replace(matmul, reduction=rows) if fuses_reduction else matmul, profile, enabled)
         kernels += [replace(kernel, tuning=(repr(problem), repr(tile))) for kernel in own]
-        covered += enabled * applies if has_tail else 0
+        covered += enabled * applies if fuses_reduction else 0
     return kernels, covered

@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     named,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 TILE = 16
@@ -71,9 +71,9 @@ class Norm:
 
 @dataclass(frozen=True)
 class MatmulNBits:
-    rows: Index
-    columns: int
-    depth: int
+    M: Index
+    N: int
+    K: int
     left: Callable[[Index, Index], Expr]
     norm: Norm | None
     weights: Sequence[BlockWeights]
@@ -82,82 +82,82 @@ class MatmulNBits:
     arithmetic: Arithmetic
 
 
-def matmul_nbits_kernels(product: MatmulNBits, profile: Profile) -> list[Kernel]:
-    """A few rows stream the weights once each, in one launch; more rows are a tiled product."""
-    many = ix.at_least(product.rows, _FEW_ROWS[profile.is_cpu] + 1)
-    kernels = [] if many == 1 else [_streaming(product, profile, 1 - many)]
+def matmul_nbits_kernels(matmul: MatmulNBits, profile: Profile) -> list[Kernel]:
+    """A few rows are a GEMV each, in one launch; more rows are a tiled matmul."""
+    many = ix.at_least(matmul.M, _FEW_ROWS[profile.is_cpu] + 1)
+    kernels = [] if many == 1 else [_gemv(matmul, profile, 1 - many)]
     if many != 0:
-        kernels += [replace(kernel, groups=kernel.groups * many) for kernel in _tiled_kernels(product, profile)]
+        kernels += [replace(kernel, groups=kernel.groups * many) for kernel in _tiled_kernels(matmul, profile)]
     return kernels
 
 
-def _tiled_kernels(product: MatmulNBits, profile: Profile) -> list[Kernel]:
-    norm, inverses = product.norm, Buffer(FLOAT32, product.rows)
+def _tiled_kernels(matmul: MatmulNBits, profile: Profile) -> list[Kernel]:
+    norm, inverses = matmul.norm, Buffer(FLOAT32, matmul.M)
 
     def left(_: Index, row: Index, k: Index) -> Expr:
-        return product.left(row, k) * load(inverses, row) * norm.gain(k) if norm else product.left(row, k)
+        return matmul.left(row, k) * load(inverses, row) * norm.gain(k) if norm else matmul.left(row, k)
 
-    earlier = [Buffer(FLOAT32, product.rows * product.columns) for _ in product.weights[1:]]
+    earlier = [Buffer(FLOAT32, matmul.M * matmul.N) for _ in matmul.weights[1:]]
 
     def multiply(number: int) -> list[Kernel]:
         def stores(_: Index, row: Index, column: Index, value: Expr) -> list[Store]:
-            offset = row * product.columns + column
+            offset = row * matmul.N + column
             if number < len(earlier):
                 return [Store(earlier[number], offset, value)]
-            return product.stores(row, column, [*(load(buffer, offset) for buffer in earlier), value])
+            return matmul.stores(row, column, [*(load(buffer, offset) for buffer in earlier), value])
 
-        def right(_: Index, column: Index, k: Index, packing: Packing) -> Expr:
-            return product.weights[number].at(column, k)
+        def right(_: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
+            return matmul.weights[number].at(column, k)
 
-        sizes = product.rows, product.columns, product.depth
-        described = Matmul(1, *sizes, left, right, stores, product.arithmetic, depth_run=product.depth)
+        sizes = matmul.M, matmul.N, matmul.K
+        described = Matmul(1, *sizes, left, right, stores, matmul.arithmetic, depth_run=matmul.K)
         return matmul_kernels(described, profile)
 
-    kernels = [kernel for number in range(len(product.weights)) for kernel in multiply(number)]
+    kernels = [kernel for number in range(len(matmul.weights)) for kernel in multiply(number)]
     if norm is None:
         return kernels
     squares = Rows(
-        (product.rows,),
-        (product.depth,),
-        [("add", lambda at, _: product.left(*at) * product.left(*at))],
+        (matmul.M,),
+        (matmul.K,),
+        [("add", lambda at, _: matmul.left(*at) * matmul.left(*at))],
         element_stores=lambda at, sums: [],
-        row_stores=lambda at, sums: [Store(inverses, at[0], norm.inverse(sums[0], product.depth))],
+        row_stores=lambda at, sums: [Store(inverses, at[0], norm.inverse(sums[0], matmul.K))],
         interleaved=False,
     )
     return [row_kernel(squares, profile), *kernels]
 
 
-def _streaming(product: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
-    builder, form, norm = KernelBuilder(profile), product.weights[0], product.norm
+def _gemv(matmul: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
+    builder, form, norm = KernelBuilder(profile), matmul.weights[0], matmul.norm
     width = TILE if profile.is_cpu else 4
     unit_size, per_word = min(form.block_size, _UNIT), 32 // form.bits
-    units, tiles, across = -(-product.depth // unit_size), -(-product.columns // TILE), TILE // width
-    row, tile, part = ix.Var(product.rows, "row"), ix.Var(tiles, "tile"), ix.Var(across, "part")
+    units, tiles, across = -(-matmul.K // unit_size), -(-matmul.N // TILE), TILE // width
+    row, tile, part = ix.Var(matmul.M, "row"), ix.Var(tiles, "tile"), ix.Var(across, "part")
     quad, lane = ix.Var(units * unit_size // 4, "quad"), lane_of(4)
     k = quad * 4 + lane
-    builder.load_hook("left", [row, quad], guarded(below(k, product.depth), product.left(row, k), 0), lane)
+    builder.load_hook("left", [row, quad], guarded(below(k, matmul.K), matmul.left(row, k), 0), lane)
     if norm:
-        builder.load_hook("gain", [quad], guarded(below(k, product.depth), norm.gain(k), 0), lane)
+        builder.load_hook("gain", [quad], guarded(below(k, matmul.K), norm.gain(k), 0), lane)
     word, unit, lane = ix.Var(units * unit_size // per_word, "word"), ix.Var(units, "unit"), lane_of(width)
     in_blocks = tile, unit * unit_size // form.block_size, part * width + lane
-    for number, weights in enumerate(product.weights):
+    for number, weights in enumerate(matmul.weights):
         builder.load_hook(f"words{number}", [tile, word, part], weights.words(tile, word, part * width + lane), lane)
         builder.load_hook(f"scales{number}", [tile, unit, part], weights.scales(*in_blocks), lane)
         builder.load_hook(f"zeros{number}", [tile, unit, part], weights.zeros(*in_blocks), lane)
-    column, squares = ix.Var(product.columns, "column"), named("squares", FLOAT32)
-    sums = [named(f"sum{number}", FLOAT32) for number in range(len(product.weights))]
-    results = [total * norm.inverse(squares, product.depth) for total in sums] if norm else sums
-    builder.store_hook("store", [row, column], [*sums, squares], product.stores(row, column, results))
+    column, squares = ix.Var(matmul.N, "column"), named("squares", FLOAT32)
+    sums = [named(f"sum{number}", FLOAT32) for number in range(len(matmul.weights))]
+    results = [total * norm.inverse(squares, matmul.K) for total in sums] if norm else sums
+    builder.store_hook("store", [row, column], [*sums, squares], matmul.stores(row, column, results))
 
     turns = -(-units * across // profile.group_size)
     team = 1 if profile.is_cpu else max(-(-units // turns), width)
     tiles_per_group = _CPU_TILES if profile.is_cpu else 1
     return builder.build(
         "dispatch/gemv_nbits",
-        product.rows * -(-tiles // tiles_per_group) * enabled,
+        matmul.M * -(-tiles // tiles_per_group) * enabled,
         team * across,
         name="block_product",
-        product=product,
+        matmul=matmul,
         width=width,
         across=across,
         team=team,
@@ -166,5 +166,5 @@ def _streaming(product: MatmulNBits, profile: Profile, enabled: Index) -> Kernel
         tiles=tiles,
         tiles_per_group=tiles_per_group,
         bits=form.bits,
-        whole_zeros=[weights.zeros(*in_blocks).op in ("const", "cast") for weights in product.weights],
+        whole_zeros=[weights.zeros(*in_blocks).op in ("const", "cast") for weights in matmul.weights],
     )

@@ -13,7 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 
@@ -86,7 +86,7 @@ class KernelMemo:
         self._profile = profile
         self._variables = cache(lambda *extents: [*map(ix.Var, extents)])
         self._made: dict[Hashable, tuple[list[Kernel], list[Buffer], Index]] = {}
-        self._packings: dict[Hashable, dict[Packing, None]] = {}
+        self._layouts: dict[Hashable, dict[WeightLayout, None]] = {}
 
     def _recalled(self, form: _Form) -> tuple[list[Kernel], Index]:
         kernels, buffers, covered = self._made[form.key]
@@ -104,27 +104,27 @@ class KernelMemo:
     def attention_kernels(self, attention: Attention) -> list[Kernel]:
         return self._once(attention.description, lambda: attention_kernels(attention, self._profile))
 
-    def kernels_with_reduction(self, product: Matmul, rows: Rows | None) -> tuple[list[Kernel], Index]:
+    def kernels_with_reduction(self, matmul: Matmul, rows: Rows | None) -> tuple[list[Kernel], Index]:
         """The right operand can be described only once it is known how these sizes have their weights packed."""
-        batch, row, column, k = self._variables(product.batch, product.rows, product.columns, product.depth)
-        stores = product.stores(batch, row, column, named("sum", product.result_type))
-        settings = product.arithmetic, product.depth_run, product.left_loads, product.has_plain_weights
+        batch, row, column, k = self._variables(matmul.batch, matmul.M, matmul.N, matmul.K)
+        stores = matmul.stores(batch, row, column, named("sum", matmul.result_type))
+        settings = matmul.arithmetic, matmul.depth_run, matmul.left_loads, matmul.has_plain_weights
         following = rows.description if rows else None
-        form = _Form(batch, row, column, k, settings, product.left(batch, row, k), stores, following)
-        packings = self._packings.setdefault(form.key, {})
-        described = len(packings)
+        form = _Form(batch, row, column, k, settings, matmul.left(batch, row, k), stores, following)
+        layouts = self._layouts.setdefault(form.key, {})
+        described = len(layouts)
 
         def describe_right(first: int) -> None:
-            for packing in list(packings)[first:]:
-                form.add(product.right(batch, column, k, packing))
+            for layout in list(layouts)[first:]:
+                form.add(matmul.right(batch, column, k, layout))
 
-        def right(batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
-            packings[packing] = None
-            return product.right(batch, column, k, packing)
+        def right(batch: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
+            layouts[layout] = None
+            return matmul.right(batch, column, k, layout)
 
         describe_right(0)
         if form.key not in self._made:
-            kernels, covered = kernels_with_reduction(replace(product, right=right), rows, self._profile)
+            kernels, covered = kernels_with_reduction(replace(matmul, right=right), rows, self._profile)
             describe_right(described)
             self._made[form.key] = kernels, form.buffers, covered
         return self._recalled(form)

@@ -16,10 +16,10 @@ Operand = Callable[[Index, Index, Index], Expr]
 @dataclass(frozen=True)
 class Attention:
     batch: Index
-    rows: Index
+    queries: Index
     keys: Index
-    depth: int
-    columns: int
+    head_dim: int
+    value_dim: int
     query: Operand
     key: Operand
     value: Operand
@@ -34,7 +34,7 @@ class Attention:
     def description(self) -> tuple[object, ...]:
         """All that its code depends on."""
         position = batch, row, key, k, column = [
-            *map(ix.Var, (self.batch, self.rows, self.keys, self.depth, self.columns))
+            *map(ix.Var, (self.batch, self.queries, self.keys, self.head_dim, self.value_dim))
         ]
         value = named("", FLOAT32)
         operands = self.query(batch, row, k), self.key(batch, key, k), self.value(batch, key, column)
@@ -55,8 +55,8 @@ def define_rows(
 
 
 def define_store(builder: KernelBuilder, attention: Attention, width: int) -> None:
-    batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.rows, "row")
-    vector, lane = ix.Var(attention.columns // width, "vector"), lane_of(width)
+    batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.queries, "row")
+    vector, lane = ix.Var(attention.value_dim // width, "vector"), lane_of(width)
     result = named("result", FLOAT32, lane)
     builder.store_hook(
         "store", [batch, row, vector], [result], attention.stores(batch, row, vector * width + lane, result), lane
@@ -65,7 +65,7 @@ def define_store(builder: KernelBuilder, attention: Attention, width: int) -> No
 
 def define_score(builder: KernelBuilder, name: str, attention: Attention, width: int) -> None:
     """`name(batch, row, vector, product)`, for a whole vector of keys."""
-    batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.rows, "row")
+    batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.queries, "row")
     vector, lane = ix.Var(attention.keys // width, "vector"), lane_of(width)
     product = named("product", FLOAT32, lane)
     score = attention.score(batch, row, vector * width + lane, product)
@@ -74,15 +74,15 @@ def define_score(builder: KernelBuilder, name: str, attention: Attention, width:
 
 def define_quads(builder: KernelBuilder, attention: Attention, depth: int, columns: int) -> int:
     """Define the hooks on vectors of four, for heads padded to `depth` and `columns`. Returns the width of stores."""
-    batch_size, rows, keys = attention.batch, attention.rows, attention.keys
-    define_rows(builder, "query", attention.query, (batch_size, rows, attention.depth), depth, 4)
-    define_rows(builder, "key", attention.key, (batch_size, keys, attention.depth), depth, 4)
-    define_rows(builder, "value", attention.value, (batch_size, keys, attention.columns), columns, 4)
+    batch_size, rows, keys = attention.batch, attention.queries, attention.keys
+    define_rows(builder, "query", attention.query, (batch_size, rows, attention.head_dim), depth, 4)
+    define_rows(builder, "key", attention.key, (batch_size, keys, attention.head_dim), depth, 4)
+    define_rows(builder, "value", attention.value, (batch_size, keys, attention.value_dim), columns, 4)
     batch, row, quad = ix.Var(batch_size, "batch"), ix.Var(rows, "row"), ix.Var(ix.ceil_div(keys, 4), "quad")
     lane = lane_of(4)
     product = named("product", FLOAT32, lane)
     score = attention.score(batch, row, ix.minimum(quad * 4 + lane, keys - 1), product)
     builder.load_hook("score", [batch, row, quad], score, lane, [product])
-    store_width = 1 if attention.columns % 4 else 4
+    store_width = 1 if attention.value_dim % 4 else 4
     define_store(builder, attention, store_width)
     return store_width

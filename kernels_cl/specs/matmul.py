@@ -1,6 +1,6 @@
-"""The contraction: result[batch, row, column] = sum over k of left[batch, row, k] * right[batch, column, k].
+"""The matmul: result[batch, row, column] = sum over k of left[batch, row, k] * right[batch, column, k].
 
-Every tile step takes the same description and the same hooks, so a step knows nothing of MatMul or Conv.
+Every back end takes the same description and the same hooks, so it knows nothing of MatMul or Conv.
 """
 
 from abc import ABC, abstractmethod
@@ -36,43 +36,43 @@ EXACT_RUN = 256
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How weights are stored for a tile step: in blocks of `columns` by `depth`, each dense with k fastest."""
+class WeightLayout:
+    """How weights are stored for a back end: in blocks of N by K, each dense with k fastest."""
 
-    columns: int
-    depth: int
+    N: int
+    K: int
 
     def offset(self, batch: Index, column: Index, k: Index, columns: int, depth: int) -> Index:
-        position = (batch, column // self.columns, k // self.depth, column % self.columns, k % self.depth)
-        blocks = (1, ix.ceil_div(columns, self.columns), ix.ceil_div(depth, self.depth), self.columns, self.depth)
+        position = (batch, column // self.N, k // self.K, column % self.N, k % self.K)
+        blocks = (1, ix.ceil_div(columns, self.N), ix.ceil_div(depth, self.K), self.N, self.K)
         return ix.flatten(position, blocks)
 
     def size(self, batches: int, columns: int, depth: int) -> int:
         """In elements."""
-        return batches * (columns + -columns % self.columns) * (depth + -depth % self.depth)
+        return batches * (columns + -columns % self.N) * (depth + -depth % self.K)
 
     def value(self, stored: Expr) -> Expr:
         return stored
 
     def padded(self, weights: np.ndarray) -> np.ndarray:
-        missing = (0, -weights.shape[1] % self.columns, -weights.shape[2] % self.depth)
+        missing = (0, -weights.shape[1] % self.N, -weights.shape[2] % self.K)
         return np.pad(weights, [(0, count) for count in missing]) if any(missing) else weights
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """Rearrange `weights[batch, column, k]`."""
         weights = self.padded(weights)
-        blocks = weights.reshape(len(weights), -1, self.columns, weights.shape[2] // self.depth, self.depth)
+        blocks = weights.reshape(len(weights), -1, self.N, weights.shape[2] // self.K, self.K)
         return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
 
 
 @dataclass(frozen=True)
 class Matmul:
     batch: Index
-    rows: Index
-    columns: Index
-    depth: Index
+    M: Index
+    N: Index
+    K: Index
     left: Callable[[Index, Index, Index], Expr]
-    right: Callable[[Index, Index, Index, Packing], Expr]
+    right: Callable[[Index, Index, Index, WeightLayout], Expr]
     stores: Callable[[Index, Index, Index, Expr], list[Store]]
     arithmetic: Arithmetic = "fp32"
     depth_run: Index = 1
@@ -80,20 +80,20 @@ class Matmul:
     left_loads: int = 1
     has_plain_weights: bool = False
     """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
-    packing: Packing | None = None
-    """One that another variant needs, and that tensor-core tiles then share."""
-    tail: Rows | None = None
+    layout: WeightLayout | None = None
+    """One that another variant needs, and that tiles then share if they can."""
+    reduction: Rows | None = None
     """Reductions that follow in the same launch."""
 
     @cached_property
     def problem(self) -> "Problem":
-        batch, rows, columns, depth = map(ix.size_hint, (self.batch, self.rows, self.columns, self.depth))
-        row, lane = ix.Var(self.rows), ix.Var(4)
-        left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.depth, 4)) + lane)
+        batch, rows, columns, depth = map(ix.size_hint, (self.batch, self.M, self.N, self.K))
+        row, lane = ix.Var(self.M), ix.Var(4)
+        left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.K, 4)) + lane)
         dense_bytes = copied_bytes(left, row, lane)
         is_dense = dense_bytes > 0 and ix.size_hint(self.depth_run) >= 16
         operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
-        column = ix.Var(self.columns)
+        column = ix.Var(self.N)
         stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
         has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
         return Problem(batch, rows, columns, depth, self.arithmetic, *operands, has_residual)
@@ -104,23 +104,23 @@ class Matmul:
 
     def left_at(self, batch: Index, row: Index, k: Index) -> Expr:
         """Rows past the end repeat the last one, and k past the end is zero."""
-        return guarded(below(k, self.depth), self.left(batch, ix.minimum(row, self.rows - 1), k), 0)
+        return guarded(below(k, self.K), self.left(batch, ix.minimum(row, self.M - 1), k), 0)
 
-    def right_at(self, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
-        present = below(k, self.depth) & below(column, self.columns)
-        return guarded(present, self.right(batch, column, k, packing), 0)
+    def right_at(self, batch: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
+        present = below(k, self.K) & below(column, self.N)
+        return guarded(present, self.right(batch, column, k, layout), 0)
 
     def accesses(self, row: Index) -> tuple[list[Expr], list[Store]]:
         """The operands and the stores of any result in `row`."""
-        batch, column, k = ix.Var(self.batch), ix.Var(self.columns), ix.Var(self.depth)
-        operands = [self.left(batch, row, k), self.right(batch, column, k, Packing(1, 1))]
+        batch, column, k = ix.Var(self.batch), ix.Var(self.N), ix.Var(self.K)
+        operands = [self.left(batch, row, k), self.right(batch, column, k, WeightLayout(1, 1))]
         return operands, self.stores(batch, row, column, named("", self.result_type))
 
     def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
         """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
-        width = min(vector_width(self.columns, builder.profile), widest)
-        batch, row = ix.Var(self.batch, "batch"), ix.Var(self.rows, "row")
-        vector, lane = ix.Var(self.columns // width, "vector"), lane_of(width)
+        width = min(vector_width(self.N, builder.profile), widest)
+        batch, row = ix.Var(self.batch, "batch"), ix.Var(self.M, "row")
+        vector, lane = ix.Var(self.N // width, "vector"), lane_of(width)
         total = named("sum", self.result_type, lane)
         stores = self.stores(batch, row, vector * width + lane, total)
         builder.store_hook("store", [batch, row, vector], [total], stores, lane)
@@ -131,9 +131,9 @@ class Problem(NamedTuple):
     """The sizes that a tile is chosen for."""
 
     batch: int
-    rows: int
-    columns: int
-    depth: int
+    M: int
+    N: int
+    K: int
     arithmetic: Arithmetic
     left_loads: int = 1
     """For each element of the left operand."""
@@ -147,48 +147,48 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile(ABC):
-    """One way to contract on a GPU. A work-group takes `rows` by `columns` results, `depth` k at a time."""
+    """One way to multiply on a GPU. A work-group takes M by N results, one k-tile of K at a time."""
 
-    rows: int
-    columns: int
-    depth: int
-    splits: int
-    """Work-groups that share the depth of one tile."""
+    M: int
+    N: int
+    K: int
+    split_k: int
+    """Split-K: so many work-groups share the K of one tile."""
 
     def count(self, sizes: Matmul | Problem) -> Index:
-        return sizes.batch * ix.ceil_div(sizes.rows, self.rows) * ix.ceil_div(sizes.columns, self.columns)
+        return sizes.batch * ix.ceil_div(sizes.M, self.M) * ix.ceil_div(sizes.N, self.N)
 
-    def geometry(self, product: Matmul) -> dict[str, object]:
-        """What every template needs in order to find its tile and its share of the depth."""
-        steps = ix.ceil_div(product.depth, self.depth)
+    def geometry(self, matmul: Matmul) -> dict[str, object]:
+        """What every template needs in order to find its tile and its share of K."""
+        k_tiles = ix.ceil_div(matmul.K, self.K)
         return {
-            "product": product,
+            "matmul": matmul,
             "tile": self,
-            "row_tiles": ix.ceil_div(product.rows, self.rows),
-            "column_tiles": ix.ceil_div(product.columns, self.columns),
-            "has_whole_tiles": product.rows % self.rows == 0 == product.columns % self.columns,
-            "steps": steps,
-            "steps_per_split": ix.ceil_div(steps, self.splits),
-            "sum_type": c_type(product.result_type),
+            "row_tiles": ix.ceil_div(matmul.M, self.M),
+            "column_tiles": ix.ceil_div(matmul.N, self.N),
+            "has_whole_tiles": matmul.M % self.M == 0 == matmul.N % self.N,
+            "k_tiles": k_tiles,
+            "k_tiles_per_split": ix.ceil_div(k_tiles, self.split_k),
+            "sum_type": c_type(matmul.result_type),
         }
 
-    def define_left(self, product: Matmul, builder: KernelBuilder) -> Operand:
-        """Define the operand `left(batch, row, step, quad)`, which gives four neighbouring k."""
-        return self.define_quads(builder, "left", product, product.left_at, self.padded_rows(product))
+    def define_left(self, matmul: Matmul, builder: KernelBuilder) -> Operand:
+        """Define the operand `left(batch, row, k_tile, quad)`, which gives four neighbouring k."""
+        return self.define_quads(builder, "left", matmul, matmul.left_at, self.padded_rows(matmul))
 
-    def padded_rows(self, product: Matmul) -> Index:
-        return ix.ceil_div(product.rows, self.rows) * self.rows
+    def padded_rows(self, matmul: Matmul) -> Index:
+        return ix.ceil_div(matmul.M, self.M) * self.M
 
-    def operand_position(self, product: Matmul, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
-        """A hook's parameters `(batch, line, step, unit)` for units of `width` neighbouring k; that k; and its lane."""
-        batch, line, lane = ix.Var(product.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
-        step, unit = ix.Var(ix.ceil_div(product.depth, self.depth), "step"), ix.Var(self.depth // width, "unit")
-        return [batch, line, step, unit], step * self.depth + unit * width + lane, lane
+    def operand_position(self, matmul: Matmul, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
+        """A hook's parameters `(batch, line, k_tile, unit)` for units of `width` neighbouring k; k; and its lane."""
+        batch, line, lane = ix.Var(matmul.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
+        k_tile, unit = ix.Var(ix.ceil_div(matmul.K, self.K), "k_tile"), ix.Var(self.K // width, "unit")
+        return [batch, line, k_tile, unit], k_tile * self.K + unit * width + lane, lane
 
     def define_quads(
-        self, builder: KernelBuilder, name: str, product: Matmul, operand: Callable[..., Expr], lines: Index
+        self, builder: KernelBuilder, name: str, matmul: Matmul, operand: Callable[..., Expr], lines: Index
     ) -> Operand:
-        parameters, k, lane = self.operand_position(product, lines, 4)
+        parameters, k, lane = self.operand_position(matmul, lines, 4)
         return define_operand(builder, name, parameters, parameters[1], operand(*parameters[:2], k), lane)
 
     @abstractmethod
@@ -196,4 +196,4 @@ class Tile(ABC):
         """Time, in clock cycles."""
 
     @abstractmethod
-    def kernels(self, product: Matmul, profile: Profile, enabled: Index) -> list[Kernel]: ...
+    def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]: ...

@@ -22,8 +22,8 @@ class Profile:
     lanes: int = 4
     """Neighbouring elements that one work-item computes as a vector."""
     largest_tile: int = 128
-    """The longest side of a contraction's tile."""
-    item_sums: int = 64
+    """The longest side of a matmul's tile."""
+    accumulators: int = 64
     """The most results of a portable tile that one work-item keeps in registers."""
     sub_groups: bool = False
     """Whether sub-groups of 16 items can broadcast values."""
@@ -57,10 +57,10 @@ _SETTINGS: dict[str, dict] = {
     "cpu": {"step": "cpu", "group_size": 1, "lanes": 16},
     "gpu": {},
     "amd": {"local_bytes": 64 * 1024},
-    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64, "item_sums": 32},
+    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64, "accumulators": 32},
     "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
-    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "item_sums": 32, "flush_every": 16},
-    "nvidia-portable": {"local_bytes": 48 * 1024, "item_sums": 144},
+    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "accumulators": 32, "flush_every": 16},
+    "nvidia-portable": {"local_bytes": 48 * 1024, "accumulators": 144},
     "nvidia": {"step": "tensor", "inline_ptx": True, "overlaps_uploads": True, "local_bytes": 48 * 1024},
     # Emulating takes some more local memory.
     "tensor-emulated": {"step": "tensor", **_HOPPER, "overlaps_uploads": True, "local_bytes": 144 * 1024},

@@ -118,10 +118,10 @@ def as_attention(product: Product) -> Tensor:
         rows, key_count = extents([row, key])
         return Attention(
             batch=ix.product(extents(outer)),
-            rows=rows,
+            queries=rows,
             keys=key_count,
-            depth=ix.size_hint(sizes[0]),
-            columns=ix.size_hint(sizes[1]),
+            head_dim=ix.size_hint(sizes[0]),
+            value_dim=ix.size_hint(sizes[1]),
             query=operand(queries, row, first.depth[0]),
             key=operand(keys, key, first.depth[0]),
             value=operand(product.right, key, column),

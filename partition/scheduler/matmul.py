@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Pointwise,
@@ -122,9 +122,9 @@ def matmul_of(
     def left_at(batch: Index, row: Index, k: Index) -> Expr:
         return Rewriter(bound((first.batch, batch), (first.rows, row), (first.depth, k))).expr(left)
 
-    def right_at(batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+    def right_at(batch: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
         at = bound((first.batch, batch), (first.columns, column), (first.depth, k))
-        return Rewriter(at, lambda views, _: weights.packed(views, stored_type(views), packing, batch, column, k)).expr(
+        return Rewriter(at, lambda views, _: weights.packed(views, stored_type(views), layout, batch, column, k)).expr(
             right
         )
 

@@ -170,7 +170,7 @@ class Schedule:
             return []
         matmul = matmul_of(products, self.reader, self.weights)
         kernels, covered = self._memo.kernels_with_reduction(matmul, rows)
-        self._sweep = Sweep(matmul.rows, matmul.accesses)
+        self._sweep = Sweep(matmul.M, matmul.accesses)
         if covered != 0:
             later, names, _ = self.launches[-1]
             self.launches[-1] = replace(later, groups=later.groups * (1 - covered)), names, None

@@ -6,11 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import Packer, WordPacking
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import FragmentLayout, FragmentPacker
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Position, Product
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
@@ -45,7 +45,7 @@ class PrepackedWeight:
     key: Hashable
     views: Sequence[Strided]
     columns: int
-    packer: Packer
+    packer: FragmentPacker
 
 
 AnyWeight = Weight | PrepackedWeight
@@ -73,8 +73,8 @@ def strided(constant: Constant, position: Position, product: Product) -> Strided
 class Weights:
     def __init__(self, profile: Profile) -> None:
         self.by_buffer: dict[Buffer, AnyWeight] = {}
-        self._packer = cache(partial(Packer, profile=profile))
-        self._offset = cache(lambda packing, *place: packing.offset(*place))
+        self._packer = cache(partial(FragmentPacker, profile=profile))
+        self._offset = cache(lambda layout, *place: layout.offset(*place))
         self._by_key: dict[Hashable, Buffer] = {}
 
     def _buffer(self, weight: AnyWeight, dtype: np.dtype, size: Index) -> Buffer:
@@ -89,24 +89,24 @@ class Weights:
         return Storage(self._buffer(weight, constant.stored_type, constant.size), constant.shape, order)
 
     def packed(
-        self, views: Sequence[Strided], dtype: np.dtype, packing: Packing, batch: Index, column: Index, k: Index
+        self, views: Sequence[Strided], dtype: np.dtype, layout: WeightLayout, batch: Index, column: Index, k: Index
     ) -> Expr:
         """An element of `views`, whose columns follow one another."""
 
         def pack() -> np.ndarray:
             arrays = [view.array().astype(dtype, copy=False) for view in views]
-            return packing.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
+            return layout.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
 
         key = (
-            packing,
+            layout,
             dtype,
             *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views),
         )
         batches, _, depth = views[0].shape
         columns = sum(view.shape[1] for view in views)
-        offset = self._offset(packing, batch if batches > 1 else 0, column, k, columns, depth)
+        offset = self._offset(layout, batch if batches > 1 else 0, column, k, columns, depth)
         weight: AnyWeight = Weight(key, pack)
-        if isinstance(packing, WordPacking):
-            weight = PrepackedWeight(key, views, columns, self._packer(packing, views[0].constant.stored_type))
-        buffer = self._buffer(weight, dtype, packing.size(batches, columns, depth))
-        return packing.value(load(buffer, offset))
+        if isinstance(layout, FragmentLayout):
+            weight = PrepackedWeight(key, views, columns, self._packer(layout, views[0].constant.stored_type))
+        buffer = self._buffer(weight, dtype, layout.size(batches, columns, depth))
+        return layout.value(load(buffer, offset))

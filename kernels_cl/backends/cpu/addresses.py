@@ -35,16 +35,16 @@ def _emit_address(value: Expr, k: Index, emitter: Emitter, builder: KernelBuilde
         emitter.line(f"return {builder.buffer(_ZEROS)};")
 
 
-def left_in_place(product: Matmul, builder: KernelBuilder) -> tuple[int, str] | None:
+def left_in_place(matmul: Matmul, builder: KernelBuilder) -> tuple[int, str] | None:
     """If the left operand lies in memory in segments: their length, and the code that finds one."""
-    depth = product.depth
+    depth = matmul.K
     if not isinstance(depth, int):
         return None
-    batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
+    batch, row = ix.Var(matmul.batch, "batch"), ix.Var(matmul.M, "row")
     for length in range(min(depth, LONGEST_SEGMENT), _SHORTEST_SEGMENT - 1, -1):
         if depth % length == 0:
             segment, k = ix.Var(depth // length, "segment") if length < depth else 0, ix.Var(length)
-            value = product.left(batch, row, segment * length + k)
+            value = matmul.left(batch, row, segment * length + k)
             if _lies_in_memory(value, k):
                 emitter = Emitter(builder)
                 _emit_address(value, k, emitter, builder)

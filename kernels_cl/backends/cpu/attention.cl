@@ -1,5 +1,5 @@
 {% set floats, block_keys = "float%d" % lanes, key_vectors * lanes %}
-{% set depth, columns = attention.depth, attention.columns %}
+{% set depth, columns = attention.head_dim, attention.value_dim %}
 {% set padded = (columns / (column_vectors * lanes)) | round(method="ceil") | int * column_vectors %}
 {% set each_row = "UNROLL for (int r = 0; r < %d; r++)" % tile_rows %}
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
@@ -8,7 +8,7 @@
 // Each row keeps its largest score so far, and scales what it has summed whenever that grows.
 KERNEL {
     const int batch = get_group_id(0) / {{ size(blocks) }}, first_row = get_group_id(0) % {{ size(blocks) }} * {{ block_rows }};
-    const int rows = min({{ block_rows }}, {{ size(attention.rows) }} - first_row), keys = {{ size(attention.keys) }};
+    const int rows = min({{ block_rows }}, {{ size(attention.queries) }} - first_row), keys = {{ size(attention.keys) }};
     float queries[{{ block_rows }}][{{ depth }}] __attribute__((aligned(64)));
     float largest[{{ block_rows }}];
     {{ floats }} totals[{{ block_rows }}], sums[{{ block_rows }}][{{ padded }}];

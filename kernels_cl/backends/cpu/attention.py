@@ -11,9 +11,9 @@ _CPU_BLOCK_ROWS = 128
 
 def attention_on_cpu(attention: Attention, profile: Profile) -> Kernel:
     builder, lanes = KernelBuilder(profile), profile.lanes
-    depth, columns = attention.depth, attention.columns
+    depth, columns = attention.head_dim, attention.value_dim
     depth_width, width = vector_width(depth, profile), vector_width(columns, profile)
-    define_rows(builder, "query", attention.query, (attention.batch, attention.rows, depth), depth, depth_width)
+    define_rows(builder, "query", attention.query, (attention.batch, attention.queries, depth), depth, depth_width)
     define_rows(builder, "key", attention.key, (attention.batch, attention.keys, depth), depth, 1)
     define_rows(builder, "value", attention.value, (attention.batch, attention.keys, columns), columns, width)
     define_score(builder, "score", attention, 1)
@@ -22,7 +22,7 @@ def attention_on_cpu(attention: Attention, profile: Profile) -> Kernel:
     define_store(builder, attention, width)
     builder.define("exp", f"float{lanes}", lanes)
     key_vectors = 2 if lanes == 8 else 4  # AVX2 has half the registers
-    blocks = ix.ceil_div(attention.rows, _CPU_BLOCK_ROWS)
+    blocks = ix.ceil_div(attention.queries, _CPU_BLOCK_ROWS)
     return builder.build(
         "backends/cpu/attention",
         attention.batch * blocks,

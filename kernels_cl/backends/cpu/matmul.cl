@@ -1,6 +1,6 @@
 {% set tile_columns = tile.vectors * lanes %}
 {% set floats, sums = "float%d" % lanes, sum_type ~ lanes %}
-{% set each_sum = "UNROLL for (int r = 0; r < %d; r++) UNROLL for (int v = 0; v < %d; v++)" % (tile.rows, tile.vectors) %}
+{% set each_sum = "UNROLL for (int r = 0; r < %d; r++) UNROLL for (int v = 0; v < %d; v++)" % (tile.M, tile.vectors) %}
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #else
@@ -21,14 +21,14 @@ INLINE global const float *find_segment(PARAMS, int batch, int row, int segment)
 }
 
 {% endif %}
-// One work-item computes a block of tiles, {{ block_depth }} k at a time. A tile is {{ tile.rows }} rows by {{ tile.vectors }} vectors, held in registers.
+// One work-item computes a block of tiles, {{ block_depth }} k at a time. A tile is {{ tile.M }} rows by {{ tile.vectors }} vectors, held in registers.
 KERNEL {
-    const int rows = {{ size(product.rows) }}, columns = {{ size(product.columns) }}, depth = {{ size(product.depth) }};
+    const int rows = {{ size(matmul.M) }}, columns = {{ size(matmul.N) }}, depth = {{ size(matmul.K) }};
     const uint row_blocks = {{ size(row_blocks) }}, column_blocks = {{ size(column_blocks) }}, group = get_group_id(0);
     const ulong row_block = group / column_blocks % row_blocks, column_block = group % column_blocks;
     const int batch = group / column_blocks / row_blocks;
-    const int first_row = row_block * {{ size(row_tiles) }} / row_blocks * {{ tile.rows }};
-    const int end_row = (row_block + 1) * {{ size(row_tiles) }} / row_blocks * {{ tile.rows }};
+    const int first_row = row_block * {{ size(row_tiles) }} / row_blocks * {{ tile.M }};
+    const int end_row = (row_block + 1) * {{ size(row_tiles) }} / row_blocks * {{ tile.M }};
     const int first_panel = column_block * {{ size(panels) }} / column_blocks;
     const int end_panel = (column_block + 1) * {{ size(panels) }} / column_blocks;
     {{ sums }} totals[{{ block_vectors // tile.vectors }}][{{ block_rows }}][{{ tile.vectors }}];
@@ -53,17 +53,17 @@ KERNEL {
             const bool wraps = panel + 1 == end_panel && end_k < depth;
             const int next_panel = wraps ? first_panel : panel + 1;
             const int next_k = wraps ? end_k : panel + 1 == end_panel ? 0 : first_k;
-            for (int row = first_row; row < end_row; row += {{ tile.rows }}) {
-                const int share = min((row - first_row) / {{ tile.rows }}, {{ tile.vectors - 1 }});
+            for (int row = first_row; row < end_row; row += {{ tile.M }}) {
+                const int share = min((row - first_row) / {{ tile.M }}, {{ tile.vectors - 1 }});
                 if (end_k == depth)
-                    NO_UNROLL for (int r = 0; r < {{ tile.rows }}; r++)
+                    NO_UNROLL for (int r = 0; r < {{ tile.M }}; r++)
                         UNROLL for (int v = 0; v < {{ tile.vectors }}; v++) prefetch_results(ARGS, batch, row + r, panel * {{ tile.vectors }} + v);
-                {{ floats }} tile[{{ tile.rows }}][{{ tile.vectors }}];
+                {{ floats }} tile[{{ tile.M }}][{{ tile.vectors }}];
                 {{ each_sum }} tile[r][v] = 0;
                 NO_UNROLL for (int start = first_k; start < end_k; start += {{ segment or block_depth }}) {
 {% if segment %}
-                    global const float *lines[{{ tile.rows }}];
-                    UNROLL for (int r = 0; r < {{ tile.rows }}; r++)
+                    global const float *lines[{{ tile.M }}];
+                    UNROLL for (int r = 0; r < {{ tile.M }}; r++)
                         lines[r] = find_segment(ARGS, batch, min(row + r, rows - 1), (uint)start / {{ segment }});
 {% endif %}
                     NO_UNROLL for (int k = 0; k < {{ segment or "end_k - start" }}; k++) {
@@ -85,7 +85,7 @@ KERNEL {
                 }
                 if (end_k < depth) continue;
                 const int present = columns % {{ tile_columns }} ? min({{ tile_columns }}, columns - panel * {{ tile_columns }}) : {{ tile_columns }};
-                NO_UNROLL for (int r = 0; r < min({{ tile.rows }}, rows - row); r++) {
+                NO_UNROLL for (int r = 0; r < min({{ tile.M }}, rows - row); r++) {
 {% if has_whole_store %}
                     for (int v = 0; v < present / {{ lanes }}; v++)
                         store_whole(ARGS, batch, row + r, panel * {{ tile.vectors }} + v, total[r][v]);

@@ -1,4 +1,4 @@
-"""The tile step for CPU devices: one work-item, wide vectors, and blocks that stay in cache."""
+"""Matmul for CPU devices: one work-item, wide vectors, and blocks that stay in cache."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_wid
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _REGISTERS = {4: 32, 8: 16, 16: 32}  # by lanes: NEON, AVX2 and AVX-512
@@ -21,34 +21,34 @@ _BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH = 144, 256, LONGEST_SEGMENT
 
 @dataclass(frozen=True)
 class _Tile:
-    rows: int
+    M: int
     vectors: int
 
     def cycles(self, rows: int, vectors: int) -> float:
         """For one k of the whole product. A core starts two multiply-adds a cycle, and needs eight under way."""
-        loads = self.rows + 2 * self.vectors  # weights come from further away
-        return -(-rows // self.rows) * -(-vectors // self.vectors) * (max(self.rows * self.vectors, 8) + loads / 4) / 2
+        loads = self.M + 2 * self.vectors  # weights come from further away
+        return -(-rows // self.M) * -(-vectors // self.vectors) * (max(self.M * self.vectors, 8) + loads / 4) / 2
 
 
-def _best_tile(product: Matmul, lanes: int) -> _Tile:
-    rows = product.rows if isinstance(product.rows, int) else math.lcm(*range(1, _MOST_TILE_ROWS + 1))
-    vectors = -(-ix.size_hint(product.columns) // lanes)
+def _best_tile(matmul: Matmul, lanes: int) -> _Tile:
+    rows = matmul.M if isinstance(matmul.M, int) else math.lcm(*range(1, _MOST_TILE_ROWS + 1))
+    vectors = -(-ix.size_hint(matmul.N) // lanes)
     shapes = itertools.product(range(1, _MOST_TILE_ROWS + 1), range(1, 9))
     tiles = [_Tile(high, wide) for high, wide in shapes if (high + 1) * wide < _REGISTERS[lanes]]
     return min(tiles, key=lambda tile: tile.cycles(rows, vectors))
 
 
-def _blocks(product: Matmul, tile: _Tile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
+def _blocks(matmul: Matmul, tile: _Tile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
     """Into how many blocks the rows and the columns are cut. Drivers give each core an equal number of blocks."""
-    row_tiles, panels = ix.ceil_div(product.rows, tile.rows), ix.ceil_div(product.columns, tile.vectors * profile.lanes)
-    row_blocks = ix.ceil_div(row_tiles, _BLOCK_ROWS // tile.rows)
+    row_tiles, panels = ix.ceil_div(matmul.M, tile.M), ix.ceil_div(matmul.N, tile.vectors * profile.lanes)
+    row_blocks = ix.ceil_div(row_tiles, _BLOCK_ROWS // tile.M)
     column_blocks = ix.ceil_div(panels, _BLOCK_COLUMNS // (tile.vectors * profile.lanes))
     cores = profile.info.compute_units
-    if isinstance(product.batch, int):
-        cores //= math.gcd(cores, product.batch)
+    if isinstance(matmul.batch, int):
+        cores //= math.gcd(cores, matmul.batch)
     if not isinstance(panels, int) or not isinstance(column_blocks, int):
         return row_blocks, ix.minimum(ix.ceil_div(column_blocks, cores) * cores, panels)
-    rows = ix.size_hint(product.rows)
+    rows = ix.size_hint(matmul.M)
 
     def rows_for(columns: int) -> Index:
         step = cores // math.gcd(cores, columns)
@@ -64,59 +64,61 @@ def _blocks(product: Matmul, tile: _Tile, profile: Profile, gathers: bool) -> tu
     return rows_for(best), best
 
 
-def _right_operand(product: Matmul, batch: Index, column: Index, k: Index, packing: Packing) -> Expr:
+def _right_operand(matmul: Matmul, batch: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
     """Packed weights, which lie elsewhere for another packing, are padded to whole tiles and need no guard."""
-    own, other = (product.right(batch, column, k, choice) for choice in (packing, Packing(1, 1)))
+    own, other = (matmul.right(batch, column, k, choice) for choice in (layout, WeightLayout(1, 1)))
     is_packed = own.op == other.op == "load" and own.attr is not other.attr
-    return own if is_packed else product.right_at(batch, column, k, packing)
+    return own if is_packed else matmul.right_at(batch, column, k, layout)
 
 
-def _define_gather(product: Matmul, builder: KernelBuilder) -> int:
-    width = vector_width(product.depth_run, builder.profile)
-    batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
-    run, lane = ix.Var(product.depth // width, "run"), lane_of(width)
-    builder.load_hook("left", [batch, row, run], product.left(batch, row, run * width + lane), lane)
+def _define_im2col(matmul: Matmul, builder: KernelBuilder) -> int:
+    width = vector_width(matmul.depth_run, builder.profile)
+    batch, row = ix.Var(matmul.batch, "batch"), ix.Var(matmul.M, "row")
+    run, lane = ix.Var(matmul.K // width, "run"), lane_of(width)
+    builder.load_hook("left", [batch, row, run], matmul.left(batch, row, run * width + lane), lane)
     return width
 
 
-def _define_stores(product: Matmul, builder: KernelBuilder) -> dict[str, object]:
+def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
     """If a row's length is no multiple of the lanes, `store_whole` takes its whole vectors and `store` the rest."""
-    lanes, width = builder.profile.lanes, product.define_store(builder)
-    if ix.always_below(product.columns, lanes):
+    lanes, width = builder.profile.lanes, matmul.define_store(builder)
+    if ix.always_below(matmul.N, lanes):
         return {"store_width": width, "has_whole_store": False, "prefetch_results": ""}
-    batch, row = ix.Var(product.batch, "batch"), ix.Var(product.rows, "row")
-    vector, lane = ix.Var(product.columns // lanes, "vector"), lane_of(lanes)
-    total = named("sum", product.result_type, lane)
-    stores = product.stores(batch, row, vector * lanes + lane, total)
+    batch, row = ix.Var(matmul.batch, "batch"), ix.Var(matmul.M, "row")
+    vector, lane = ix.Var(matmul.N // lanes, "vector"), lane_of(lanes)
+    total = named("sum", matmul.result_type, lane)
+    stores = matmul.stores(batch, row, vector * lanes + lane, total)
     if width < lanes:
         builder.store_hook("store_whole", [batch, row, vector], [total], stores, lane)
     ahead = prefetches(builder, [store.value for store in stores], stores, lane, row)
     return {"store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
 
 
-def cpu_kernels(product: Matmul, profile: Profile) -> list[Kernel]:
+def cpu_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
     lanes, builder = profile.lanes, KernelBuilder(profile)
-    tile = _best_tile(product, lanes)
+    tile = _best_tile(matmul, lanes)
     tile_columns = tile.vectors * lanes
-    panels = ix.ceil_div(product.columns, tile_columns)
-    batch, k, lane = ix.Var(product.batch, "batch"), ix.Var(product.depth, "k"), lane_of(lanes)
+    panels = ix.ceil_div(matmul.N, tile_columns)
+    batch, k, lane = ix.Var(matmul.batch, "batch"), ix.Var(matmul.K, "k"), lane_of(lanes)
     panel, vector = ix.Var(panels, "panel"), ix.Var(tile.vectors, "vector")
-    right = _right_operand(product, batch, panel * tile_columns + vector * lanes + lane, k, Packing(tile_columns, 1))
+    right = _right_operand(
+        matmul, batch, panel * tile_columns + vector * lanes + lane, k, WeightLayout(tile_columns, 1)
+    )
     builder.load_hook("right", [batch, panel, vector, k], right, lane)
 
-    segment, find_segment = left_in_place(product, builder) or (0, "")
-    block_depth = min(_BLOCK_DEPTH, max(product.depth, 1)) if isinstance(product.depth, int) else _BLOCK_DEPTH
-    row_blocks, column_blocks = _blocks(product, tile, profile, gathers=not segment)
+    segment, find_segment = left_in_place(matmul, builder) or (0, "")
+    block_depth = min(_BLOCK_DEPTH, max(matmul.K, 1)) if isinstance(matmul.K, int) else _BLOCK_DEPTH
+    row_blocks, column_blocks = _blocks(matmul, tile, profile, gathers=not segment)
     kernel = builder.build(
         "backends/cpu/matmul",
-        product.batch * row_blocks * column_blocks,
+        matmul.batch * row_blocks * column_blocks,
         1,
         name="contraction_cpu",
         streaming="written",
-        product=product,
+        matmul=matmul,
         lanes=lanes,
         tile=tile,
-        row_tiles=ix.ceil_div(product.rows, tile.rows),
+        row_tiles=ix.ceil_div(matmul.M, tile.M),
         panels=panels,
         row_blocks=row_blocks,
         column_blocks=column_blocks,
@@ -125,10 +127,10 @@ def cpu_kernels(product: Matmul, profile: Profile) -> list[Kernel]:
         block_depth=block_depth - block_depth % segment if segment else block_depth,
         segment=segment,
         find_segment=find_segment,
-        left_width=0 if segment else _define_gather(product, builder),
+        left_width=0 if segment else _define_im2col(matmul, builder),
         right_in_place=right.op == "load",
         prefetch_right=prefetches(builder, [right], [], lane, k) if right.op == "load" else "",
-        sum_type=c_type(product.result_type),
-        **_define_stores(product, builder),
+        sum_type=c_type(matmul.result_type),
+        **_define_stores(matmul, builder),
     )
     return [kernel]

@@ -1,17 +1,19 @@
 {% extends "backends/nvidia/mma.cl" %}
 {% block kernel %}
+{% with M = attention.queries, N = attention.value_dim %}
 {% include "codegen/store_quad.cl" %}
+{% endwith %}
 
 #define KEY(first, c, chunk) key(ARGS, batch, min((first) + (c) / 2 * 16 + g / 2 * 4 + (c) % 2 * 2 + g % 2, KEYS - 1), 4 * (chunk) + t)
 #define VALUE(first, j, slab) value(ARGS, batch, min((first) + (j) / 4 * 16 + 4 * t + (j) % 4, KEYS - 1), 8 * (slab) + g)
-#define VALUE_WORDS(four, i) to_words((float4)((four)[0].s##i, (four)[1].s##i, (four)[2].s##i, (four)[3].s##i), false)
+#define VALUE_FRAGMENT(four, i) to_fragment((float4)((four)[0].s##i, (four)[1].s##i, (four)[2].s##i, (four)[3].s##i), false)
 {% if shares_keys %}
 {% include "backends/nvidia/async_copy.cl" %}
 {% import "backends/nvidia/wgmma.cl" as wgmma with context %}
 {{ wgmma }}
 {% for name, columns, depth in [("keys", 16 * key_chunks, chunks), ("values", 32 * slabs, key_chunks)] %}
-{{ wgmma.warp_group_product(name, columns, depth) }}
-INLINE void multiply_{{ name }}(local Words *exchange, float4 *results, const Words *lefts, local const float4 *rights) {
+{{ wgmma.wgmma_product(name, columns, depth) }}
+INLINE void multiply_{{ name }}(local Fragment *exchange, float4 *results, const Fragment *lefts, local const float4 *rights) {
     float sums[{{ columns // 2 }}] = {0};
     start_{{ name }}(sums, lefts, rights, 0, exchange);
     await_{{ name }}(sums);
@@ -29,11 +31,11 @@ INLINE void multiply_{{ name }}(local Words *exchange, float4 *results, const Wo
     EACH_JOB({{ key_jobs }}) keys[n] = KEY(first, job / {{ chunks }}, job % {{ chunks }}); \
     EACH_JOB({{ value_jobs }}) UNROLL for (int j = 0; j < 4; j++) values[n][j] = VALUE(first, job / {{ slabs }} * 4 + j, job % {{ slabs }}); }
 {% else %}
-{{ warp_product("multiply_keys", 1, 2 * key_chunks) }}
-{{ warp_product("multiply_values", 1, 4) }}
+{{ mma("multiply_keys", 1, 2 * key_chunks) }}
+{{ mma("multiply_values", 1, 4) }}
 {% endif %}
-#define KEYS {{ size(product.keys) }}
-#define NORMALISED(sum, total) ({{ "!(total > 0)" if product.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
+#define KEYS {{ size(attention.keys) }}
+#define NORMALISED(sum, total) ({{ "!(total > 0)" if attention.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
 
 INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
     const float4 scores = score(ARGS, batch, row, min(quad, (KEYS - 1) / 4), products);
@@ -41,7 +43,7 @@ INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
 }
 
 // The value of the work-item that is `distance` away among the four that hold a row.
-INLINE float neighbour(local Words *exchange, float own, int distance) {
+INLINE float neighbour(local Fragment *exchange, float own, int distance) {
 {% if profile.inline_ptx %}
     return shuffled_float(own, distance);
 {% else %}
@@ -77,29 +79,29 @@ KERNEL {
     EXCHANGE({{ 8 if shares_keys else 6 }});
     const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
     const int batch = get_group_id(0) / {{ size(blocks) }};
-    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 // teams }} + get_local_id(0) / {{ 32 * teams }} * 16 + g;
-    const int team = get_local_id(0) / 32 % {{ teams }};
-    const int rows[2] = {min(first_row, {{ size(product.rows) }} - 1), min(first_row + 8, {{ size(product.rows) }} - 1)};
+    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 // key_slices }} + get_local_id(0) / {{ 32 * key_slices }} * 16 + g;
+    const int key_slice = get_local_id(0) / 32 % {{ key_slices }};
+    const int rows[2] = {min(first_row, {{ size(attention.queries) }} - 1), min(first_row + 8, {{ size(attention.queries) }} - 1)};
 {% if shares_keys %}
     local float4 stages[2][{{ key_quads + value_quads }}] __attribute__((aligned(128)));
     float4 keys[{{ -(-key_jobs // warps) }}], values[{{ -(-value_jobs // warps) }}][4];
     FETCH(0)
 {% endif %}
-    Words queries[{{ chunks }}][2];
+    Fragment queries[{{ chunks }}][2];
     float4 sums[{{ slabs }}][4];
     float largest[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
-    UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) queries[i / 2][i % 2] = to_words(query(ARGS, batch, rows[i % 2], i / 2 * 4 + t), true);
+    UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) queries[i / 2][i % 2] = to_fragment(query(ARGS, batch, rows[i % 2], i / 2 * 4 + t), true);
     UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = 0;
 
-    NO_UNROLL for (int start = 0; start < KEYS; start += {{ 16 * key_chunks * teams }}) {
-        const int first = start + team * {{ 16 * key_chunks }};
+    NO_UNROLL for (int start = 0; start < KEYS; start += {{ 16 * key_chunks * key_slices }}) {
+        const int first = start + key_slice * {{ 16 * key_chunks }};
         float4 products[{{ 2 * key_chunks }}];
 {% if shares_keys %}
         local float4 *shared_keys = stages[start / {{ 16 * key_chunks }} % 2], *shared_values = shared_keys + {{ key_quads }};
-        EACH_JOB({{ key_jobs }}) share(shared_keys, {{ 16 * key_chunks }}, job / {{ chunks }} * 8, job % {{ chunks }}, to_words(keys[n], false));
+        EACH_JOB({{ key_jobs }}) stage_fragment(shared_keys, {{ 16 * key_chunks }}, job / {{ chunks }} * 8, job % {{ chunks }}, to_fragment(keys[n], false));
         EACH_JOB({{ value_jobs }}) {
 {% for i in range(4) %}
-            share(shared_values, {{ 32 * slabs }}, job % {{ slabs }} * 32 + {{ 8 * i }}, job / {{ slabs }}, VALUE_WORDS(values[n], {{ i }}));
+            stage_fragment(shared_values, {{ 32 * slabs }}, job % {{ slabs }} * 32 + {{ 8 * i }}, job / {{ slabs }}, VALUE_FRAGMENT(values[n], {{ i }}));
 {% endfor %}
         }
         PUBLISH;
@@ -113,8 +115,8 @@ KERNEL {
             products[c] = 0;
         }
         UNROLL for (int chunk = 0; chunk < {{ chunks }}; chunk++) {
-            Words words[{{ 2 * key_chunks }}];
-            UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) words[c] = to_words(keys[chunk][c], false);
+            Fragment words[{{ 2 * key_chunks }}];
+            UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) words[c] = to_fragment(keys[chunk][c], false);
             multiply_keys(exchange, products, queries[chunk], words);
         }
         UNROLL for (int j = 0; j < {{ 4 * key_chunks }}; j++)
@@ -127,7 +129,7 @@ KERNEL {
             const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
             scores[h][c] = scores_of(ARGS, batch, rows[h], first / 4 + 4 * c + t, own);
         }
-        Words weights[{{ key_chunks }}][2];
+        Fragment weights[{{ key_chunks }}][2];
         float scale[2];
         UNROLL for (int h = 0; h < 2; h++) {
             float grown = largest[h];
@@ -142,7 +144,7 @@ KERNEL {
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
                 const float4 weight = exp(scores[h][c] - shift);
                 total[h] += (weight.x + weight.y) + (weight.z + weight.w);
-                weights[c][h] = to_words(weight, true);
+                weights[c][h] = to_fragment(weight, true);
             }
         }
         float4 added[{{ slabs }}][4] = {0};
@@ -153,7 +155,7 @@ KERNEL {
 {% if not shares_keys %}
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
                 const float4 *four = values[slab] + 4 * c;
-                const Words words[4] = {VALUE_WORDS(four, 0), VALUE_WORDS(four, 1), VALUE_WORDS(four, 2), VALUE_WORDS(four, 3)};
+                const Fragment words[4] = {VALUE_FRAGMENT(four, 0), VALUE_FRAGMENT(four, 1), VALUE_FRAGMENT(four, 2), VALUE_FRAGMENT(four, 3)};
                 multiply_values(exchange, added[slab], weights[c], words);
             }
 {% endif %}
@@ -165,17 +167,17 @@ KERNEL {
         total[h] += neighbour(exchange, total[h], 1);
         total[h] += neighbour(exchange, total[h], 2);
     }
-{% if teams > 1 %}
+{% if key_slices > 1 %}
     // The warps have shared out the keys. The first brings all their sums to one scale.
     local float4 shared[{{ 4 * slabs + 1 }}][{{ group_size }}];
     shared[0][get_local_id(0)] = (float4)(largest[0], largest[1], total[0], total[1]);
     UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) shared[i + 1][get_local_id(0)] = sums[i / 4][i % 4];
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (team) return;
+    if (key_slice) return;
     float2 shift = -INFINITY, totals = 0;
-    UNROLL for (int other = 0; other < {{ teams }}; other++) shift = fmax(shift, shared[0][get_local_id(0) + 32 * other].xy);
+    UNROLL for (int other = 0; other < {{ key_slices }}; other++) shift = fmax(shift, shared[0][get_local_id(0) + 32 * other].xy);
     shift = shift == -INFINITY ? 0 : shift;
-    UNROLL for (int other = 0; other < {{ teams }}; other++) {
+    UNROLL for (int other = 0; other < {{ key_slices }}; other++) {
         const int from = get_local_id(0) + 32 * other;
         const float2 scale = exp(shared[0][from].xy - shift);
         totals += shared[0][from].zw * scale;
@@ -195,7 +197,7 @@ KERNEL {
 {% endfor %}
     NO_UNROLL for (int i = 0; doubtful >> i; i++) {
         const int row = first_row + i % 4 / 2 * 8, quad = i / 4 * 8 + i % 2 + 2 * t;
-        if (doubtful >> i & 1 && row < {{ size(product.rows) }}) store_quad(ARGS, batch, row, quad, plain_result(ARGS, batch, row, quad));
+        if (doubtful >> i & 1 && row < {{ size(attention.queries) }}) store_quad(ARGS, batch, row, quad, plain_result(ARGS, batch, row, quad));
     }
 }
 {% endblock %}

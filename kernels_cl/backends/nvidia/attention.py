@@ -11,15 +11,15 @@ WARPS = 4
 
 
 def attention_on_tensor_cores(
-    attention: Attention, profile: Profile, enabled: Index, teams: int, shares_keys: bool
+    attention: Attention, profile: Profile, enabled: Index, key_slices: int, shares_keys: bool
 ) -> Kernel:
-    """`teams` warps divide the keys of the same 16 rows. Shared keys go through local memory and `wgmma`."""
+    """`key_slices` warps divide the keys of the same 16 rows. Shared keys go through local memory and `wgmma`."""
     builder = KernelBuilder(profile)
-    chunks, slabs = -(-attention.depth // 16), -(-attention.columns // 32)
+    chunks, slabs = -(-attention.head_dim // 16), -(-attention.value_dim // 32)
     store_width = define_quads(builder, attention, 16 * chunks, 32 * slabs)
-    blocks = ix.ceil_div(attention.rows, 16 * WARPS // teams)
+    blocks = ix.ceil_div(attention.queries, 16 * WARPS // key_slices)
     key_chunks = 2 if chunks + 2 * slabs <= 8 else 1
-    if shares_keys and attention.arithmetic != "fp32":  # whose words leave no registers for more
+    if shares_keys and attention.arithmetic != "fp32":  # whose fragments leave no registers for more
         key_chunks = 4
     if profile.inline_ptx:
         builder.define("shuffled", "float", 1)
@@ -28,14 +28,14 @@ def attention_on_tensor_cores(
         attention.batch * blocks * enabled,
         32 * WARPS,
         name="attention_tensor",
-        product=attention,
+        attention=attention,
         **tensor_settings(attention.arithmetic),
         chunks=chunks,
         slabs=slabs,
         shares_keys=shares_keys,
         key_chunks=key_chunks,
         blocks=blocks,
-        teams=teams,
+        key_slices=key_slices,
         store_width=store_width,
         sum_type="float",
     )

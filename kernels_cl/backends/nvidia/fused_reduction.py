@@ -10,24 +10,24 @@ _MOST_ROWS = 512
 _WIDEST_ROW = 1024
 
 
-def has_few_rows(product: Matmul) -> Index:
-    """1 for the sizes at which a kernel runs its tail."""
-    return ix.at_least(_MOST_ROWS, product.rows)
+def has_few_rows(matmul: Matmul) -> Index:
+    """1 for the sizes at which a kernel runs its fused reduction."""
+    return ix.at_least(_MOST_ROWS, matmul.M)
 
 
-def tail_applies(product: Matmul, rows: Rows) -> Index:
-    """1 for the sizes at which `rows` can follow `product` block by block."""
-    columns = product.columns
-    if rows.interleaved or product.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:
+def can_fuse_reduction(matmul: Matmul, rows: Rows) -> Index:
+    """1 for the sizes at which `rows` can follow `matmul` block by block."""
+    columns = matmul.N
+    if rows.interleaved or matmul.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:
         return 0
-    if (ix.product(rows.outer), ix.product(rows.inner)) != (product.rows, columns):
+    if (ix.product(rows.outer), ix.product(rows.inner)) != (matmul.M, columns):
         return 0
-    row, column = ix.Var(product.rows), ix.Var(columns)
-    written = {store.buffer: store.offset for store in product.stores(0, row, column, named("", product.result_type))}
+    row, column = ix.Var(matmul.M), ix.Var(columns)
+    written = {store.buffer: store.offset for store in matmul.stores(0, row, column, named("", matmul.result_type))}
     position = (*ix.unflatten(row, rows.outer), *ix.unflatten(column, rows.inner))
     terms, element_stores, row_stores, _ = terms_and_stores(rows, position)
     values = [*terms, *(store.value for store in element_stores + row_stores)]
     loads = [node for node in walk(*values) if node.op == "load" and node.attr in written]
     if any(ix.recombined(node.args[0]) != ix.recombined(written[node.attr]) for node in loads):
         return 0
-    return has_few_rows(product)
+    return has_few_rows(matmul)

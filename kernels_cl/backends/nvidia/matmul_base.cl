@@ -1,53 +1,55 @@
-{# What the tensor-core contractions share: finding the tile, and the way from local memory to the store hook. #}
+{# What the tensor-core matmuls share: finding the tile, and the way from local memory to the store hook. #}
 {% extends "backends/nvidia/mma.cl" %}
 {% block kernel %}
+{% with M = matmul.M, N = matmul.N %}
 {% include "codegen/store_quad.cl" %}
+{% endwith %}
 
-{% set pitch, quads = tile.columns // 4 + 2, tile.rows * tile.columns // 4 %}
-{% set teams = tile.teams | default(1) %}
+{% set pitch, quads = tile.N // 4 + 2, tile.M * tile.N // 4 %}
+{% set sliced_k = tile.sliced_k | default(1) %}
 #define GROUP ((uint)get_group_id(0) + (uint)get_global_offset(0) / {{ group_size }})
 #define FIND_TILE                                                                                      \
     const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;                                \
-    const uint number = GROUP / {{ tile.splits }}, split = GROUP % {{ tile.splits }};                \
-    const int first_column = number % {{ size(column_tiles) }} * {{ tile.columns }};                   \
-    const int first_row = number / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.rows }}; \
+    const uint number = GROUP / {{ tile.split_k }}, split = GROUP % {{ tile.split_k }};                \
+    const int first_column = number % {{ size(column_tiles) }} * {{ tile.N }};                   \
+    const int first_row = number / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.M }}; \
     const int batch = number / {{ size(column_tiles) }} / {{ size(row_tiles) }};                       \
-    const int first_step = split * {{ size(steps_per_split) }};                                        \
-    const int last_step = min(first_step + {{ size(steps_per_split) }}, {{ size(steps) }})
-#define RESULT_QUADS {{ teams * tile.rows * pitch }}
+    const int first_k_tile = split * {{ size(k_tiles_per_split) }};                                        \
+    const int last_k_tile = min(first_k_tile + {{ size(k_tiles_per_split) }}, {{ size(k_tiles) }})
+#define RESULT_QUADS {{ sliced_k * tile.M * pitch }}
 
 {% for name, operand in {"left": left, "right": right}.items() %}
-INLINE Words {{ name }}_words(PARAMS, int batch, int line, int step, int quad, {{ operand.type }} raw) {
+INLINE Fragment {{ name }}_words(PARAMS, int batch, int line, int k_tile, int quad, {{ operand.type }} raw) {
 {% if operand.is_half and words == 2 %}
-    return (Words){ {(uint)raw, (uint)(raw >> 32)} };
+    return (Fragment){ {(uint)raw, (uint)(raw >> 32)} };
 {% else %}
-    return to_words({{ name }}(ARGS, batch, line, step, quad, raw), {{ "true" if loop.first else "false" }});
+    return to_fragment({{ name }}(ARGS, batch, line, k_tile, quad, raw), {{ "true" if loop.first else "false" }});
 {% endif %}
 }
 
 {% endfor %}
 // Puts what a work-item holds of a block of 16 rows by 8 columns into local memory.
-INLINE void deposit(local float4 *results, int row, int column, {{ sum_type }}4 sums) {
+INLINE void deposit(local float4 *results, int row, int column, {{ sum_type }}4 acc) {
     local {{ sum_type }}2 *to = (local {{ sum_type }}2 *)(results + row * {{ pitch }}) + column / 2;
-    to[0] = sums.xy;
-    to[{{ 16 * pitch }}] = sums.zw;
+    to[0] = acc.xy;
+    to[{{ 16 * pitch }}] = acc.zw;
 }
 
 {% if arithmetic != "exact" %}
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
 INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
-    float4 sums = 0;
+    float4 acc = 0;
     NO_UNROLL for (int column = first_column; column < first_column + 4; column++) {
         float sum = 0;
-        NO_UNROLL for (int i = 0; i < {{ size(steps * (tile.depth // 4)) }}; i++) {
-            const int step = i / {{ tile.depth // 4 }}, quad = i % {{ tile.depth // 4 }};
-            const float4 a = left(ARGS, batch, row, step, quad, fetch_left(ARGS, batch, row, step, quad));
-            const float4 b = right(ARGS, batch, column, step, quad, fetch_right(ARGS, batch, column, step, quad));
+        NO_UNROLL for (int i = 0; i < {{ size(k_tiles * (tile.K // 4)) }}; i++) {
+            const int k_tile = i / {{ tile.K // 4 }}, quad = i % {{ tile.K // 4 }};
+            const float4 a = left(ARGS, batch, row, k_tile, quad, fetch_left(ARGS, batch, row, k_tile, quad));
+            const float4 b = right(ARGS, batch, column, k_tile, quad, fetch_right(ARGS, batch, column, k_tile, quad));
             sum = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
         }
-        sums = (float4)(sums.yzw, sum);
+        acc = (float4)(acc.yzw, sum);
     }
-    return sums;
+    return acc;
 }
 {% endif %}
 
@@ -71,29 +73,29 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
 {% endif %}
     FIND_TILE;
     local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
-{% set turns = -(-quads // tile.group_size) %}
-#define EACH_QUAD for (int turn = 0; turn < {{ turns }}; turn++) { \
-    const int at = item + turn * {{ tile.group_size }}, row = at / {{ tile.columns // 4 }}, quad = at % {{ tile.columns // 4 }}; \
+{% set iterations = -(-quads // tile.group_size) %}
+#define EACH_QUAD for (int iteration = 0; iteration < {{ iterations }}; iteration++) { \
+    const int at = item + iteration * {{ tile.group_size }}, row = at / {{ tile.N // 4 }}, quad = at % {{ tile.N // 4 }}; \
     if ({{ "at >= %d" % quads if quads % tile.group_size else "false" }}) break; \
     local {{ sum_type }}4 *own = results + row * {{ pitch }} + quad;
     barrier(CLK_LOCAL_MEM_FENCE);
-{% if teams > 1 %}
+{% if sliced_k > 1 %}
     UNROLL EACH_QUAD
         {{ sum_type }}4 sum = *own;
-        UNROLL for (int team = 1; team < {{ teams }}; team++) sum += own[team * {{ tile.rows * pitch }}];
+        UNROLL for (int k_slice = 1; k_slice < {{ sliced_k }}; k_slice++) sum += own[k_slice * {{ tile.M * pitch }}];
         *own = sum;
     }
 {% endif %}
-{% if tile.splits > 1 %}
+{% if tile.split_k > 1 %}
     // Whichever group of a tile arrives last adds all the parts, in a fixed order.
-    global {{ sum_type }} *parts = {{ buffer(partial, true) }} + number * {{ 4 * quads * tile.splits }};
+    global {{ sum_type }} *parts = {{ buffer(partial, true) }} + number * {{ 4 * quads * tile.split_k }};
     UNROLL EACH_QUAD
         ((global {{ sum_type }}4 *)parts)[split * {{ quads }} + at] = *own;
     }
-    if (!is_last({{ buffer(arrivals, true) }} + number, {{ tile.splits }}, arrived)) return;
+    if (!is_last({{ buffer(arrivals, true) }} + number, {{ tile.split_k }}, arrived)) return;
     UNROLL EACH_QUAD
         {{ sum_type }}4 sum = 0;
-        UNROLL for (int other = 0; other < {{ tile.splits }}; other++) {
+        UNROLL for (int other = 0; other < {{ tile.split_k }}; other++) {
             global const {{ sum_type }} *from = parts + 4 * (other * {{ quads }} + at);
 {% if profile.inline_ptx %}
             uint x, y, z, w;
@@ -121,8 +123,8 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
 {% endif %}
 {% if store_width == 4 %}
     // Without tests for the edges, the loads of several results overlap.
-    if ({{ "true" if has_whole_tiles else "first_row + %d <= %s && first_column + %d <= %s" % (tile.rows, size(product.rows), tile.columns, size(product.columns)) }}) {
-        _Pragma("unroll {{ turns if turns <= 8 else turns // 2 }}") EACH_QUAD
+    if ({{ "true" if has_whole_tiles else "first_row + %d <= %s && first_column + %d <= %s" % (tile.M, size(matmul.M), tile.N, size(matmul.N)) }}) {
+        _Pragma("unroll {{ iterations if iterations <= 8 else iterations // 2 }}") EACH_QUAD
             store(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
         }
         return;
@@ -133,5 +135,5 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
     }
 }
 
-{% block steps %}{% endblock %}
+{% block mainloop %}{% endblock %}
 {% endblock %}

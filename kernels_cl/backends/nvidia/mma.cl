@@ -1,10 +1,10 @@
-// Tensor cores multiply 32-bit words. Four neighbouring k become {{ words }} words, and each pair of words one instruction.
+// An MMA fragment holds four neighbouring k in {{ words }} 32-bit words. Each pair of words feeds one instruction.
 {% if arithmetic == "fp32" %}
 // A float is split into a tf32 high part and the low rest. Four words are the high parts. The other four each hold
 // (low, high) on the left and (high, low) on the right as bfloat16, so one more product adds both cross terms.
 {% endif %}
 // In a warp, item 4 * g + t holds quad t of rows g and g + 8 and of column g, and gets columns 2t and 2t + 1 of those rows.
-typedef struct { uint at[{{ words }}]; } Words;
+typedef struct { uint at[{{ words }}]; } Fragment;
 #define IS_FINITE(v) (fabs(v.x) + fabs(v.y) + fabs(v.z) + fabs(v.w) < INFINITY)
 
 {% set narrow = kinds[-1] %}
@@ -25,8 +25,8 @@ INLINE uint {{ "rounded(float x)" if narrow == "tf32" else "paired(float first, 
     return word;
 }
 
-INLINE Words to_words(float4 values, bool is_left) {
-    Words words;
+INLINE Fragment to_fragment(float4 values, bool is_left) {
+    Fragment words;
 {% if arithmetic == "fp32" %}
     const float4 high = as_float4((as_uint4(values) + 0x1000) & 0xffffe000), low = values - high;
 {% for i in range(4) %}
@@ -54,20 +54,20 @@ INLINE float word_product(int word, uint left, uint right) {
     return as_float(left << 16) * as_float(right << 16) + as_float(left & 0xffff0000) * as_float(right & 0xffff0000);
 {% endif %}
 }
-#define EXCHANGE(count) local Words exchange[{{ group_size }} * (count)]
+#define EXCHANGE(count) local Fragment exchange[{{ group_size }} * (count)]
 {% else %}
-#define EXCHANGE(count) local Words *exchange = 0
+#define EXCHANGE(count) local Fragment *exchange = 0
 {% endif %}
 
-{# Defines `name`, which adds 16 k of `down` blocks of 16 rows times `across` blocks of 8 columns to `sums`. #}
-{% macro warp_product(name, down, across) %}
-INLINE void {{ name }}(local Words *exchange, float4 *sums, const Words *lefts, const Words *rights) {
+{# Defines `name`, which adds 16 k of `down` blocks of 16 rows times `across` blocks of 8 columns to `acc`. #}
+{% macro mma(name, down, across) %}
+INLINE void {{ name }}(local Fragment *exchange, float4 *acc, const Fragment *lefts, const Fragment *rights) {
 {% if profile.inline_ptx %}
 {% for kind in kinds | reverse %}
 {% set word = 2 * loop.revindex0 %}
     UNROLL for (int r = 0; r < {{ down }}; r++)
         UNROLL for (int c = 0; c < {{ across }}; c++) {
-            const float4 sum = sums[r * {{ across }} + c];
+            const float4 sum = acc[r * {{ across }} + c];
             float x = sum.x, y = sum.y, z = sum.z, w = sum.w;
             asm volatile("mma.sync.aligned.m16n8k{{ 8 if kind == "tf32" else 16 }}.row.col.f32.{{ kind }}.{{ kind }}.f32 "
                 "{ %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
@@ -75,7 +75,7 @@ INLINE void {{ name }}(local Words *exchange, float4 *sums, const Words *lefts, 
                 : "r"(lefts[2 * r].at[{{ word }}]), "r"(lefts[2 * r + 1].at[{{ word }}]),
                   "r"(lefts[2 * r].at[{{ word + 1 }}]), "r"(lefts[2 * r + 1].at[{{ word + 1 }}]),
                   "r"(rights[c].at[{{ word }}]), "r"(rights[c].at[{{ word + 1 }}]));
-            sums[r * {{ across }} + c] = (float4)(x, y, z, w);
+            acc[r * {{ across }} + c] = (float4)(x, y, z, w);
         }
 {% endfor %}
 {% else %}
@@ -84,11 +84,11 @@ INLINE void {{ name }}(local Words *exchange, float4 *sums, const Words *lefts, 
         exchange[i * {{ group_size }} + item] = i < {{ 2 * down }} ? lefts[i] : rights[i - {{ 2 * down }}];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int i = 0; i < {{ 4 * down * across }}; i++) {
-        local const Words *row = exchange + (i / {{ 4 * across }} * 2 + i / 2 % 2) * {{ group_size }} + row_start;
-        local const Words *column = exchange + ({{ 2 * down }} + i / 4 % {{ across }}) * {{ group_size }} + column_start + i % 2 * 4;
+        local const Fragment *row = exchange + (i / {{ 4 * across }} * 2 + i / 2 % 2) * {{ group_size }} + row_start;
+        local const Fragment *column = exchange + ({{ 2 * down }} + i / 4 % {{ across }}) * {{ group_size }} + column_start + i % 2 * 4;
         float sum = 0;
         for (int w = 0; w < {{ 4 * words }}; w++) sum += word_product(w / 4, row[w % 4].at[w / 4], column[w % 4].at[w / 4]);
-        ((float *)sums)[i] += sum;
+        ((float *)acc)[i] += sum;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}

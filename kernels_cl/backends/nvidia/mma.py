@@ -1,4 +1,4 @@
-"""The tile steps for NVIDIA's tensor cores. backends/nvidia/mma.cl says how they reach float32's accuracy."""
+"""Matmul tiles for NVIDIA's tensor cores. mma.cl says how they reach float32's accuracy."""
 
 import itertools
 import math
@@ -16,16 +16,16 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import row_code
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Packing, Problem, Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Problem, Tile, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
-WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
-"""32-bit operand words that four values become."""
-_PACKING = Packing(8, 16)
+FRAGMENT_WORDS = {"fp32": 8, "tf32": 4, "fp16": 2, "exact": 2}
+"""The 32-bit words of an MMA fragment, which holds four values."""
+_LAYOUT = WeightLayout(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
-_MOST_TAIL_TURNS = 2
+_MOST_REDUCTION_PASSES = 2
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
 _EXTRA_LOAD = 1.09  # the cost of each further load of a prologue, relative to the first
@@ -39,7 +39,7 @@ def tensor_settings(arithmetic: Arithmetic) -> dict[str, Any]:
     """What backends/nvidia/mma.cl needs."""
     return {
         "arithmetic": arithmetic,
-        "words": WORDS[arithmetic],
+        "words": FRAGMENT_WORDS[arithmetic],
         "kinds": _KINDS[arithmetic],
         "defer": (DEFER_BEGIN, DEFER_END),
     }
@@ -53,7 +53,7 @@ class Costs(NamedTuple):
     left: float
     """For a warp to load and convert one quad of the left operand."""
     right: float
-    step: float
+    k_tile: float
     start: float
     result: float
     store: float
@@ -69,14 +69,14 @@ class Costs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TensorTile(Tile):
-    resident: int
+class TensorCoreTile(Tile):
+    occupancy: int
     """Work-groups that share a compute unit, and with it the registers and the local memory."""
     template: ClassVar[str]
     name: ClassVar[str]
     costs: ClassVar[Costs]
-    residencies: ClassVar[int] = 1
-    """How many of the highest values of `resident` are worth trying."""
+    occupancies: ClassVar[int] = 1
+    """How many of the highest values of `occupancy` are worth trying."""
 
     @property
     @abstractmethod
@@ -85,152 +85,152 @@ class TensorTile(Tile):
     @property
     @abstractmethod
     def quads(self) -> tuple[int, int]:
-        """What a work-item loads of each operand in a step."""
+        """What a work-item loads of each operand in a k-tile."""
 
     @abstractmethod
     def registers(self, problem: Problem) -> float: ...
 
     @property
-    def team_count(self) -> int:
+    def slices(self) -> int:
         return 1
 
-    def packing(self, product: Matmul) -> Packing:
-        return product.packing or _PACKING
+    def layout(self, matmul: Matmul) -> WeightLayout:
+        return matmul.layout or _LAYOUT
 
-    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
         """What only this tile's template needs."""
         return {}
 
     @staticmethod
-    def keeps_totals(problem: Problem) -> bool:
-        return problem.depth > _RUNS.get(problem.arithmetic, math.inf)
+    def flushes(problem: Problem) -> bool:
+        return problem.K > _RUNS.get(problem.arithmetic, math.inf)
 
     def room(self, profile: Profile) -> int:
-        return profile.local_bytes // self.resident - _RESERVED_BYTES
+        return profile.local_bytes // self.occupancy - _RESERVED_BYTES
 
-    def _run_steps(self, product: Matmul) -> int:
-        """After how many steps the sums leave the tensor cores; 0 if only at the end."""
-        run = _RUNS.get(product.arithmetic)
-        if run is None or ix.always_below(product.depth, run + 1):
+    def _flush_every(self, matmul: Matmul) -> int:
+        """After how many k-tiles the accumulators leave the tensor cores; 0 if only at the end."""
+        run = _RUNS.get(matmul.arithmetic)
+        if run is None or ix.always_below(matmul.K, run + 1):
             return 0
-        # Truncation shrinks every float sum a little, which adds up over layers, so those leave after each step.
-        return run // self.depth if product.arithmetic == "exact" else 1
+        # Truncation shrinks every float sum a little, which adds up over layers, so those leave after each k-tile.
+        return run // self.K if matmul.arithmetic == "exact" else 1
 
-    def turns(self, depth: int) -> int:
-        return math.ceil(math.ceil(math.ceil(depth / self.depth) / self.splits) / self.team_count)
+    def iterations(self, depth: int) -> int:
+        return math.ceil(math.ceil(math.ceil(depth / self.K) / self.split_k) / self.slices)
 
     def fits(self, problem: Problem, profile: Profile) -> bool:
         registers = self.registers(problem) + 8 * min(problem.left_loads - 1, 6)
-        results = 4 * self.team_count * self.rows * (self.columns + 8)
+        results = 4 * self.slices * self.M * (self.N + 8)
         return registers <= self.register_limit and results <= self.room(profile)
 
     def launched_items(self, profile: Profile) -> int:
         return self.group_size
 
     def registers_each(self, items: int) -> int:
-        return min(_REGISTERS // (self.resident * items) // 8 * 8, 248 if items > self.group_size else 255)
+        return min(_REGISTERS // (self.occupancy * items) // 8 * 8, 248 if items > self.group_size else 255)
 
     @property
     def register_limit(self) -> int:
         return self.registers_each(self.group_size)
 
     def multiplying(self, problem: Problem) -> float:
-        products = self.rows * self.columns * self.depth * self.team_count * WORDS[problem.arithmetic]
+        products = self.M * self.N * self.K * self.slices * FRAGMENT_WORDS[problem.arithmetic]
         return products / 4096 * self.costs.multiply
 
     @abstractmethod
-    def step_cycles(self, problem: Problem) -> tuple[float, float]:
-        """How long a step takes on an idle compute unit, and how long it keeps that unit busy."""
+    def k_tile_cycles(self, problem: Problem) -> tuple[float, float]:
+        """How long a k-tile takes on an idle compute unit, and how long it keeps that unit busy."""
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
-        costs, area = self.costs, self.rows * self.columns
-        rounds = math.ceil(ix.size_hint(self.count(problem)) * self.splits / profile.info.compute_units)
-        alone, busy = self.step_cycles(problem)
-        turns = self.turns(problem.depth)
-        joining = 0 if self.splits == 1 else costs.join + (self.splits + 1) * area * costs.part
-        storing = area * (self.team_count + 4) * costs.result
+        costs, area = self.costs, self.M * self.N
+        rounds = math.ceil(ix.size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
+        alone, busy = self.k_tile_cycles(problem)
+        iterations = self.iterations(problem.K)
+        joining = 0 if self.split_k == 1 else costs.join + (self.split_k + 1) * area * costs.part
+        storing = area * (self.slices + 4) * costs.result
         waiting = costs.start + joining + area / self.group_size * (costs.store + problem.has_residual * costs.residual)
-        serial = turns * costs.combined(alone, busy) + storing + waiting
+        serial = iterations * costs.combined(alone, busy) + storing + waiting
 
         def wave(groups: int) -> float:
-            return serial if groups == 1 else costs.combined(serial, groups * (turns * busy + storing))
+            return serial if groups == 1 else costs.combined(serial, groups * (iterations * busy + storing))
 
-        waves, rest = divmod(rounds, self.resident)
-        return waves * wave(self.resident) + (wave(rest) if rest else 0)
+        waves, rest = divmod(rounds, self.occupancy)
+        return waves * wave(self.occupancy) + (wave(rest) if rest else 0)
 
-    def kernels(self, product: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
+    def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
         builder = KernelBuilder(profile)
-        columns = ix.ceil_div(product.columns, self.columns) * self.columns
-        left, right_at = self.define_left(product, builder), partial(product.right_at, packing=self.packing(product))
-        right = self.define_quads(builder, "right", product, right_at, columns)
-        tiles = self.count(product) * enabled
+        columns = ix.ceil_div(matmul.N, self.N) * self.N
+        left, right_at = self.define_left(matmul, builder), partial(matmul.right_at, layout=self.layout(matmul))
+        right = self.define_quads(builder, "right", matmul, right_at, columns)
+        tiles = self.count(matmul) * enabled
         kernel = builder.build(
             self.template,
-            tiles * self.splits,
+            tiles * self.split_k,
             self.launched_items(profile),
             name=self.name,
             streaming="written",
-            **self.geometry(product),
-            **self.settings(product, builder),
-            **tensor_settings(product.arithmetic),
-            run_steps=self._run_steps(product),
+            **self.geometry(matmul),
+            **self.settings(matmul, builder),
+            **tensor_settings(matmul.arithmetic),
+            flush_every=self._flush_every(matmul),
             left=left,
             right=right,
-            store_width=product.define_store(builder, widest=4),
-            partial=Buffer(product.result_type, tiles * (self.splits * self.rows * self.columns)),
+            store_width=matmul.define_store(builder, widest=4),
+            partial=Buffer(matmul.result_type, tiles * (self.split_k * self.M * self.N)),
             arrivals=_ARRIVALS,
             register_limit=REGISTER_LIMIT.format(self.registers_each(self.launched_items(profile))),
         )
-        return [replace(kernel, block=self.rows if product.batch == 1 and product.tail is None else 0)]
+        return [replace(kernel, block=self.M if matmul.batch == 1 and matmul.reduction is None else 0)]
 
 
 @dataclass(frozen=True)
-class WarpTile(TensorTile):
+class MmaTile(TensorCoreTile):
     """Each warp loads its own operands for `mma`: no barriers, which suits small products."""
 
     warp_rows: int
     warp_columns: int
-    teams: int
-    """Warps that share the depth of one warp's results."""
+    sliced_k: int
+    """Sliced-K: so many warps share the K of one warp's results."""
     template = "backends/nvidia/matmul_mma"
     name = "contraction_warps"
     costs = Costs(0.982, 7.92, 6.07, 552, 1250, 0.0332, 1.6, 1.75, 2980, 0.0387, 2.43)
 
     @property
     def group_size(self) -> int:
-        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns) * self.teams
+        return 32 * (self.M // self.warp_rows) * (self.N // self.warp_columns) * self.sliced_k
 
     @property
-    def team_count(self) -> int:
-        return self.teams
+    def slices(self) -> int:
+        return self.sliced_k
 
     @property
     def quads(self) -> tuple[int, int]:
-        return self.warp_rows * self.depth // 128, self.warp_columns * self.depth // 128
+        return self.warp_rows * self.K // 128, self.warp_columns * self.K // 128
 
     def registers(self, problem: Problem) -> float:
-        sums = self.warp_rows * self.warp_columns / 32 * (1 + self.keeps_totals(problem))
-        return 28 + sums + sum(self.quads) * (4 + WORDS[problem.arithmetic] * 16 / self.depth)
+        acc = self.warp_rows * self.warp_columns / 32 * (1 + self.flushes(problem))
+        return 28 + acc + sum(self.quads) * (4 + FRAGMENT_WORDS[problem.arithmetic] * 16 / self.K)
 
     def estimate(self, problem: Problem, profile: Profile) -> float:
         return super().estimate(problem, profile) * (_CROWDING if math.prod(problem[:4]) > _LARGE_PRODUCT else 1)
 
-    def tail_team(self, columns: int) -> int | None:
-        """Work-items for each row of a tail, if this tile is quick with one."""
-        team = min(max(self.group_size // self.rows, power_of_two_from(columns // 32)), 32)
-        return team if self.splits == 1 and self.rows * team <= _MOST_TAIL_TURNS * self.group_size else None
+    def reduction_team(self, columns: int) -> int | None:
+        """Work-items for each row of a fused reduction, if this tile is quick with one."""
+        team = min(max(self.group_size // self.M, power_of_two_from(columns // 32)), 32)
+        return team if self.split_k == 1 and self.M * team <= _MOST_REDUCTION_PASSES * self.group_size else None
 
-    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
-        if product.tail is None:
-            return {"tail": None}
-        code = row_code(product.tail, builder, self.tail_team(ix.size_hint(product.columns)))
-        return {"tail": code, "has_tail": has_few_rows(product)}
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+        if matmul.reduction is None:
+            return {"reduction": None}
+        code = row_code(matmul.reduction, builder, self.reduction_team(ix.size_hint(matmul.N)))
+        return {"reduction": code, "fuses_reduction": has_few_rows(matmul)}
 
-    def step_cycles(self, problem: Problem) -> tuple[float, float]:
+    def k_tile_cycles(self, problem: Problem) -> tuple[float, float]:
         costs, warps, multiplying = self.costs, self.group_size // 32, self.multiplying(problem)
         left = self.quads[0] * (1 + (problem.left_loads - 1) * _EXTRA_LOAD) * costs.left
-        loading = (left + self.quads[1] * costs.right) * (0.8 if WORDS[problem.arithmetic] == 2 else 1)
-        return costs.step + (multiplying / warps + loading) * _SERIAL, multiplying + loading * warps
+        loading = (left + self.quads[1] * costs.right) * (0.8 if FRAGMENT_WORDS[problem.arithmetic] == 2 else 1)
+        return costs.k_tile + (multiplying / warps + loading) * _SERIAL, multiplying + loading * warps
 
 
 _WARP_SHAPES = (
@@ -246,23 +246,23 @@ _WARP_SHAPES = (
 )
 
 
-def warp_shapes(problem: Problem) -> Iterator[TensorTile]:
-    for (rows, columns, warp_rows, warp_columns), teams, depth in itertools.product(
+def mma_shapes(problem: Problem) -> Iterator[TensorCoreTile]:
+    for (rows, columns, warp_rows, warp_columns), sliced_k, depth in itertools.product(
         _WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)
     ):
-        tile = WarpTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, teams)
-        if 64 <= tile.group_size <= 512 and depth * teams <= max(problem.depth + 8, 16):
+        tile = MmaTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, sliced_k)
+        if 64 <= tile.group_size <= 512 and depth * sliced_k <= max(problem.K + 8, 16):
             yield tile
 
 
-def launchable(shapes: Iterable[TensorTile], problem: Problem, profile: Profile) -> Iterator[Tile]:
-    """Each shape with the splits and residencies that are worth trying."""
+def launchable(shapes: Iterable[TensorCoreTile], problem: Problem, profile: Profile) -> Iterator[Tile]:
+    """Each shape with the split-K factors and occupancies that are worth trying."""
     units = profile.info.compute_units
     for shape in shapes:
         count = ix.size_hint(shape.count(problem))
         may_split = count < min(units, _MOST_SPLIT_TILES)
-        for splits in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.depth >= 256 * n)):
-            wanted = range(min(math.ceil(count * splits / units), 8), 0, -1)
-            tiles = (replace(shape, splits=splits, resident=resident) for resident in wanted)
-            fitting = itertools.islice((tile for tile in tiles if tile.fits(problem, profile)), shape.residencies)
+        for split_k in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.K >= 256 * n)):
+            wanted = range(min(math.ceil(count * split_k / units), 8), 0, -1)
+            tiles = (replace(shape, split_k=split_k, occupancy=occupancy) for occupancy in wanted)
+            fitting = itertools.islice((tile for tile in tiles if tile.fits(problem, profile)), shape.occupancies)
             yield from reversed(list(fitting))

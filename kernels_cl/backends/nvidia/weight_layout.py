@@ -1,11 +1,11 @@
-"""Weights stored as the words that `wgmma` reads, so that a kernel copies them to local memory without looking."""
+"""Weights prepacked as the MMA fragments that `wgmma` reads, so that a bulk copy brings them to local memory."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import WORDS, tensor_settings
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import FRAGMENT_WORDS, tensor_settings
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     load,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Packing
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 WIDEST_TILE = 256
@@ -31,14 +31,14 @@ _GROUP_SIZE = 128
 
 
 @dataclass(frozen=True)
-class WordPacking(Packing):
-    """The layout of backends/nvidia/wgmma.cl, one plane after another. Four values are `words` words."""
+class FragmentLayout(WeightLayout):
+    """The layout of wgmma.cl, one plane after another. Four values are `words` words."""
 
     arithmetic: Arithmetic
 
     @property
     def words(self) -> int:
-        return WORDS[self.arithmetic]
+        return FRAGMENT_WORDS[self.arithmetic]
 
     @property
     def plane_depth(self) -> int:
@@ -51,7 +51,7 @@ class WordPacking(Packing):
     def offset(self, batch: Index, column: Index, k: Index, columns: Index, depth: Index) -> Index:
         per_word = self.values_per_word
         piece = k % self.plane_depth // 16 * self.words + k % 4 // per_word
-        planes = ix.ceil_div(depth, self.depth) * (self.depth // self.plane_depth)
+        planes = ix.ceil_div(depth, self.K) * (self.K // self.plane_depth)
         position = (batch, k // self.plane_depth, column // 8, piece, column % 8, k % 16 // 4, k % per_word)
         return ix.flatten(position, (1, planes, ix.ceil_div(columns, 8), 8, 8, 4, per_word))
 
@@ -64,47 +64,47 @@ class WordPacking(Packing):
         return stored if self.words == 2 else bitcast(bitcast(stored, INT32) + -_HALF_A_DIGIT, FLOAT32)
 
 
-class Share(NamedTuple):
+class WeightSlice(NamedTuple):
     """Some columns of one batch of weights, and how they lie in the memory that they are packed from."""
 
     batch: Index
     first_column: Index
     all_columns: Index
-    columns: Index
-    depth: Index
+    N: Index
+    K: Index
     column_stride: Index
     k_stride: Index
 
 
-class Packer:
+class FragmentPacker:
     """One kernel packs shares of any size. Its buffers are the share and the packed weights."""
 
-    def __init__(self, packing: WordPacking, dtype: np.dtype, profile: Profile) -> None:
-        self._share = share = Share(*(ix.Symbol() for _ in Share._fields))
-        builder, chunks = KernelBuilder(profile), ix.ceil_div(share.depth, 16)
-        column, quad, lane = ix.Var(share.columns, "column"), ix.Var(4 * chunks, "quad"), ix.Var(4)
+    def __init__(self, layout: FragmentLayout, dtype: np.dtype, profile: Profile) -> None:
+        self._share = share = WeightSlice(*(ix.Symbol() for _ in WeightSlice._fields))
+        builder, chunks = KernelBuilder(profile), ix.ceil_div(share.K, 16)
+        column, quad, lane = ix.Var(share.N, "column"), ix.Var(4 * chunks, "quad"), ix.Var(4)
         k = 4 * quad + lane
-        value = load(Buffer(dtype, share.columns * share.depth), column * share.column_stride + k * share.k_stride)
-        builder.load_hook("weights", [column, quad], guarded(below(k, share.depth), value, 0), lane)
-        offset = packing.offset(share.batch, share.first_column + column, 4 * quad, share.all_columns, share.depth)
-        builder.load_hook("place", [column, quad], from_index(offset // packing.values_per_word, INT32))
+        value = load(Buffer(dtype, share.N * share.K), column * share.column_stride + k * share.k_stride)
+        builder.load_hook("weights", [column, quad], guarded(below(k, share.K), value, 0), lane)
+        offset = layout.offset(share.batch, share.first_column + column, 4 * quad, share.all_columns, share.K)
+        builder.load_hook("place", [column, quad], from_index(offset // layout.values_per_word, INT32))
         self.kernel = builder.build(
             "backends/nvidia/pack_fragments",
-            ix.ceil_div(ix.ceil_div(share.columns, 8) * chunks * 32, _GROUP_SIZE),
+            ix.ceil_div(ix.ceil_div(share.N, 8) * chunks * 32, _GROUP_SIZE),
             _GROUP_SIZE,
-            columns=share.columns,
+            columns=share.N,
             chunks=chunks,
             packed=Buffer(np.dtype(np.uint32), 0),
             half_a_digit=_HALF_A_DIGIT,
-            **tensor_settings(packing.arithmetic),
+            **tensor_settings(layout.arithmetic),
         )
 
-    def launch(self, share: Share) -> tuple[int, list[int]]:
+    def launch(self, share: WeightSlice) -> tuple[int, list[int]]:
         """The work-groups and the scalars."""
         numbers: dict[Any, Any] = dict(zip(self._share, share, strict=True))
         groups, *scalars = (ix.evaluate(n, numbers.__getitem__) for n in (self.kernel.groups, *self.kernel.scalars))
         return groups, scalars
 
 
-def word_packing(arithmetic: Arithmetic) -> WordPacking:
-    return WordPacking(8, 128 if WORDS[arithmetic] == 2 else 64, arithmetic)
+def fragment_layout(arithmetic: Arithmetic) -> FragmentLayout:
+    return FragmentLayout(8, 128 if FRAGMENT_WORDS[arithmetic] == 2 else 64, arithmetic)

@@ -3,7 +3,7 @@
 #define PIECE(columns, column, piece) ((uint)(piece) / 8 * 8 * (columns) + (uint)(column) / 8 * 64 + ((piece) & 7) * 8 + ((column) & 7))
 
 // A warp puts one chunk of eight columns there.
-INLINE void share(local float4 *stage, int columns, int column, int chunk, Words words) {
+INLINE void stage_fragment(local float4 *stage, int columns, int column, int chunk, Fragment words) {
     const int lane = get_local_id(0) % 32;
 {% if profile.inline_ptx %}
 {% set batch = [words, 4] | min %}
@@ -19,10 +19,10 @@ INLINE void share(local float4 *stage, int columns, int column, int chunk, Words
 }
 
 {# Defines `start_NAME` and `await_NAME`, for sums = lefts * rights, or += if `keep`. #}
-{% macro warp_group_product(name, columns, chunks) %}
+{% macro wgmma_product(name, columns, chunks) %}
 {% set count = columns // 2 %}
-{% set sum_operands %}{% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
-INLINE void start_{{ name }}(float *sums, const Words *lefts, local const float4 *rights, int keep, local Words *exchange) {
+{% set sum_operands %}{% for i in range(count) %}"+f"(acc[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
+INLINE void start_{{ name }}(float *acc, const Fragment *lefts, local const float4 *rights, int keep, local Fragment *exchange) {
 {% if profile.inline_ptx %}
     // 128 bytes from one piece to the next, and 1,024 from one group of eight columns to the next.
     const ulong descriptor = 0x4000080000ul | ((uint)(ulong)rights & 0x3ffff) >> 4;
@@ -50,20 +50,20 @@ INLINE void start_{{ name }}(float *sums, const Words *lefts, local const float4
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int i = 0; i < {{ count }}; i++) {
         const int column = i / 4 * 8 + item % 4 * 2 + i % 2;
-        float sum = keep ? sums[i] : 0;
+        float sum = keep ? acc[i] : 0;
         for (int piece = 0; piece < {{ chunks * words }}; piece++) {
-            local const Words *row = exchange + (piece / {{ words }} * 2 + i / 2 % 2) * {{ group_size }} + (item & ~3);
+            local const Fragment *row = exchange + (piece / {{ words }} * 2 + i / 2 % 2) * {{ group_size }} + (item & ~3);
             local const uint *words = (local const uint *)(rights + PIECE({{ columns }}, column, piece));
             float part = 0;
             for (int quad = 0; quad < 4; quad++) part += word_product(piece % {{ words }}, row[quad].at[piece % {{ words }}], words[quad]);
             sum += part;
         }
-        sums[i] = sum;
+        acc[i] = sum;
     }
 {% endif %}
 }
 
-INLINE void await_{{ name }}(float *sums) {
+INLINE void await_{{ name }}(float *acc) {
 {% if profile.inline_ptx %}
     asm volatile("{{ defer[0] }} wgmma.wait_group.sync.aligned 0; {{ defer[1] }}" : {{ sum_operands }} :: "memory");
 {% else %}

@@ -1,17 +1,17 @@
-"""The tile step for tensor cores that take `wgmma`, which suits large products."""
+"""Matmul tiles for tensor cores that take `wgmma`, which suit large products."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import WORDS, Costs, TensorTile
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WIDEST_TILE, WordPacking, word_packing
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import FRAGMENT_WORDS, Costs, TensorCoreTile
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WIDEST_TILE, FragmentLayout, fragment_layout
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Copy, define_copy
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, from_index, walk
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Packing, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 _SMALL_PRODUCT = 250_000_000
@@ -19,155 +19,157 @@ _WIDTHS = {64: (32, 64, 96, 128, 192), 128: (32, 48, 64, 96, 128, 144, 160, 192,
 _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
 _SPARE_REGISTERS = 16
-_FEEDERS, _FEEDER_REGISTERS = 128, 56
+_PRODUCERS, _PRODUCER_REGISTERS = 128, 56
 
 
-class Feeding(NamedTuple):
+class PipelineCosts(NamedTuple):
     """Cycles, fitted like `Costs`."""
 
     byte: float
-    step: float
-    """What each step takes longer without feeders."""
+    k_tile: float
+    """What each k-tile takes longer without producer warps."""
     quad: float
     """The same for each quad."""
     issue: float
     """The share of converting that keeps other warps waiting."""
     total: float
-    """For moving the sums of eight columns out of the tensor cores."""
+    """For moving the accumulators of eight columns out of the tensor cores."""
 
 
-class Feeders(NamedTuple):
+class ProducerRegisters(NamedTuple):
     registers: int
-    others_registers: int
+    consumer_registers: int
 
 
 @dataclass(frozen=True)
-class WarpGroupTile(TensorTile):
+class WgmmaTile(TensorCoreTile):
     """Four warps multiply 64 rows at a time with `wgmma`, which reads the right operand from local memory."""
 
     copies_weights: bool = False
-    """Whether the right operand is packed as words. Otherwise the warps convert it."""
-    has_feeders: bool = False
-    """Whether four more warps fill the rings."""
+    """Whether the right operand is prepacked as MMA fragments. Otherwise the warps convert it."""
+    has_producers: bool = False
+    """Whether four producer warps fill the pipeline stages."""
     template = "backends/nvidia/matmul_wgmma"
     name = "contraction_warp_groups"
-    residencies = 2
+    occupancies = 2
     costs = Costs(0.691, 7.49, 7.84, 131, 1590, 0.0914, 15.1, 23.3, 2640, 0.0324, 2.4)
-    feeding = Feeding(0.00996, 165, 0.237, 5.27, 1.52)
+    pipeline_costs = PipelineCosts(0.00996, 165, 0.237, 5.27, 1.52)
 
     @property
     def group_size(self) -> int:
-        return 2 * self.rows
+        return 2 * self.M
 
     @property
     def quads(self) -> tuple[int, int]:
-        return self.depth // 8, 0 if self.copies_weights else math.ceil(self.columns * self.depth / 4 / self.group_size)
+        return self.K // 8, 0 if self.copies_weights else math.ceil(self.N * self.K / 4 / self.group_size)
 
     @property
-    def _feeders(self) -> Feeders:
-        each, sets = self.registers_each(self.group_size + _FEEDERS), self.rows // 64
-        own = min(_FEEDER_REGISTERS, each)
-        return Feeders(own, min((each * (sets + 1) - own) // sets // 8 * 8, 248))
+    def _producers(self) -> ProducerRegisters:
+        each, sets = self.registers_each(self.group_size + _PRODUCERS), self.M // 64
+        own = min(_PRODUCER_REGISTERS, each)
+        return ProducerRegisters(own, min((each * (sets + 1) - own) // sets // 8 * 8, 248))
 
     def launched_items(self, profile: Profile) -> int:
-        return self.group_size + _FEEDERS * (self.has_feeders and profile.inline_ptx)
+        return self.group_size + _PRODUCERS * (self.has_producers and profile.inline_ptx)
 
     @property
     def register_limit(self) -> int:
-        return self._feeders.others_registers if self.has_feeders else super().register_limit
+        return self._producers.consumer_registers if self.has_producers else super().register_limit
 
     def registers(self, problem: Problem) -> float:
         left, right = self.quads
-        words, sums = WORDS[problem.arithmetic], self.columns / 2 * (1 + self.keeps_totals(problem))
-        return (16 if self.has_feeders else 26) + sums + left * words + right * min(words + 1, 4)
+        words, acc = FRAGMENT_WORDS[problem.arithmetic], self.N / 2 * (1 + self.flushes(problem))
+        return (16 if self.has_producers else 26) + acc + left * words + right * min(words + 1, 4)
 
-    def step_cycles(self, problem: Problem) -> tuple[float, float]:
-        costs, feeding, sets = self.costs, self.feeding, self.rows // 64
-        (left, right), words = self.quads, WORDS[problem.arithmetic]
+    def k_tile_cycles(self, problem: Problem) -> tuple[float, float]:
+        costs, pipeline_costs, sets = self.costs, self.pipeline_costs, self.M // 64
+        (left, right), words = self.quads, FRAGMENT_WORDS[problem.arithmetic]
         converting = left * costs.left * words / 4 + right * costs.right
-        converting += self.columns * feeding.total * (problem.arithmetic == "fp32") / 8
-        waiting = costs.step
-        if not self.has_feeders:
-            converting += left * feeding.quad * problem.left_bytes / 4
-            waiting += feeding.step
-        loaded = self.depth * (self.rows * problem.left_bytes + self.columns * (words if self.copies_weights else 2))
-        busy = costs.combined(self.multiplying(problem), loaded * feeding.byte, sets * converting * feeding.issue)
+        converting += self.N * pipeline_costs.total * (problem.arithmetic == "fp32") / 8
+        waiting = costs.k_tile
+        if not self.has_producers:
+            converting += left * pipeline_costs.quad * problem.left_bytes / 4
+            waiting += pipeline_costs.k_tile
+        loaded = self.K * (self.M * problem.left_bytes + self.N * (words if self.copies_weights else 2))
+        busy = costs.combined(
+            self.multiplying(problem), loaded * pipeline_costs.byte, sets * converting * pipeline_costs.issue
+        )
         return waiting + converting + self.multiplying(problem) / sets, busy
 
     def _reads_ahead(self, problem: Problem) -> bool:
         needed = self.registers(problem) + self.quads[0] * problem.left_bytes + _SPARE_REGISTERS
-        return self.has_feeders and needed <= self.register_limit
+        return self.has_producers and needed <= self.register_limit
 
     def _stages(self, problem: Problem, profile: Profile) -> tuple[int, int] | None:
-        """The longest rings that fit, for the right operand and the left."""
-        right_bytes = self.columns * self.depth * WORDS[problem.arithmetic]
-        left_bytes = self.rows * self.depth * problem.left_bytes
-        turns = self.turns(problem.depth)
-        if self.has_feeders:
-            length = min(self.room(profile) // (right_bytes + left_bytes), _MOST_STAGES, max(turns, 2))
-            return (length, length) if length >= min(turns, 3) and length > 1 else None
-        for length in range(min(_MOST_STAGES, max(turns, 3)), 2, -1):
-            right = max(min(length, turns), 2) if self.copies_weights else _SHARED_STAGES
-            for left in (min(length, turns), min(length - 1, turns)):
+        """The most pipeline stages that fit, for the right operand and the left."""
+        right_bytes = self.N * self.K * FRAGMENT_WORDS[problem.arithmetic]
+        left_bytes = self.M * self.K * problem.left_bytes
+        iterations = self.iterations(problem.K)
+        if self.has_producers:
+            length = min(self.room(profile) // (right_bytes + left_bytes), _MOST_STAGES, max(iterations, 2))
+            return (length, length) if length >= min(iterations, 3) and length > 1 else None
+        for length in range(min(_MOST_STAGES, max(iterations, 3)), 2, -1):
+            right = max(min(length, iterations), 2) if self.copies_weights else _SHARED_STAGES
+            for left in (min(length, iterations), min(length - 1, iterations)):
                 if right * right_bytes + left * left_bytes <= self.room(profile):
                     return right, left
         return None
 
     def fits(self, problem: Problem, profile: Profile) -> bool:
-        if self.has_feeders:
-            # The assembler wants room for one product within the registers that a work-item starts with.
-            at_start = self.registers_each(self.group_size + _FEEDERS)
-            if self.resident > 2 or self.columns // 2 + self.depth // 2 + 24 > at_start:
+        if self.has_producers:
+            # ptxas wants room for one wgmma within the registers that a work-item starts with.
+            at_start = self.registers_each(self.group_size + _PRODUCERS)
+            if self.occupancy > 2 or self.N // 2 + self.K // 2 + 24 > at_start:
                 return False
         return super().fits(problem, profile) and self._stages(problem, profile) is not None
 
-    def packing(self, product: Matmul) -> Packing:
-        return word_packing(product.arithmetic) if self.copies_weights else super().packing(product)
+    def layout(self, matmul: Matmul) -> WeightLayout:
+        return fragment_layout(matmul.arithmetic) if self.copies_weights else super().layout(matmul)
 
-    def settings(self, product: Matmul, builder: KernelBuilder) -> dict[str, object]:
-        stages, left_stages = self._stages(product.problem, builder.profile) or (_SHARED_STAGES, 1)
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+        stages, left_stages = self._stages(matmul.problem, builder.profile) or (_SHARED_STAGES, 1)
         return {
             "stages": stages,
             "left_stages": left_stages,
-            "feeders": self._feeders if self.has_feeders and builder.profile.inline_ptx else None,
-            "left_copy": self._define_left_copy(product, builder),
-            "reads_ahead": self._reads_ahead(product.problem),
-            "right_copy": self._define_right_copy(product, builder) if self.copies_weights else None,
+            "producers": self._producers if self.has_producers and builder.profile.inline_ptx else None,
+            "left_copy": self._define_left_copy(matmul, builder),
+            "reads_ahead": self._reads_ahead(matmul.problem),
+            "right_copy": self._define_right_copy(matmul, builder) if self.copies_weights else None,
         }
 
-    def _define_left_copy(self, product: Matmul, builder: KernelBuilder) -> Copy | None:
-        """Define `locate_left(batch, row, step, unit)` for the widest units that lie in one piece."""
+    def _define_left_copy(self, matmul: Matmul, builder: KernelBuilder) -> Copy | None:
+        """Define `locate_left(batch, row, k_tile, unit)` for the widest units that lie in one piece."""
         for quads in (4, 2, 1):
-            if quads * product.problem.left_bytes <= 4:
-                parameters, k, lane = self.operand_position(product, self.padded_rows(product), 4 * quads)
-                value = product.left_at(parameters[0], parameters[1], k)
+            if quads * matmul.problem.left_bytes <= 4:
+                parameters, k, lane = self.operand_position(matmul, self.padded_rows(matmul), 4 * quads)
+                value = matmul.left_at(parameters[0], parameters[1], k)
                 if copy := define_copy(builder, "left", parameters, value, lane):
                     return copy
         return None
 
-    def _define_right_copy(self, product: Matmul, builder: KernelBuilder) -> object:
+    def _define_right_copy(self, matmul: Matmul, builder: KernelBuilder) -> object:
         """Define `locate_right(batch, group of eight columns, plane)`, and return the buffer."""
-        packing = self.packing(product)
-        assert isinstance(packing, WordPacking)
-        batch, group = ix.Var(product.batch, "batch"), ix.Var(ix.ceil_div(product.columns, 8), "group")
-        plane = ix.Var(ix.ceil_div(product.depth, self.depth) * (self.depth // packing.plane_depth), "plane")
-        first = product.right(batch, 8 * group, plane * packing.plane_depth, packing)
+        layout = self.layout(matmul)
+        assert isinstance(layout, FragmentLayout)
+        batch, group = ix.Var(matmul.batch, "batch"), ix.Var(ix.ceil_div(matmul.N, 8), "group")
+        plane = ix.Var(ix.ceil_div(matmul.K, self.K) * (self.K // layout.plane_depth), "plane")
+        first = matmul.right(batch, 8 * group, plane * layout.plane_depth, layout)
         (source,) = (node for node in walk(first) if node.op == "load")
         builder.load_hook("locate_right", [batch, group, plane], from_index(source.args[0], INT32))
         return source.attr
 
 
-def warp_group_shapes(problem: Problem, profile: Profile) -> Iterator[TensorTile]:
+def wgmma_shapes(problem: Problem, profile: Profile) -> Iterator[TensorCoreTile]:
     if not profile.warp_groups or problem.left_loads > 1 or math.prod(problem[:4]) <= _SMALL_PRODUCT:
         return
-    depth = 64 if WORDS[problem.arithmetic] == 2 else 32
+    depth = 64 if FRAGMENT_WORDS[problem.arithmetic] == 2 else 32
     for rows, widths in _WIDTHS.items():
         for columns in widths:
-            if columns >= problem.columns + 32:
+            if columns >= problem.N + 32:
                 break
             if rows <= 128:
-                yield WarpGroupTile(rows, columns, depth, 1, 1, problem.has_plain_weights)
+                yield WgmmaTile(rows, columns, depth, 1, 1, problem.has_plain_weights)
             if problem.has_plain_weights and problem.left_is_dense:
-                yield WarpGroupTile(rows, columns, depth, 1, 1, True, has_feeders=True)
-                if rows * columns <= 64 * 128 and problem.depth >= 8 * depth:
-                    yield WarpGroupTile(rows, columns, 2 * depth, 1, 1, True, has_feeders=True)
+                yield WgmmaTile(rows, columns, depth, 1, 1, True, has_producers=True)
+                if rows * columns <= 64 * 128 and problem.K >= 8 * depth:
+                    yield WgmmaTile(rows, columns, 2 * depth, 1, 1, True, has_producers=True)

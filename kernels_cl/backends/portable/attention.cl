@@ -1,7 +1,9 @@
+{% with M = attention.queries, N = attention.value_dim %}
 {% include "codegen/store_quad.cl" %}
+{% endwith %}
 
 {% set across, down, key_quads = tile.across, tile.down, tile.keys // 4 // tile.across %}
-{% set depth_quads, value_quads = -(-product.depth // 4), -(-product.columns // 4) %}
+{% set depth_quads, value_quads = -(-attention.head_dim // 4), -(-attention.value_dim // 4) %}
 {% set column_quads = -(-value_quads // across) %}
 {% set pitch, weight_pitch = layout.pitch, layout.weight_pitch %}
 {% macro shared_out(lines, quads) %}
@@ -29,7 +31,7 @@ KERNEL {
     const uint item = get_local_id(0), group = get_group_id(0);
     const int x = item / 2 % {{ across }}, y = item % 2 + item / {{ 2 * across }} * 2;  // neighbours share what they read
     const int batch = group / {{ size(blocks) }}, first_row = group % {{ size(blocks) }} * {{ tile.rows }};
-    const int last_row = {{ size(product.rows) }} - 1, keys = {{ size(product.keys) }};
+    const int last_row = {{ size(attention.queries) }} - 1, keys = {{ size(attention.keys) }};
     float4 sums[{{ tile.item_rows }}][{{ column_quads }}];
     float largest[{{ tile.item_rows }}], totals[{{ tile.item_rows }}];
     EACH_ROW {
@@ -111,7 +113,7 @@ KERNEL {
     EACH_ROW {
         float total = 0;
         UNROLL for (int other = 0; other < {{ across }}; other++) total += of_row[ROW][other];
-        const bool is_zero = {{ "!(total > 0)" if product.zero_if_undefined else "keys == 0" }};
+        const bool is_zero = {{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }};
         UNROLL for (int c = 0; c < {{ column_quads }}; c++)
             store_quad(ARGS, batch, first_row + ROW, c * {{ across }} + x, is_zero ? 0 : sums[r][c] * (1 / total));
     }

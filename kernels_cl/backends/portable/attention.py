@@ -55,16 +55,16 @@ FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
 
 def attention_in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
     builder = KernelBuilder(profile)
-    store_width = define_quads(builder, attention, -(-attention.depth // 4) * 4, -(-attention.columns // 4) * 4)
-    blocks = ix.ceil_div(attention.rows, tile.rows)
+    store_width = define_quads(builder, attention, -(-attention.head_dim // 4) * 4, -(-attention.value_dim // 4) * 4)
+    blocks = ix.ceil_div(attention.queries, tile.rows)
     return builder.build(
         "backends/portable/attention",
         attention.batch * blocks * enabled,
         tile.group_size,
         name="attention_portable",
-        product=attention,
+        attention=attention,
         tile=tile,
-        layout=tile.layout(attention.depth, attention.columns),
+        layout=tile.layout(attention.head_dim, attention.value_dim),
         blocks=blocks,
         store_width=store_width,
         sum_type="float",

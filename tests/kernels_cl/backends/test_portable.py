@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 
 BROADCASTING = PortableTile(64, 32, 16, 1, 4, 8, broadcasts=True)
-IN_TEAMS = PortableTile(32, 32, 32, 1, 4, 4, teams=4)
+SLICED = PortableTile(32, 32, 32, 1, 4, 4, sliced_k=4)
 SUB_GROUP_EXTENSIONS = frozenset({"cl_intel_subgroups", "cl_intel_required_subgroup_size"})
 GPU = DeviceInfo("GPU", "Intel(R) Corporation", False, 96, 512, 65536, 2**31, 2**33)
 LARGE = Problem(1, 4096, 4096, 4096, "fp32")
@@ -56,7 +56,7 @@ def multiplier(rows, depth, columns, **options):
 
 @pytest.mark.parametrize(
     "tile",
-    [PortableTile(64, 48, 32, 1, 8, 12, teams=4, puts=range(4, 8)), BROADCASTING, replace(BROADCASTING, splits=2)],
+    [PortableTile(64, 48, 32, 1, 8, 12, sliced_k=4, puts=range(4, 8)), BROADCASTING, replace(BROADCASTING, split_k=2)],
     ids=repr,
 )
 def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
@@ -72,7 +72,7 @@ def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile):
 @pytest.mark.oclgrind
 @pytest.mark.parametrize("puts", [range(0), range(4, 8)])
 def test_the_depth_may_leave_a_split_with_one_step_or_none(use_tile, puts):
-    use_tile(replace(IN_TEAMS, splits=4, puts=puts))
+    use_tile(replace(SLICED, split_k=4, puts=puts))
     assert relative_error(*multiplier(32, 160, 32)(random_array(32, 160), random_array(160, 32))) < 2e-6
 
 
@@ -82,7 +82,7 @@ def test_one_long_sum_is_as_accurate_as_float32(use_tile, tile):
     assert relative_error(*multiplier(64, 4096, 32)(random_array(64, 4096), random_array(4096, 32))) < 2e-6
 
 
-@pytest.mark.parametrize("tile", [IN_TEAMS, BROADCASTING], ids=repr)
+@pytest.mark.parametrize("tile", [SLICED, BROADCASTING], ids=repr)
 def test_halves_give_way_to_float32_outside_their_range(use_tile, tile):
     use_tile(replace(tile, halves=True))
     multiply = multiplier(40, 4100, 36, precision="fp16")
@@ -124,7 +124,7 @@ def test_every_tile_keeps_its_runs_short_enough(name):
     profile = profile_for(replace(GPU, has_ieee_half=True, extensions=SUB_GROUP_EXTENSIONS), name)
     for arithmetic, multiplied_as, run in [("exact", "float", EXACT_RUN), ("fp16", "half", 16)]:
         for tile in portable_tiles(LARGE._replace(arithmetic=arithmetic), profile):
-            assert tile.run_steps(arithmetic, multiplied_as) * tile.depth // tile.teams == run
+            assert tile.flush_every(arithmetic, multiplied_as) * tile.K // tile.sliced_k == run
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import WarpTile
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WarpGroupTile
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
 from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
@@ -15,13 +15,13 @@ STEPS = ["cpu", "gpu", "tensor"]
 TILES = [
     ("gpu", PortableTile(128, 128, 8, 1, 8, 8)),
     ("gpu", PortableTile(64, 32, 16, 2, 4, 4)),
-    ("gpu", PortableTile(32, 32, 32, 1, 4, 4, teams=4)),
-    ("tensor", WarpTile(16, 32, 16, 1, 1, 16, 32, 4)),
-    ("tensor", WarpTile(64, 32, 16, 2, 2, 32, 32, 2)),
-    ("tensor", WarpGroupTile(128, 96, 32, 2, 1)),
-    ("tensor", WarpGroupTile(64, 32, 32, 1, 3)),
-    ("tensor", WarpGroupTile(128, 48, 32, 2, 1, True, has_feeders=True)),
-    ("tensor", WarpGroupTile(64, 32, 32, 1, 3, True)),
+    ("gpu", PortableTile(32, 32, 32, 1, 4, 4, sliced_k=4)),
+    ("tensor", MmaTile(16, 32, 16, 1, 1, 16, 32, 4)),
+    ("tensor", MmaTile(64, 32, 16, 2, 2, 32, 32, 2)),
+    ("tensor", WgmmaTile(128, 96, 32, 2, 1)),
+    ("tensor", WgmmaTile(64, 32, 32, 1, 3)),
+    ("tensor", WgmmaTile(128, 48, 32, 2, 1, True, has_producers=True)),
+    ("tensor", WgmmaTile(64, 32, 32, 1, 3, True)),
 ]
 
 
@@ -42,7 +42,7 @@ def run_on_device(model, feeds, **options):
 @pytest.fixture
 def use_tile(use_profile, monkeypatch):
     def use(profile, tile):
-        if isinstance(tile, WarpGroupTile) and not use_profile(profile).warp_groups:
+        if isinstance(tile, WgmmaTile) and not use_profile(profile).warp_groups:
             pytest.skip("these tensor cores have no warp groups")
         use_profile(profile)
         monkeypatch.setattr(matmul, "_choose", lambda *_, **__: tile)
@@ -55,7 +55,7 @@ def use_tile(use_profile, monkeypatch):
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(("profile", "tile"), TILES, ids=repr)
 def test_each_tile_handles_a_product_small_enough_to_simulate(use_tile, profile, tile):
-    use_tile(profile, replace(tile, splits=1) if profile == "tensor" else tile)
+    use_tile(profile, replace(tile, split_k=1) if profile == "tensor" else tile)
     assert_matches_cpu(product_model(19, random_array(100, 21) / 8), {"x": random_array(19, 100)})
 
 
@@ -108,7 +108,7 @@ def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile)
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize(
-    "tile", [TILES[3][1], WarpGroupTile(128, 32, 64, 1, 1), WarpGroupTile(64, 32, 64, 1, 1, True)], ids=repr
+    "tile", [TILES[3][1], WgmmaTile(128, 32, 64, 1, 1), WgmmaTile(64, 32, 64, 1, 1, True)], ids=repr
 )
 def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
     use_tile("tensor", tile)
@@ -135,7 +135,7 @@ def test_products_of_one_input_share_a_launch(use_profile, profile):
 
 @pytest.mark.parametrize(("ending", "dispatches"), [("Identity", 1), ("Transpose", 2)])
 def test_a_small_product_also_does_the_norm_that_follows_its_rows(use_tile, ending, dispatches):
-    use_tile("tensor", WarpTile(16, 16, 16, 1, 1, 16, 16, 4))
+    use_tile("tensor", MmaTile(16, 16, 16, 1, 1, 16, 16, 4))
     model = parse_model(
         f"""g (float[N,40] x, float[N,40] r) => (float[N,40] y) {{
             a = MatMul(x, w)  b = Add(a, r)  c = {ending}(b)  y = LayerNormalization(c, gain) }}""",
@@ -146,7 +146,7 @@ def test_a_small_product_also_does_the_norm_that_follows_its_rows(use_tile, endi
         assert assert_matches_cpu(model, feeds).dispatches == dispatches + (rows > 512)
 
 
-FED = WarpGroupTile(64, 32, 32, 1, 1, copies_weights=True, has_feeders=True)
+FED = WgmmaTile(64, 32, 32, 1, 1, copies_weights=True, has_producers=True)
 
 
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
@@ -167,7 +167,7 @@ def test_weights_packed_as_words_keep_what_is_not_finite(use_tile):
     assert_matches_cpu(product_model(20, weights), {"x": x})
 
 
-@pytest.mark.parametrize("tile", [FED, WarpGroupTile(192, 48, 64, 1, 1, True, True), TILES[-1][1]], ids=repr)
+@pytest.mark.parametrize("tile", [FED, WgmmaTile(192, 48, 64, 1, 1, True, True), TILES[-1][1]], ids=repr)
 def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile):
     use_tile("tensor", tile)
     model = parse_model(
