@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.partition.graph.ep_context import Part, is_context_no
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import extract
 from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
-from onnxruntime_ep_opencl.partition.plan.plan import first_plan
+from onnxruntime_ep_opencl.partition.plan.planner import first_plan
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 
 
@@ -88,7 +88,7 @@ def _plan_launches(workload: Workload, step: Step, part: Part, values: Values) -
         return
     shapes: list[Any] = [uploads[name].shape for name in part.input_names]
     try:
-        plan = first_plan(
+        plan, _ = first_plan(
             part.model, shapes, lambda n: values[part.input_names[n]], workload.device.profile, workload.precision
         )
     except InputError as error:

@@ -36,9 +36,6 @@ class Executable:
     def __init__(self, plan: Plan, parent: Executable | None, device: Device, arena: Arena, options: Options) -> None:
         self.plan, self.parent = plan, parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.successors: list[Executable] = []
-        self.iterations: dict[tuple[int, ...], list[Executable]] = {}
-        """The first plans of the loop's body, by the ranks of its inputs."""
         self._device, self._arena, self._queue = device, arena, device.queue.int_ptr
         mark, helpers = (TAKES_ADDRESSES, [FINDER]) if plan.takes_addresses else ("", [])
         sources = [*(mark + kernel.source for kernel in plan.kernels), *plan.packers, *helpers]
@@ -68,7 +65,7 @@ class Executable:
         self._arguments(weights.values())  # found in one go
         for buffer, memory in weights.items():
             self._point_at(buffer, memory)
-        self._numbers: Sequence[int] | None = None
+        self._sizes: Any = None
         self._version = -1
         self._scalars: list[Any] = [()] * len(self.kernels)
         self._active: list[int] = []
@@ -80,16 +77,12 @@ class Executable:
         self.shapes: Sequence[tuple[int, ...]] = ()
         """Of the plan's exports."""
 
-    def bind(self, numbers: Sequence[int]) -> bool:
-        """Prepare for a run, if it fits the plan."""
-        if numbers != self._numbers:
-            sizes = self.plan.sizes(numbers)
-            if sizes is None:
-                return False
-            self._numbers = None
+    def bind(self, sizes: Any) -> None:
+        """Prepare for a run, given what `Plan.sizes` gave for it."""
+        if sizes is not self._sizes:
+            self._sizes = None
             self._resize(*sizes)
-            self._numbers = numbers
-        return True
+            self._sizes = sizes
 
     def place(self, borrowed: dict[Buffer, DeviceBuffer], on_host: Iterable[Buffer]) -> None:
         """Give each buffer its memory for this run. The `borrowed` ones get the caller's, and need no slot."""

@@ -1,21 +1,20 @@
-"""Runs one subgraph on a device: finds or builds the plan that fits, and replays it."""
+"""Runs one subgraph on a device: builds the plans that the cache chooses, and replays them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_ir as ir
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.common import tracing
-from onnxruntime_ep_opencl.common.collector import collector_paused
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.compiler.programs import prestart
 from onnxruntime_ep_opencl.device import memory
 from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import Tensor
@@ -23,18 +22,15 @@ from onnxruntime_ep_opencl.device.transfers import transfers_for
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
 from onnxruntime_ep_opencl.partition.ir.loop import description
-from onnxruntime_ep_opencl.partition.plan.plan import Plan, first_plan
 from onnxruntime_ep_opencl.runtime import loops
 from onnxruntime_ep_opencl.runtime.arena import Arena
 from onnxruntime_ep_opencl.runtime.executable import Executable
 from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
+from onnxruntime_ep_opencl.runtime.plan_cache import Entry, PlanCache
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 
 PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
-MOST_PLANS = 32
-"""Alternatives kept at each point of a subgraph; the one unused for longest goes first."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +46,9 @@ class Executor:
     def __init__(self, model: ir.Model, device: Device, options: Options) -> None:
         self.model, self.device, self.options = model, device, options
         self._arena = Arena(device)
-        self._profile = tuned_profile(device, options)
-        self._first: dict[tuple[int, ...], list[Executable]] = {}
-        """By the ranks of the inputs."""
-        self._run_numbers = itertools.count()
+        self._plans = PlanCache(model, device, tuned_profile(device, options), options)
+        self._executables: WeakKeyDictionary[Entry, Executable] = WeakKeyDictionary()
+        self._evictions = 0
         self._flag = np.zeros(1, np.int32)
         self._enqueue: Callable[[Executable], int] = Executable.enqueue
         self._transfers = transfers_for(device)
@@ -68,18 +63,16 @@ class Executor:
                 self._arena.release_slots()  # which also clears the error flag
                 raise
 
-    def _run(self, owner: Executable | None, inputs: Sequence[Tensor], place: loops.Place) -> None:
+    def _run(self, owner: Entry | None, inputs: Sequence[Tensor], place: loops.Place) -> None:
         """Run the subgraph, or one iteration of the loop that `owner` ends in."""
-        numbers = [extent for tensor in inputs for extent in tensor.shape]
-        choices = (owner.iterations if owner else self._first).setdefault(tuple([len(t.shape) for t in inputs]), [])
+        parent, choice = owner, self._plans.first(inputs, self._on_host, owner)
         executables: list[Executable] = []
-        read_back: list[np.ndarray] = []
         try:
             while True:
-                parent = executables[-1] if executables else owner
-                executable, numbers = self._choose(choices, parent, not executables, numbers, read_back, inputs)
+                entry, plan = choice.entry, choice.entry.plan
+                executable = self._executables.get(entry) or self._build(entry, parent)
                 executables.append(executable)
-                plan = executable.plan
+                executable.bind(choice.sizes)
                 exports = list(zip(itertools.count(), executable.shapes, plan.export_types))
                 if plan.is_last:
                     return self._replay(executable, inputs, list(itertools.starmap(place, exports)))
@@ -87,68 +80,21 @@ class Executor:
                 operands = [loops.new_tensor(self.device, *export[1:]) for export in exports[plan.read_backs :]]
                 self._replay(executable, inputs, [*read_back, *operands])
                 if plan.loop:
-                    results = loops.iterate(plan.loop, operands, self.device, partial(self._run, executable))
+                    results = loops.iterate(plan.loop, operands, self.device, partial(self._run, entry))
                     read_back += [description(result.shape, result.dtype) for result in results]
                     inputs = [*inputs, *results]
-                choices = executable.successors
+                parent, choice = entry, self._plans.following(choice, read_back, inputs, self._on_host)
         finally:
             for executable in executables:
                 executable.give_back()
 
-    def _choose(
-        self,
-        choices: list[Executable],
-        parent: Executable | None,
-        is_first: bool,
-        earlier: list[int],
-        read_back: Sequence[np.ndarray],
-        inputs: Sequence[Tensor],
-    ) -> tuple[Executable, list[int]]:
-        """The plan that fits, ready to run, and the numbers that it was bound to."""
-        known = earlier + [number for array in read_back for number in as_integers(array)] if read_back else earlier
-        for place, executable in enumerate(choices):
-            numbers = self._with_values(known, executable.plan, inputs) if executable.plan.value_inputs else known
-            if executable.bind(numbers):
-                if place:
-                    choices.insert(0, choices.pop(place))
-                return executable, numbers
-
-        def input_value(number: int) -> np.ndarray:
-            return self._on_host(inputs[number])
-
-        prestart(self.device, self.options)
-        shapes = [tensor.shape for tensor in inputs]
-        with collector_paused():
-            if parent is None:
-                plan = first_plan(self.model, shapes, input_value, self._profile, self.options.precision)
-            elif is_first:
-                plan = parent.plan.for_iteration(shapes, input_value)
-            else:
-                plan = parent.plan.continued(earlier, read_back, input_value)
-        executable = Executable(plan, parent, self.device, self._arena, self.options)
-        choices.insert(0, executable)
-        if len(choices) > MOST_PLANS:
-            choices.pop()
-            self._arena.release_weights_except(self._weights_in_use())
-        numbers = self._with_values(known, plan, inputs)
-        if not executable.bind(numbers):
-            raise RuntimeError("a new plan does not fit the run that it was made for")
-        return executable, numbers
-
-    def _weights_in_use(self) -> set[Hashable]:
-        keys: set[Hashable] = set()
-        pending = [executable for choices in self._first.values() for executable in choices]
-        while pending:
-            executable = pending.pop()
-            keys.update(weight.key for weight in executable.plan.weights.values())
-            pending += itertools.chain(executable.successors, *executable.iterations.values())
-        return keys
-
-    def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
-        numbers = list(known)
-        for number in plan.value_inputs:
-            numbers += [next(self._run_numbers)] if number is None else as_integers(self._on_host(inputs[number]))
-        return numbers
+    def _build(self, entry: Entry, parent: Entry | None) -> Executable:
+        before = self._executables[parent] if parent else None
+        executable = self._executables[entry] = Executable(entry.plan, before, self.device, self._arena, self.options)
+        if self._evictions != self._plans.evictions:
+            self._evictions = self._plans.evictions
+            self._arena.release_weights_except(self._plans.weights_in_use())
+        return executable
 
     def _on_host(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, np.ndarray):
@@ -218,8 +164,7 @@ class Executor:
     def replan(self, profile: Profile) -> None:
         """Plan for another profile from now on. The weights stay on the device."""
         with self.device.lock:
-            self._profile = profile
-            self._first.clear()
+            self._plans = PlanCache(self.model, self.device, profile, self.options)
 
     def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
         """Run once, and time each launch on the device's own clock."""
@@ -250,5 +195,5 @@ class Executor:
         return times
 
     def close(self) -> None:
-        self._first.clear()
+        self._executables.clear()
         self._arena.release()

@@ -37,7 +37,7 @@ def test_a_shape_whose_own_rank_is_unknown_is_supported():
 
 
 def test_the_weights_of_a_dropped_plan_leave_the_device(monkeypatch):
-    monkeypatch.setattr("onnxruntime_ep_opencl.runtime.executor.MOST_PLANS", 1)
+    monkeypatch.setattr("onnxruntime_ep_opencl.runtime.plan_cache.MOST_PLANS", 1)
     model = parse_model(
         """g (bool which, float[1,256] x) => (float[1,256] y) { y = If(which) <
             then_branch = a () => (float[1,256] p) { p = MatMul(x, v) },

@@ -1,0 +1,151 @@
+"""Makes a plan, and keeps what is needed to make the plans that follow it."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.partition.frontend.lowering import Lowering
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Input, Pointwise, Result, Tensor
+from onnxruntime_ep_opencl.partition.plan.plan import Export, Plan
+from onnxruntime_ep_opencl.partition.plan.size_function import size_function
+from onnxruntime_ep_opencl.partition.scheduler.constant_pool import pooled
+from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
+from onnxruntime_ep_opencl.partition.scheduler.memory_plan import assign_slots
+from onnxruntime_ep_opencl.partition.scheduler.schedule import Schedule
+from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import upload_overlap_of
+from onnxruntime_ep_opencl.partition.scheduler.weights import PrepackedWeight
+
+_RECURSION_LIMIT = 10_000  # fused expressions are walked recursively, and are bounded well below this
+_FEW_USERS = 3
+InputValue = Callable[[int], np.ndarray]
+
+
+def first_plan(
+    model: ir.Model, shapes: Sequence[Sequence[int]], input_value: InputValue, profile: Profile, precision: Arithmetic
+) -> tuple[Plan, Planner | None]:
+    """The plan for inputs like these and, unless it is the last, the planner that goes on from its end."""
+    lowering = Lowering(profile, precision)
+    lowering.start(model, shapes)
+    output_types = [value.dtype.numpy() for value in model.graph.outputs if value.dtype is not None]
+    return _plan(lowering, input_value, output_types, {})
+
+
+class Planner:
+    """Planning as it stood at the end of one plan. It can be resumed any number of times, by one thread at a time."""
+
+    def __init__(self, lowering: Lowering, output_types: list[np.dtype], kept: Mapping[Tensor, Storage]) -> None:
+        self._lowering, self._output_types, self._kept = lowering, output_types, kept
+
+    def continued(
+        self, numbers: Sequence[int], values: Sequence[np.ndarray], input_value: InputValue
+    ) -> tuple[Plan, Planner | None]:
+        """The plan that goes on after a run with these `numbers` has read back `values`."""
+        return _plan(self._lowering.resumed(numbers, values), input_value, self._output_types, self._kept)
+
+    def for_iteration(self, shapes: Sequence[Sequence[int]], input_value: InputValue) -> tuple[Plan, Planner | None]:
+        """The first plan of the loop's body. Its outputs keep the types that they are computed in."""
+        assert self._lowering.loop
+        lowering = Lowering(self._lowering.profile, self._lowering.precision)
+        lowering.start_iteration(self._lowering.loop, shapes)
+        return _plan(lowering, input_value, [], {})
+
+
+def _plan(
+    lowering: Lowering, input_value: InputValue, output_types: list[np.dtype], ready: Mapping[Tensor, Storage]
+) -> tuple[Plan, Planner | None]:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+    lowering.advance(input_value)
+    profile, loop, is_last = lowering.profile, lowering.loop, not lowering.pending
+    wanted = lowering.outputs() if is_last else [*lowering.needed, *(loop.operands if loop else ())]
+    types = output_types if is_last and output_types else [tensor.dtype for tensor in wanted]
+    exported = [_exportable(tensor, dtype) for tensor, dtype in zip(wanted, types, strict=True)]
+    alive = [] if is_last else lowering.alive()
+    later = [tensor for tensor in alive if not isinstance(tensor, Constant | HostTensor | Input) and _has_data(tensor)]
+    schedule = Schedule(dict(zip(exported, types, strict=True)), later, ready, profile)
+
+    launches = [launch for launch in schedule.launches if launch[0].groups != 0]
+    kernels, weights = [kernel for kernel, _, _ in launches], schedule.weights.by_buffer
+    if not profile.is_cpu:
+        kernels, weights = pooled(kernels, weights)
+    exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
+    used = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers)
+    weights = {buffer: weight for buffer, weight in weights.items() if buffer in used}
+    inputs = {
+        t: s for t, s in schedule.storages.items() if isinstance(t, Input) and t not in ready and s.buffer in used
+    }
+    overlap = None
+    if profile.overlaps_uploads and (batches := [tensor for tensor in inputs if tensor.rank]):
+        largest = max(batches, key=lambda tensor: ix.size_hint(tensor.size))
+        overlap = upload_overlap_of([(k, sweep) for k, _, sweep in launches], inputs[largest].buffer, largest.shape[0])
+    kept = {**ready, **{tensor: schedule.storages[tensor] for tensor in later}}
+    if not is_last:
+        kept.update(inputs.items())
+    inherited = {storage.buffer for storage in ready.values()}
+
+    early = [storage.buffer for storage in inputs.values()]
+    late = dict.fromkeys([*(export.buffer for export in exports), *(storage.buffer for storage in kept.values())])
+    own = {b: None for b in used | late if not (b.zeroed or b in weights or b in inherited)}
+    peek = lowering.guards.peek
+    slots = assign_slots(kernels, own, early, late, lambda b: peek(b.nbytes), len(overlap.lines) if overlap else 0)
+    sizes = [
+        [kernel.groups for kernel in kernels],
+        [kernel.scalars for kernel in kernels],
+        [list(dict.fromkeys(b.nbytes for b in slot)) for slot in slots],
+        list(dict.fromkeys(buffer.size for buffer in used | late)),
+        [export.shape for export in exports],
+        [overlap.samples, overlap.lines] if overlap else [0, []],
+    ]
+    plan = Plan(
+        kernels=kernels,
+        launches=[(kernel, nodes) for kernel, (_, nodes, _) in zip(kernels, launches, strict=True)],
+        takes_addresses=profile.takes_addresses,
+        sizes=size_function(lowering.pattern, lowering.guards.recorded, sizes),
+        value_inputs=tuple(lowering.value_inputs),
+        inputs=[(tensor.number, storage.buffer) for tensor, storage in inputs.items()],
+        exports=exports,
+        export_types=[export.buffer.dtype for export in exports],
+        weights=weights,
+        packers={weight.packer.kernel.source for weight in weights.values() if isinstance(weight, PrepackedWeight)},
+        slots=slots,
+        zeroed=[buffer for buffer in used if buffer.zeroed],
+        inherited=inherited,
+        streamed=_streamed(kernels, exports) - inherited if profile.takes_addresses and is_last else set(),
+        overlap=overlap,
+        checks_indices=ERROR_FLAG in used,
+        errors=tuple(lowering.errors),
+        is_last=is_last,
+        read_backs=len(lowering.needed),
+        loop=loop,
+    )
+    return plan, None if is_last else Planner(lowering, output_types, kept)
+
+
+def _streamed(kernels: Sequence[Kernel], exports: Sequence[Export]) -> set[Buffer]:
+    """Each launch would wait for the bus, and only one of two equal outputs could be computed in place."""
+    users = Counter(buffer for kernel in kernels for buffer in kernel.buffers)
+    exported = Counter(export.buffer for export in exports)
+    busy = {buffer for kernel in kernels for buffer in kernel.buffers if not kernel.streams(buffer)}
+    return {buffer for buffer, count in users.items() if count <= _FEW_USERS and exported[buffer] <= 1} - busy
+
+
+def _has_data(tensor: Tensor) -> bool:
+    """A map of sizes and constants alone is computed again where it is used."""
+    return not isinstance(tensor, Pointwise) or not all(
+        isinstance(source, Constant | HostTensor) for source in tensor.sources
+    )
+
+
+def _exportable(tensor: Tensor, dtype: np.dtype) -> Tensor:
+    """A copy that can be stored row-major. It joins the kernel that computes `tensor`, if there is one."""
+    if isinstance(tensor, Result) and tensor.stored_type == dtype:
+        return tensor
+    return Pointwise(tensor.shape, lambda *at: tensor[at], inverse=lambda at: at, order=range(tensor.rank))
