@@ -19,7 +19,7 @@
 #define RESULT_QUADS {{ sliced_k * tile.M * pitch }}
 
 {% for name, operand in {"left": left, "right": right}.items() %}
-INLINE Fragment {{ name }}_words(PARAMS, int batch, int line, int k_tile, int quad, {{ operand.type }} raw) {
+INLINE Fragment {{ name }}_fragment(PARAMS, int batch, int line, int k_tile, int quad, {{ operand.type }} raw) {
 {% if operand.is_half and words == 2 %}
     return (Fragment){ {(uint)raw, (uint)(raw >> 32)} };
 {% else %}
