@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device.device import DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
-from onnxruntime_ep_opencl.partition.plan import plan
+from onnxruntime_ep_opencl.partition.plan import planner
 from onnxruntime_ep_opencl.runtime import arena
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
@@ -49,6 +49,6 @@ def use_profile(device, monkeypatch):
 def _expose_overruns(request, monkeypatch):
     """Under Oclgrind, every tensor gets a buffer of its own with no room to spare, so that a stray access is seen."""
     if request.node.get_closest_marker("oclgrind"):
-        monkeypatch.setattr(plan, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
-        monkeypatch.setattr(plan, "pooled", lambda kernels, weights: (kernels, weights))
+        monkeypatch.setattr(planner, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
+        monkeypatch.setattr(planner, "pooled", lambda kernels, weights: (kernels, weights))
         monkeypatch.setattr(arena, "_HEADROOM", 1)
