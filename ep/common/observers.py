@@ -1,9 +1,12 @@
 """Lets the command watch the live provider. Append a function to a list, and remove it when done."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
 
-import onnx_ir as ir
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 on_carved: list[Callable[[ir.Model, list[list[ir.Node]], dict[ir.Node, str]], None]] = []
 """Gets the main graph's model, its groups, and why each other node stays on the CPU.
@@ -12,3 +15,6 @@ The model's weights are ONNX Runtime's memory: they must not be read after the c
 
 on_run: list[Callable[[Any, Sequence[Any]], None]] = []
 """Gets a subgraph's executor and its inputs before each run. The inputs must be copied to be kept."""
+
+on_build: list[Callable[[int, int], None]] = []
+"""Gets how many of a plan's programs are ready, and of how many; at the end, two zeros. Any thread may call it."""

@@ -25,8 +25,19 @@ class BuildError(RuntimeError):
     """A kernel could not be built; the message holds the compiler's log."""
 
 
+class BuildRefused(BuildError):
+    """The compiler rejected the source, and would do so again."""
+
+
 class WorkerDied(BuildError):
     """A worker ended without an answer."""
+
+
+def can_start_workers() -> bool:
+    """In a frozen application, or a server that embeds Python, `sys.executable` would start that program again."""
+    program = Path(sys.executable or "")
+    is_python = program.name.lower().startswith("python") and not getattr(sys, "frozen", False)
+    return is_python and program.is_file() and _SCRIPT.is_file()
 
 
 def _worker_environment() -> dict[str, str]:
@@ -68,7 +79,7 @@ class Worker:
             raise WorkerDied(f"the OpenCL compiler's process ended with status {status}: {last_words}") from None
         self.is_between_requests = True
         if isinstance(reply, str):
-            raise BuildError(reply)
+            raise BuildRefused(reply)
         return reply
 
     def stop(self) -> None:

@@ -6,15 +6,14 @@ import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.common import observers, tracing
 from onnxruntime_ep_opencl.common.disk_cache import DiskCache, cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import map_on_threads
-from onnxruntime_ep_opencl.compiler.pool import BuildError, CompilePool, WorkerDied
+from onnxruntime_ep_opencl.compiler.pool import BuildError, BuildRefused, CompilePool, WorkerDied, can_start_workers
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import finish_binary
@@ -32,17 +31,32 @@ _compilers: dict[Device, _Compiler] = {}
 def build_programs(device: Device, sources: Sequence[str], options: Options) -> list[cl.Program]:
     """One program for each source, in order. Raises BuildError, with the log, if any cannot be built."""
     compiler = _compiler_of(device)
-    get = partial(compiler.program, cache_for(device.listed.identity, options.cache_dir))
+    cache = cache_for(device.listed.identity, options.cache_dir)
     longest_first = sorted(set(sources), key=len, reverse=True)  # so that no long build starts last
     worthwhile = max(_FIRST_WORKERS, len(compiler.pool.idle), len(longest_first) // _BUILDS_WORTH_A_WORKER)
     workers = min(options.compile_workers, worthwhile)
-    programs = dict(zip(longest_first, map_on_threads(get, longest_first, workers), strict=True))
+    programs: dict[str, cl.Program] = {}
+
+    def get(source: str) -> None:
+        programs[source] = compiler.program(cache, source)
+        _report(len(programs), len(longest_first))
+
+    _report(0, len(longest_first))
+    try:
+        map_on_threads(get, longest_first, workers)
+    finally:
+        _report(0, 0)
     return [programs[source] for source in sources]
+
+
+def _report(done: int, total: int) -> None:
+    for observer in observers.on_build.copy():
+        observer(done, total)
 
 
 def prestart(device: Device, options: Options, nodes: int = 0) -> None:
     """Start the workers now, to overlap with planning, if builds are certain to follow."""
-    if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None:
+    if cache_for(device.listed.identity, options.cache_dir).read(_HOLDS_PROGRAMS) is None and can_start_workers():
         worthwhile = max(_FIRST_WORKERS, min(nodes // _NODES_WORTH_A_WORKER, _MOST_FIRST_WORKERS))
         with contextlib.suppress(OSError):  # the first build reports it, as `on_error` says
             _compiler_of(device).pool.start(min(options.compile_workers, worthwhile))
@@ -59,7 +73,7 @@ def build_flags(handle: cl.Device) -> list[str]:
 class _Entry:
     lock: threading.Lock = field(default_factory=threading.Lock)
     program: cl.Program | None = None
-    failure: str | None = None
+    refusal: str | None = None
 
 
 class _Compiler:
@@ -72,13 +86,13 @@ class _Compiler:
     def program(self, cache: DiskCache, source: str) -> cl.Program:
         entry = self._entry(cache, source)
         with entry.lock:
-            if entry.failure:
-                raise BuildError(entry.failure)
+            if entry.refusal:
+                raise BuildRefused(entry.refusal)
             if entry.program is None:
                 try:
                     entry.program = self._load_or_build(cache, source)
-                except BuildError as error:
-                    entry.failure = str(error)
+                except BuildRefused as error:
+                    entry.refusal = str(error)
                     raise
             return entry.program
 
@@ -108,12 +122,20 @@ class _Compiler:
         return program
 
     def _build(self, source: str, fresh: bool = False) -> bytes:
+        if not can_start_workers():
+            return self._build_in_process(source)
         with self.pool.worker(fresh) as worker:
             binary = worker.ask(source)
             if self._device.info.compute_capability:
                 # NVIDIA compiles PTX as it loads, into a cache of its own. This makes our load a hit.
                 worker.ask(finish_binary(binary, source))
             return binary
+
+    def _build_in_process(self, source: str) -> bytes:
+        try:
+            return bytes(driver.build(self._device.context, source, self._flags).binaries[0])
+        except (cl.Error, driver.DriverError) as error:
+            raise BuildError(str(error)) from error
 
     def _load(self, binary: bytes, source: str) -> cl.Program:
         try:

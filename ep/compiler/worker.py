@@ -1,7 +1,8 @@
 """A process that builds OpenCL programs. It is run by path, so that it imports nothing but pyopencl.
 
 Standard input brings pickles: the device and the build flags, then sources (`str`) to build and binaries (`bytes`)
-to load. Each is answered with the binary (`bytes`) or the compiler's log (`str`).
+to load. Each is answered with the binary (`bytes`) or the compiler's refusal (`str`). Any other error, such as a lack
+of memory, ends the process.
 """
 
 import os
@@ -29,6 +30,8 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
                 cl.Kernel(cl.Program(context, [device], [request]).build(flags), "run")
                 reply = b""
         except cl.Error as error:
+            if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
+                raise
             reply = str(error)
         pickle.dump(reply, replies)
         replies.flush()

@@ -98,6 +98,44 @@ def test_killed_workers_are_replaced(options):
     assert stored_by(build_programs(open_device(), [storing(3)], options)) == [3]
 
 
+def test_a_kernel_is_built_later_after_two_workers_have_died(options, monkeypatch):
+    ask = pool.Worker.ask
+
+    def die(worker, request):
+        worker.process.kill()
+        return ask(worker, request)
+
+    with monkeypatch.context() as patch, pytest.raises(BuildError, match="process ended"):
+        patch.setattr(pool.Worker, "ask", die)
+        build_programs(open_device(), [storing(4)], options)
+    assert stored_by(build_programs(open_device(), [storing(4)], options)) == [4]
+
+
+def test_a_program_is_loaded_later_after_the_driver_had_no_memory_for_it(options, monkeypatch):
+    def fail(*arguments):
+        raise programs.driver.DriverError("a build", cl.status_code.OUT_OF_HOST_MEMORY)
+
+    with monkeypatch.context() as patch, pytest.raises(BuildError, match="OUT_OF_HOST_MEMORY"):
+        patch.setattr(programs.driver, "build", fail)
+        build_programs(open_device(), [storing(4)], options)
+    assert stored_by(build_programs(open_device(), [storing(4)], options)) == [4]
+
+
+@pytest.mark.parametrize("host", ["frozen", "embedding", "unknown"])
+def test_a_host_that_is_not_python_is_not_started_again(host, options, monkeypatch, tmp_path):
+    application = tmp_path / ("python-tool" if host == "frozen" else "server")
+    application.touch()
+    monkeypatch.setattr(sys, "executable", None if host == "unknown" else str(application))
+    monkeypatch.setattr(sys, "frozen", host == "frozen", raising=False)
+    monkeypatch.delattr(pool, "Worker")
+    programs.prestart(open_device(), options)
+    with trace() as counters:
+        assert stored_by(build_programs(open_device(), [storing(5), storing(6)], options)) == [5, 6]
+    assert (counters.compilations, counters.peak_compile_workers) == (2, 0)
+    with pytest.raises(BuildError, match="no_such_name"):
+        build_programs(open_device(), ["kernel void run() { no_such_name; }"], options)
+
+
 def test_an_interrupted_build_does_not_answer_the_next_one(options, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
