@@ -27,7 +27,10 @@ def _describe(listed: ListedDevice) -> dict[str, Any]:
 
 
 def show_devices(as_json: bool) -> None:
-    rows = [_describe(listed) for listed in list_devices()]
+    listing = list_devices()
+    rows = [_describe(listed) for listed in listing.devices]
+    for fault in listing.faults if rows else ():  # with no device, they are part of the error
+        say(f"warning: {fault}", stderr=True)
     if rows and not as_json:
         _show_rows(rows)
     chosen = open_device(Options.resolve().device).listed

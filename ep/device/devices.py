@@ -1,8 +1,11 @@
 """Finding OpenCL devices, and choosing one that works."""
 
+import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,8 +26,26 @@ INSTALL_A_DRIVER = (
 _PROBE = "kernel void run(global float *x) { x[get_global_id(0)] = 2 * sqrt(x[get_global_id(0)]); }"
 _IEEE_HALF = cl.device_fp_config.DENORM | cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
 
+Rank = tuple[bool, bool, bool, int]
+
 _lock = threading.RLock()
 _open: dict[tuple[int, str | None], Device] = {}
+
+
+@dataclass
+class Listing:
+    devices: list[ListedDevice] = field(default_factory=list)
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    """By index. The highest is the best."""
+    faults: list[str] = field(default_factory=list)
+    """Why drivers or devices are missing from it."""
+
+    @contextmanager
+    def noting_faults_of(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.faults.append(f"{subject} does not answer: {_summary(error)}")
 
 
 def _renew_lock() -> None:
@@ -36,7 +57,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def list_devices() -> tuple[ListedDevice, ...]:
+def list_devices() -> Listing:
     """Every device of every driver. A child forked after this call cannot use OpenCL."""
     refuse_after_fork()
     with _lock:
@@ -45,11 +66,12 @@ def list_devices() -> tuple[ListedDevice, ...]:
 
 def open_device(selector: str | None = None, cache_dir: Path | None = None) -> Device:
     """The best working device that `selector` allows: an index, `gpu`, `cpu`, or part of a name."""
-    candidates = _matching(list_devices(), selector)
+    listing = list_devices()
+    candidates = _matching(listing, selector)
     profile_name = os.environ.get("ORT_OPENCL_PROFILE") or None
     faults = {}
     with _lock:
-        for listed in sorted(candidates, key=_preference, reverse=True):
+        for listed in sorted(candidates, key=lambda listed: listing.ranks[listed.index], reverse=True):
             device = _open.get((listed.index, profile_name))
             if device and not device.closed:
                 return device
@@ -57,7 +79,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
                 device = Device(listed, profile_name)
                 _check_builds(device, cache_dir or Options.resolve().cache_dir)
                 device.prepare()
-            except (cl.Error, driver.DriverError, DeviceError) as error:
+            except (cl.Error, RuntimeError, MemoryError, UnicodeError) as error:
                 faults[str(listed)] = _summary(error)
                 continue
             _open[listed.index, profile_name] = device
@@ -67,25 +89,48 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
 
 
 @cache
-def _enumerate() -> tuple[ListedDevice, ...]:
-    driver.load_drivers()
-    found: list[ListedDevice] = []
-    for platform_place, platform in enumerate(_or_empty(cl.get_platforms)):
-        for place, handle in enumerate(_or_empty(platform.get_devices)):
-            release = f"{platform.name.strip()} {handle.driver_version.strip()}"
-            identity = "\n".join([platform.version, release, handle.name, handle.version])
-            found.append(
-                ListedDevice(len(found), (platform_place, place), handle, _describe(handle), release, identity)
-            )
-    return tuple(found)
+def _enumerate() -> Listing:
+    """A driver or a device that fails to answer is noted, and hides no other."""
+    listing = Listing()
+    platforms: Sequence[cl.Platform] = ()
+    with listing.noting_faults_of("the OpenCL loader"):
+        driver.load_drivers()
+        platforms = _or_empty(cl.get_platforms)
+    indices = itertools.count()
+    for platform_place, platform in enumerate(platforms):
+        with listing.noting_faults_of(f"driver {platform_place}"):
+            for place, handle in enumerate(_or_empty(platform.get_devices)):
+                with listing.noting_faults_of(f"device {(index := next(indices))}"):
+                    release = f"{platform.name.strip()} {handle.driver_version.strip()}"
+                    identity = "\n".join([platform.version, release, handle.name, handle.version])
+                    listed = ListedDevice(index, (platform_place, place), handle, _describe(handle), release, identity)
+                    listing.ranks[index] = _rank(listed)
+                    listing.devices.append(listed)
+    return listing
 
 
 def _or_empty(query: Callable[[], Sequence[Any]]) -> Sequence[Any]:
     """OpenCL reports an empty list of platforms or devices as an error."""
     try:
         return query()
+    except cl.Error as error:
+        if error.code in (cl.status_code.DEVICE_NOT_FOUND, cl.status_code.PLATFORM_NOT_FOUND_KHR):
+            return []
+        raise
+
+
+def _optional(handle: cl.Device, name: str) -> int:
+    """A property that a device can do without: 0 if its driver does not answer."""
+    try:
+        return getattr(handle, name)
     except cl.Error:
-        return []
+        return 0
+
+
+def _rank(device: ListedDevice) -> Rank:
+    """GPUs first, those with their own memory before integrated ones, then the larger."""
+    throughput = device.info.compute_units * _optional(device.handle, "max_clock_frequency")
+    return device.kind == "gpu", device.kind != "cpu", not _optional(device.handle, "host_unified_memory"), throughput
 
 
 def _describe(handle: cl.Device) -> DeviceInfo:
@@ -106,13 +151,14 @@ def _describe(handle: cl.Device) -> DeviceInfo:
         extensions=extensions,
         compute_capability=capability,
         rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        has_ieee_half="cl_khr_fp16" in extensions and handle.half_fp_config & _IEEE_HALF == _IEEE_HALF,
+        has_ieee_half="cl_khr_fp16" in extensions and _optional(handle, "half_fp_config") & _IEEE_HALF == _IEEE_HALF,
     )
 
 
-def _matching(devices: tuple[ListedDevice, ...], selector: str | None) -> list[ListedDevice]:
+def _matching(listing: Listing, selector: str | None) -> list[ListedDevice]:
+    devices, faults = listing.devices, "".join(f"; {fault}" for fault in listing.faults)
     if not devices:
-        raise DeviceError(f"no OpenCL device was found. {INSTALL_A_DRIVER}")
+        raise DeviceError(f"no OpenCL device was found{faults}. {INSTALL_A_DRIVER}")
     wanted = (selector or "").strip().lower()
     if wanted.isdecimal():
         matches = [device for device in devices if str(device.index) == wanted]
@@ -123,16 +169,9 @@ def _matching(devices: tuple[ListedDevice, ...], selector: str | None) -> list[L
     if not matches:
         raise DeviceError(
             f"no OpenCL device matches device={selector!r}; give an index, 'gpu', 'cpu' or part of a name "
-            f"from: {'; '.join(map(str, devices))}"
+            f"from: {'; '.join(map(str, devices))}{faults}"
         )
     return matches
-
-
-def _preference(device: ListedDevice) -> tuple[bool, bool, bool, int]:
-    """GPUs first, those with their own memory before integrated ones, then the larger."""
-    handle = device.handle
-    throughput = handle.max_compute_units * handle.max_clock_frequency
-    return device.kind == "gpu", device.kind != "cpu", not handle.host_unified_memory, throughput
 
 
 def _check_builds(device: Device, cache_dir: Path) -> None:
@@ -153,5 +192,5 @@ def _check_builds(device: Device, cache_dir: Path) -> None:
 
 def _summary(error: Exception) -> str:
     """The line of a build log that names the cause."""
-    lines = str(error).strip().splitlines()
+    lines = str(error).strip().splitlines() or [type(error).__name__]
     return next((line.strip() for line in lines if "error:" in line.lower()), lines[0])

@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
 from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
-from onnxruntime_ep_opencl.plugin.starting import start
+from onnxruntime_ep_opencl.plugin.starting import LoaderError, start
 
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.device.device import Device
@@ -33,7 +33,7 @@ class Provider:
             key.removeprefix(_OPTION_PREFIX): config[key] for key in config if key.startswith(_OPTION_PREFIX)
         }
         self._given.pop("device_id", None)  # ONNX Runtime's own option
-        self._starting = Background(partial(start, self._given))
+        self._starting: Background[Background[Device]] | None = Background(partial(start, self._given))
         self.device: Device | None = None
         self._claims: Claims | None = None
         # ONNX Runtime hides a failure to create a provider or to claim nodes, so it is kept and raised by `compile`.
@@ -49,28 +49,37 @@ class Provider:
         if self._claims is not None:
             self._claims.release()
 
-    def _finish_starting(self) -> Claims:
-        opening = self._starting.result()
+    def _finish_starting(self) -> None:
+        starting, self._starting = self._starting, None
+        if starting is None:
+            return
+        try:
+            opening = starting.result()
+        except LoaderError as error:
+            return self._go_without_a_device(error)
         from onnxruntime_ep_opencl.device.device import DeviceError
         from onnxruntime_ep_opencl.plugin.claims import Claims
 
         try:
             self.device = opening.result()
         except DeviceError as error:
-            options = Options.resolve(self._given)
-            # A device that was asked for by name is never silently replaced by the CPU.
-            if self._device_tensors or options.device is not None or options.on_error == "raise":
-                raise OptionError(str(error)) from error
-            warn_of_fallback("the model has no OpenCL device", error)
+            self._go_without_a_device(error)
         if self._device_tensors:
             allocator.uploads.device = self.device
-        return Claims(self._given, self.device, self._writes_context_model)
+        self._claims = Claims(self._given, self.device, self._writes_context_model)
+
+    def _go_without_a_device(self, error: Exception) -> None:
+        options = Options.resolve(self._given)
+        # A device that was asked for by name is never silently replaced by the CPU.
+        if self._device_tensors or options.device is not None or options.on_error == "raise":
+            raise OptionError(str(error)) from error
+        warn_of_fallback("the model has no OpenCL device", error)
 
     def claim_nodes(self, graph: int, support_info: int) -> None:
         if self._failure is None:
             try:
-                self._claims = self._claims or self._finish_starting()
-                groups = self._claims.groups_in(graph)
+                self._finish_starting()
+                groups = self._claims.groups_in(graph) if self._claims else []
             except Exception as error:
                 self._failure = error
             if self.inputs_read_on_cpu and not self._device_tensors:

@@ -25,7 +25,7 @@ def test_a_wrong_selector_lists_the_devices(selector):
 
 
 def test_no_driver_gives_a_remedy(monkeypatch):
-    monkeypatch.setattr(devices, "_enumerate", tuple)
+    monkeypatch.setattr(devices, "_enumerate", devices.Listing)
     with pytest.raises(DeviceError, match="pocl-opencl-icd"):
         open_device()
 

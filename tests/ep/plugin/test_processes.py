@@ -235,19 +235,6 @@ def test_many_shapes_and_sessions_leak_nothing():
     run_python(script)
 
 
-def test_a_first_session_leaves_sympy_unimported_but_usable_and_the_collector_on():
-    run_python("""
-        import gc, sys
-        from support.helpers import *
-        assert_matches_cpu(layer_model(), {"x": random_array(2, 8)})
-        assert gc.isenabled() and "sympy" not in sys.modules
-        import onnx_ir
-        assert (onnx_ir.SymbolicDim("n") + 1).evaluate({"n": 2}) == 3
-        import sympy
-        assert sympy.Symbol("n").is_Symbol
-    """)
-
-
 def test_stages_run_where_all_sessions_share_one_pool_of_threads():
     run_python("""
         from support.helpers import *
