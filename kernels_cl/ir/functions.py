@@ -44,19 +44,25 @@ def _divide(left: Any, right: Any) -> Any:
     return (left - np.fmod(left, right)) // right
 
 
+def _fractional_power(base: Any, exponent: Any) -> Any:
+    return np.uint64(min(np.float64(base) ** (exponent / 2**58), 2**63))
+
+
 _BUILTINS: dict[str, Callable[..., Any]] = {"log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sqrt": np.sqrt}
-_BUILTINS |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh}
+_BUILTINS |= {"sinh": np.sinh, "cosh": np.cosh}
 _BUILTINS |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 _BUILTINS |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 _BUILTINS |= {"sinpi": lambda x: np.sin(np.pi * np.float64(x)), "cospi": lambda x: np.cos(np.pi * np.float64(x))}
 _OWN_ON_CPU: dict[str, Callable[..., Any]] = {"exp": np.exp, "erf": math.erf, "tanh": np.tanh}
 """CPU drivers' versions are several times slower."""
+_PERIODIC = {"sin": np.sin, "cos": np.cos, "tan": np.tan}
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "rint": np.rint, "trunc": np.trunc}
 
 FUNCTIONS: dict[str, Function] = {
     **{name: _builtin(name, on_host) for name, on_host in _BUILTINS.items()},
     **{name: _builtin(name, on_host, cost=1) for name, on_host in _ROUNDINGS.items()},
     **{name: Function(host, {"f": name + "_{T}({0})"}, cost=12, helper=name) for name, host in _OWN_ON_CPU.items()},
+    **{name: Function(host, {"f": name + "_{T}({0})"}, cost=12, helper="periodic") for name, host in _PERIODIC.items()},
     "erf_plus_one": Function(lambda x: math.erfc(-x), {"f": "erf_plus_one_{T}({0})"}, cost=12, helper="erf_plus_one"),
     "add": _wrapping(np.add, "+"),
     "subtract": _wrapping(np.subtract, "-"),
@@ -79,8 +85,14 @@ FUNCTIONS: dict[str, Function] = {
         cost=12,
     ),
     "pow": Function(np.power, {"f": "pow({0}, {1})"}, cost=30),
+    "pow_exactly": Function(np.power, {"f": "pow_exactly_{T}({0}, {1})"}, cost=30, helper="pow_exactly"),
+    "sqrt_exactly": Function(np.sqrt, {"f": "sqrt_exactly_{T}({0})"}, cost=12, helper="sqrt_exactly"),
+    "fractional_power": Function(
+        _fractional_power, {"u": "fractional_power_{T}({0}, {1})"}, cost=500, helper="fractional_power"
+    ),
     "atan2": Function(np.arctan2, {"f": "atan2({0}, {1})"}, cost=20),
-    "abs": Function(np.abs, {"f": "fabs({0})", "iu": "abs({0})"}),
+    # abs() in a loop crashes Intel's compiler.
+    "abs": Function(np.abs, {"f": "fabs({0})", "i": "{0} < 0 ? -({U}){0} : {0}", "u": "{0}"}),
     "fmax": Function(np.fmax, {"f": "fmax({0}, {1})"}),
     "fmin": Function(np.fmin, {"f": "fmin({0}, {1})"}),
     "copysign": Function(np.copysign, {"f": "copysign({0}, {1})"}),
