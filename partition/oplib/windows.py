@@ -1,12 +1,13 @@
 """The geometry of a window that slides over the spatial axes, shared by convolution and pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, fold, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Position, Shape, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Position, Shape, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
 _UNROLLED_TAPS = 49
@@ -48,13 +49,37 @@ class Window:
 
     def over_taps(self, initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
         """`state = step(tap, *state)` for every tap in turn. Small windows are unrolled, so they run as vectors."""
-        count = ix.product(self.size)
-        if not isinstance(count, int) or count > _UNROLLED_TAPS:
-            return fold(count, initial, lambda number, *state: step(ix.unflatten(number, self.size), *state))
-        state = list(initial)
-        for number in range(count):
-            state = list(step(ix.unflatten(number, self.size), *state))
-        return state
+        return _over(self.size, initial, step)
+
+    def sum_over(self, place: Sequence[Index], term: Callable[[Position, Position], Expr]) -> Expr:
+        """The sum of `term(output, tap)` over the windows that have a tap at `place` in the input."""
+        commons = list(map(math.gcd, self.strides, self.dilations))
+        periods = [stride // common for stride, common in zip(self.strides, commons, strict=True)]
+
+        def step(numbers: Position, total: Expr) -> list[Expr]:
+            present, output, taps = TRUE, [], []
+            for axis, (number, common, period) in enumerate(zip(numbers, commons, periods, strict=True)):
+                # output * stride + tap * dilation = at, which every `period`th tap solves.
+                at, gap = place[axis] + self.before[axis], self.dilations[axis] // common
+                first = at // common % period * pow(gap, -1, period) % period
+                taps.append(first + number * period)
+                output.append((at // common - (first * gap if gap > 1 else 0)) // period - number * gap)
+                present &= below(at % common, 1) & below(taps[-1], self.size[axis])
+                present &= within(output[-1], self.output[axis])
+            return [total + guarded(present, term(tuple(output), tuple(taps)), 0)]
+
+        zero = const(0, term(variables(self.output), variables(self.size)).dtype)
+        return _over(list(map(ix.ceil_div, self.size, periods)), [zero], step)[0]
+
+
+def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
+    count = ix.product(size)
+    if not isinstance(count, int) or count > _UNROLLED_TAPS:
+        return fold(count, initial, lambda number, *state: step(ix.unflatten(number, size), *state))
+    state = list(initial)
+    for number in range(count):
+        state = list(step(ix.unflatten(number, size), *state))
+    return state
 
 
 def channel_last(rank: int) -> tuple[int, ...]:

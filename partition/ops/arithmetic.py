@@ -9,8 +9,6 @@ import onnx_ir as ir
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     FLOAT16,
-    FLOAT64,
-    INT64,
     Expr,
     bitcast,
     call,
@@ -18,13 +16,12 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     computed_as,
     const,
     equal,
-    fold,
     where,
 )
-from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.host_values import simplified
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.oplib import integers
 from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise, quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
@@ -57,15 +54,32 @@ def select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> 
     return pointwise(node, where, condition, if_true, if_false)
 
 
+def _divisor(node: Node, x: Tensor) -> Tensor:
+    """An integer 0 is an error, as on the CPU."""
+    message = "an integer is divided by zero"
+    if x.dtype.kind == "f":
+        return x
+    if isinstance(x, Constant):
+        node.require(bool(x.fetch().all()), message)
+    elif isinstance(x, HostTensor):
+        node.require(not any(node.guards.holds(equal(value, 0)) for value in x.elements), message)
+    else:
+        # It is stored, since a tile that took it in would check the zeros that fill up its edge.
+        return Pointwise(
+            x.shape, lambda *at: x[at] + cast(node.checked(equal(x[at], 0), 1, message), x.dtype), stored=True
+        )
+    return x
+
+
 @lowers("Div")
 def divide(node: Node, left: Tensor, right: Tensor) -> Tensor:
-    return pointwise(node, quotient, left, right)
+    return pointwise(node, quotient, left, _divisor(node, right))
 
 
 @lowers("Mean")
 def average(node: Node, *tensors: Tensor) -> Tensor:
     total = functools.reduce(lambda left, right: pointwise(node, operator.add, left, right), tensors)
-    return pointwise(node, lambda value: value / len(tensors), total)
+    return pointwise(node, lambda value: quotient(value, const(len(tensors), value.dtype)), total)
 
 
 @lowers("Mod")
@@ -77,7 +91,7 @@ def modulo(node: Node, left: Tensor, right: Tensor, *, fmod: int = 0) -> Tensor:
         rest = where(((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0)), rest + divisor, rest)
         return call("copysign", rest, divisor) if rest.dtype.kind == "f" else rest
 
-    return pointwise(node, element, left, right)
+    return pointwise(node, element, left, _divisor(node, right))
 
 
 @lowers("BitShift")
@@ -85,40 +99,20 @@ def shift(node: Node, x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     return pointwise(node, functools.partial(call, "shift_left" if direction == "LEFT" else "shift_right"), x, amount)
 
 
-def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    exponent = cast(exponent, INT64)
-
-    def step(_: Index, result: Expr, square: Expr, rest: Expr) -> list[Expr]:
-        return [where(equal(rest & 1, 1), result * square, result), square * square, call("shift_right", rest, 1)]
-
-    result = fold(63, [const(1, base.dtype), base, exponent], step)[0]
-    return where((exponent < 0) & ~equal(call("abs", base), 1), 0, result)
-
-
 @lowers("Pow")
 def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
     fixed = node.numbers(exponent)[0] if isinstance(exponent, Constant) and exponent.size == 1 else None
-    if fixed in (2, 3):
-        return pointwise(node, lambda x, _: x * x if fixed == 2 else x * x * x, base, exponent)
-    if base.dtype.kind == "f":
-        return pointwise(node, lambda x, y: call("pow", x, cast(y, x.dtype)), base, exponent)
-    if exponent.dtype.kind != "f":
-        return pointwise(node, _integer_power, base, exponent)
-    real = widest_float(node)
 
     def element(x: Expr, y: Expr) -> Expr:
-        """pow() may fall just short of a whole result, so whole exponents do without it."""
-        rough = cast(call("pow", cast(x, real), cast(y, real)), x.dtype)
-        return where(equal(y, call("trunc", y)), _integer_power(x, y), rough)
+        """Like the CPU provider, it multiplies for a single exponent of 2 or 3, so that integers wrap around."""
+        if fixed in (2, 3):
+            return x * x if fixed == 2 else x * x * x
+        result = call("pow_exactly", x, cast(y, x.dtype)) if x.dtype.kind == "f" else integers.power(x, y)
+        if fixed is not None or not (isinstance(exponent.size, int) and exponent.size == 1):
+            return result
+        return where(equal(y, 2), x * x, where(equal(y, 3), x * x * x, result))
 
     return pointwise(node, element, base, exponent)
-
-
-def widest_float(node: Node) -> np.dtype:
-    """For a function of integers that the CPU provider computes in float64."""
-    if not node.profile.has_double:
-        raise Unsupported(f"{node.op_type} on integers needs float64, which the device lacks")
-    return FLOAT64
 
 
 def plain_type(code: int) -> np.dtype:

@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.ops.reductions import without
+from onnxruntime_ep_opencl.partition.ops.reductions import reduced, without
 
 _Labelled = tuple[Tensor, list[str]]
 
@@ -31,7 +31,7 @@ def _diagonal(node: Node, x: Tensor, labels: list[str]) -> _Labelled:
 def _summed(operand: _Labelled, needed: Container[str]) -> _Labelled:
     x, labels = operand
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
-    return without(algebra.reduce(x, axes, "add"), axes) if axes else x, [label for label in labels if label in needed]
+    return without(reduced("ReduceSum", x, axes), axes) if axes else x, [label for label in labels if label in needed]
 
 
 def _arranged(operand: _Labelled, *groups: Sequence[str]) -> tuple[Tensor, list[Sequence[Index]]]:

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tenso
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window
-from onnxruntime_ep_opencl.partition.ops.reductions import mean
+from onnxruntime_ep_opencl.partition.ops.reductions import exact_mean
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
 
 
@@ -67,17 +67,22 @@ def average_pool(
     total = _pooled(x, window, "add")
 
     def element(*at: Index) -> Expr:
-        return total[at] / from_index(ix.maximum(_taps_counted(window, at[2:], bool(count_include_pad)), 1), x.dtype)
+        count = ix.maximum(_taps_counted(window, at[2:], bool(count_include_pad)), 1)
+        return algebra.quotient(total[at], from_index(count, x.dtype))
 
     return Pointwise(total.shape, element)
 
 
 def _raised(value: Expr, p: int) -> Expr:
-    return value * value if p == 2 else call("pow", call("abs", value), p)
+    size = call("abs", value)
+    return size if p == 1 else value * value if p == 2 else call("pow_exactly", size, p)
 
 
 def _root(total: Tensor, p: int) -> Tensor:
-    return Pointwise(total.shape, lambda *at: call("sqrt", total[at]) if p == 2 else call("pow", total[at], 1 / p))
+    def element(*at: Index) -> Expr:
+        return call("sqrt_exactly", total[at]) if p == 2 else call("pow_exactly", total[at], 1 / p)
+
+    return total if p == 1 else Pointwise(total.shape, element)
 
 
 @lowers("LpPool")
@@ -89,7 +94,7 @@ def lp_pool(node: Node, x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, *
 
 @lowers("GlobalAveragePool")
 def global_average_pool(node: Node, x: Tensor) -> Tensor:
-    return mean(x, range(2, x.rank))
+    return exact_mean(x, range(2, x.rank))
 
 
 @lowers("GlobalMaxPool")

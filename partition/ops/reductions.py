@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
-from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.ir.tensor import HostTensor, Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra, integers
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
 
@@ -18,6 +19,13 @@ def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] | None = N
     total = algebra.reduce(x, axes, "add", term)
     count = from_index(ix.maximum(ix.product(x.shape[axis] for axis in axes), 1), total.dtype)
     return Pointwise(total.shape, lambda *at: total[at] / count)
+
+
+def exact_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """For a mean that the model sees, and may round down."""
+    total = algebra.reduce(x, axes, "add")
+    count = from_index(ix.maximum(ix.product(x.shape[axis] for axis in axes), 1), total.dtype)
+    return Pointwise(total.shape, lambda *at: algebra.quotient(total[at], count))
 
 
 def _then(function: str, x: Tensor) -> Tensor:
@@ -43,12 +51,12 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 _Reduce: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
 _REAL: dict[str, _Reduce] = {
-    "ReduceL2": lambda x, axes: _then("sqrt", _sum_of_squares(x, axes)),
+    "ReduceL2": lambda x, axes: _then("sqrt_exactly", _sum_of_squares(x, axes)),
     "ReduceLogSum": lambda x, axes: _then("log", algebra.reduce(x, axes, "add")),
     "ReduceLogSumExp": _log_sum_exp,
 }
 REDUCTIONS: dict[str, _Reduce] = _REAL | {
-    "ReduceMean": mean,
+    "ReduceMean": exact_mean,
     "ReduceSum": lambda x, axes: algebra.reduce(x, axes, "add"),
     "ReduceProd": lambda x, axes: algebra.reduce(x, axes, "multiply"),
     "ReduceMax": lambda x, axes: algebra.reduce(x, axes, "max"),
@@ -56,10 +64,23 @@ REDUCTIONS: dict[str, _Reduce] = _REAL | {
     "ReduceL1": lambda x, axes: algebra.reduce(x, axes, "add", lambda value: call("abs", value)),
     "ReduceSumSquare": _sum_of_squares,
 }
+_OF_INTEGERS: dict[str, _Reduce] = {
+    "ReduceMean": integers.truncated_mean,
+    "ReduceSum": integers.saturated_sum,
+    "ReduceProd": integers.saturated_product,
+    "ReduceL1": partial(integers.saturated_sum, term=integers.magnitude),
+    "ReduceSumSquare": partial(integers.saturated_sum, term=integers.square),
+}
 
 
-def without(reduced: Tensor, axes: Sequence[int]) -> Tensor:
-    return algebra.reshape(reduced, [extent for axis, extent in enumerate(reduced.shape) if axis not in axes])
+def reduced(op_type: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Sizes do not overflow, and plain arithmetic keeps them simple."""
+    may_overflow = x.dtype.kind in "iu" and op_type in _OF_INTEGERS and not isinstance(x, HostTensor)
+    return (_OF_INTEGERS if may_overflow else REDUCTIONS)[op_type](x, axes)
+
+
+def without(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return algebra.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
 @lowers(*REDUCTIONS)
@@ -75,7 +96,7 @@ def reduce(
     if node.op_type in _REAL:
         node.require_kind(x, "f")
     chosen = sorted(set(axes_of(node, given, axes, x.rank) or (() if noop_with_empty_axes else range(x.rank))))
-    result = REDUCTIONS[node.op_type](x, chosen)
+    result = reduced(node.op_type, x, chosen)
     return result if keepdims else without(result, chosen)
 
 

@@ -123,7 +123,8 @@ def _linear(x: Tensor, axis: _Axis) -> Tensor:
     def element(*at: Index) -> Expr:
         source = axis.clamped(axis.source(at[axis.number]))
         low = call("floor", source)
-        share = cast(source - low, x.dtype)
+        # Both neighbours of the last element are itself, and a weight of 0 would turn an infinity there into NaN.
+        share = cast(where(low < _real(axis.before - 1), source - low, 0.5), x.dtype)
         return (1 - share) * axis.read(x, at, low) + share * axis.read(x, at, low + 1)
 
     return Pointwise(axis.shape(x), element)
@@ -138,7 +139,8 @@ def cubic_weight(distance: Expr, a: float) -> Expr:
 def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, exclude_outside: bool) -> Tensor:
     """A weighted mean of the neighbours. With `antialias`, the filter widens as the axis shrinks."""
     narrowing = call("min", axis.scale, 1) if antialias else _ONE
-    radius = call("ceil", (1 if cubic is None else 2) / narrowing)
+    reach = const(1 if cubic is None else 2, FLOAT32)
+    radius = call("ceil", quotient(reach, narrowing))
 
     def element(*at: Index) -> Expr:
         source = axis.source(at[axis.number])
@@ -149,11 +151,12 @@ def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, excl
             weight = call("max", 1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
             if exclude_outside:
                 weight = where(equal(axis.clamped(place), place), weight, 0)
-            return [total + cast(weight, x.dtype) * axis.read(x, at, place), weights + weight]
+            term = cast(weight, x.dtype) * axis.read(x, at, place)
+            return [total + (where(distance < reach, term, 0) if antialias else term), weights + weight]
 
         taps = 2 * host_index(cast(radius, INT64))
         total, weights = fold(taps, [const(0, x.dtype), const(0, FLOAT32)], step)
-        return total / cast(weights, x.dtype) if antialias or exclude_outside else total
+        return quotient(total, cast(weights, x.dtype)) if antialias or exclude_outside else total
 
     return Pointwise(axis.shape(x), element)
 
@@ -170,7 +173,7 @@ def _ratio(size: Index, extent: Index) -> Expr:
     factor = size // extent
     if isinstance(factor, int) and factor * extent == size and extent != 0:
         return const(factor, FLOAT32)
-    return _real(size) / _real(ix.maximum(extent, 1))
+    return quotient(_real(size), _real(ix.maximum(extent, 1)))
 
 
 def _targets(

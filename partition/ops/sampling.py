@@ -33,6 +33,7 @@ from onnxruntime_ep_opencl.partition.ops.resizing import cubic_weight
 Taps: TypeAlias = list[tuple[Expr, Expr]]
 """Whole coordinates along one axis, as floats, each with its weight."""
 _MOST_BIN_SAMPLES = 4096
+_FARTHEST = 2.0**62  # the CPU provider moves a coordinate beyond this, or NaN, to the first edge
 
 
 def _linear(place: Expr) -> Taps:
@@ -55,8 +56,8 @@ def _weighted(x: Tensor, lead: Sequence[Index], taps: Sequence[Taps], combine: s
     for corner in itertools.product(*taps):
         places = [cast(place, INT32) for place, _ in corner]
         tests = ((at >= 0) & (at < from_index(n, INT32)) for at, n in zip(places, x.shape[2:], strict=True))
-        pixel = guarded(functools.reduce(operator.and_, tests), x[(*lead, *map(to_index, places))], 0)
-        terms.append(functools.reduce(operator.mul, (weight for _, weight in corner)) * pixel)
+        term = functools.reduce(operator.mul, (weight for _, weight in corner)) * x[(*lead, *map(to_index, places))]
+        terms.append(guarded(functools.reduce(operator.and_, tests), term, 0))
     return functools.reduce(functools.partial(call, combine), terms)
 
 
@@ -83,7 +84,8 @@ def grid_sample(
 
     def taps(share: Expr, extent: Index) -> Taps:
         size = from_index(extent, x.dtype)
-        found = taps_at((share + 1) / 2 * (size - 1) if align_corners else ((share + 1) * size - 1) / 2)
+        place = (share + 1) * 0.5 * (size - 1) if align_corners else ((share + 1) * size - 1) * 0.5
+        found = taps_at(where(call("abs", place) < _FARTHEST, place, 0 if align_corners else -0.5))
         if padding_mode == "reflection":
             return [(_reflected(place, extent, align_corners), weight) for place, weight in found]
         return [(_clamped(place, extent), weight) for place, weight in found] if padding_mode == "border" else found
@@ -119,7 +121,8 @@ def roi_align(
         corners = [regions[region, n] * spatial_scale - 0.5 * is_centred for n in (1, 0, 3, 2)]
         spans = [end - start for start, end in zip(corners[:2], corners[2:], strict=True)]
         steps = [
-            (span if is_centred else call("max", span, 1)) / count for span, count in zip(spans, bins, strict=True)
+            quotient(span if is_centred else call("max", span, 1), const(count, x.dtype))
+            for span, count in zip(spans, bins, strict=True)
         ]
         counts = [const(sampling_ratio, x.dtype) if sampling_ratio > 0 else call("ceil", step) for step in steps]
         limited = [
@@ -131,7 +134,7 @@ def roi_align(
             row = to_index(from_index(number) / from_index(across))
             taps = []
             for axis, sample in enumerate((row, number - row * across)):
-                offset = from_index(at[axis], x.dtype) + (from_index(sample, x.dtype) + 0.5) / counts[axis]
+                offset = from_index(at[axis], x.dtype) + quotient(from_index(sample, x.dtype) + 0.5, counts[axis])
                 place, extent = corners[axis] + offset * steps[axis], x.shape[2 + axis]
                 is_near = (place >= -1) & (place <= from_index(extent, x.dtype))
                 taps.append(_linear(where(is_near, _clamped(place, extent), -2)))
@@ -189,7 +192,8 @@ def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int =
         total = theta[image, at[-1], len(spatial)]
         for number, (place, extent) in enumerate(zip(at[-2::-1], spatial[::-1], strict=True)):
             twice, span = (2 * place, ix.maximum(extent - 1, 1)) if align_corners else (2 * place + 1, extent)
-            total += theta[image, at[-1], number] * (from_index(twice, theta.dtype) / from_index(span, theta.dtype) - 1)
+            share = quotient(from_index(twice, theta.dtype), from_index(span, theta.dtype))
+            total += theta[image, at[-1], number] * (share - 1)
         return total
 
     return Pointwise((images, *spatial, len(spatial)), element)

@@ -164,7 +164,7 @@ def cosine_window(node: Node, size: Tensor, *, periodic: int = 1, output_datatyp
     real = FLOAT64 if dtype == FLOAT64 else FLOAT32
 
     def element(at: Index) -> Expr:
-        turn = from_index(2 * at, real) / from_index(length - (not periodic), real)
+        turn = algebra.quotient(from_index(2 * at, real), from_index(length - (not periodic), real))
         first, *others = _WINDOWS[node.op_type]
         terms = (weight * call("cospi", turn * number) for number, weight in enumerate(others, 1))
         return converted(sum(terms, const(first, real)), dtype)

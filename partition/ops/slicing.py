@@ -1,15 +1,18 @@
 """Operators that cut tensors apart, join them, or pick from them."""
 
+import itertools
 from collections.abc import Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import opaque
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
 
+_FEW_CUTS = 8
 _BEYOND_ANY_AXIS = 2**31 - 1
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # for the CPU provider, whichever way the steps go
 
@@ -31,6 +34,33 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
         else:
             node.require(node.guards.equal(part.size, 0), "cannot join {} and {}", first.shape, part.shape)
     return algebra.concatenate(joined, axis)
+
+
+def _readers(node: Node) -> int:
+    source = node.source.inputs[0]
+    return 0 if source is None else len(source.uses())
+
+
+def _offset(x: Tensor, number: Index, cuts: int) -> Index:
+    """One of many cuts takes its numbers as arguments, so that they all share a few kernels."""
+    may_hold_sizes = x.is_small and x.dtype.kind == "i"
+    if cuts <= _FEW_CUTS or may_hold_sizes or isinstance(x, Constant | HostTensor):
+        return number
+    terms = ix.terms_of(number)
+    if min(terms.values()) < 0:
+        return number
+    # Vectors need to know what divides it.
+    unit = next(unit for unit in (16, 4, 1) if ix.is_multiple(number, unit))
+    return unit * ix.total(opaque(count // unit) * ix.product(key) for key, count in terms.items())
+
+
+def parts_of(node: Node, x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
+    """The caller has checked that `lengths` add up."""
+    kinds, starts = len(set(lengths)), itertools.accumulate(lengths, initial=0)
+    return [
+        algebra.narrow(x, axis, _offset(x, start, len(lengths)), node.size(_offset(x, length, kinds)))
+        for start, length in zip(starts, lengths, strict=False)
+    ]
 
 
 def _bound(node: Node, position: Index, extent: Index, low: Index, high: Index) -> Index:
@@ -68,11 +98,13 @@ def slice_(
             first, last = _bound(node, start, extent, 0, extent), _bound(node, end, extent, 0, extent)
             span = last - first
         else:
-            end = -_BEYOND_ANY_AXIS if end in _TO_THE_END else end
+            end = -_BEYOND_ANY_AXIS if any(node.guards.equal(end, greatest) for greatest in _TO_THE_END) else end
             first, last = _bound(node, start, extent, 0, extent - 1), _bound(node, end, extent, -1, extent - 1)
             first = ix.minimum(first, extent - 1)
             span = first - last
-        x = algebra.narrow(x, axis, first, ix.ceil_div(ix.maximum(span, 0), abs(step)), step)
+        x = algebra.narrow(
+            x, axis, _offset(x, first, _readers(node)), ix.ceil_div(ix.maximum(span, 0), abs(step)), step
+        )
     return x
 
 
@@ -93,7 +125,7 @@ def split(
         lengths = [share] * (count - 1) + [x.shape[axis] - share * (count - 1) if num_outputs else share]
     fits = len(lengths) == count and node.guards.equal(ix.total(lengths), x.shape[axis])
     node.require(fits, "cannot split {} into {}", x.shape, lengths)
-    return [algebra.narrow(x, axis, ix.total(lengths[:n]), node.size(length)) for n, length in enumerate(lengths)]
+    return parts_of(node, x, axis, lengths)
 
 
 @lowers("Gather", moves_data=True)
@@ -105,6 +137,7 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         place = place if node.guards.at_least(place, 0) else place + extent
         inside = node.guards.at_least(place, 0) and node.guards.at_least(extent - 1, place)
         node.require(inside, "the index {} is out of range for {}", node.sizes(indices), x.shape)
+        place = _offset(x, place, _readers(node))
         return Pointwise(shape, lambda *at: x[(*at[:axis], place, *at[axis + indices.rank :])])
 
     def element(*at: Index) -> Expr:

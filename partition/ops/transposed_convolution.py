@@ -1,4 +1,4 @@
-"""ConvTranspose. Outputs that lie a stride apart use the same taps, so each such phase is a small convolution."""
+"""ConvTranspose and Col2Im. Nothing is multiplied by a zero that fills a gap, which would spread NaN and waste time."""
 
 import math
 from collections.abc import Sequence
@@ -7,41 +7,13 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, below, call, const, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
 from onnxruntime_ep_opencl.partition.ops.convolution import with_bias
-
-
-def _spread(weights: Tensor, dilations: Sequence[int], size: Sequence[int]) -> Tensor:
-    """The weights dilated, and filled up to `size`, with zeros."""
-    shape = (*weights.shape[:2], *size)
-    if shape == weights.shape and set(dilations) == {1}:
-        return weights
-
-    def on_host(values: np.ndarray) -> np.ndarray:
-        result = np.zeros((*values.shape[:2], *size), values.dtype)
-        taps = (slice(0, extent * step, step) for extent, step in zip(values.shape[2:], dilations, strict=True))
-        result[(slice(None), slice(None), *taps)] = values
-        return result
-
-    def element(*at: Index) -> Expr:
-        present, tap = TRUE, [place // step for place, step in zip(at[2:], dilations, strict=True)]
-        for place, step, extent in zip(at[2:], dilations, weights.shape[2:], strict=True):
-            present &= below(place % step, 1) & below(place // step, extent)
-        return guarded(present, weights[(*at[:2], *tap)], 0)
-
-    if isinstance(weights, Constant):
-        return weights.transformed(("spread", *dilations, *size), [ix.size_hint(extent) for extent in shape], on_host)
-    return Pointwise(shape, element)
-
-
-def _tap_weight(weights: Tensor, lead: Position, phase: Position, tap: Position, strides: Sequence[int]) -> Expr:
-    parts = zip(phase, tap, strides, weights.shape[2:], strict=True)
-    return weights[(*lead, *(extent - (number + 1) * stride + offset for offset, number, stride, extent in parts))]
 
 
 @lowers("ConvTranspose")
@@ -82,59 +54,87 @@ def conv_transpose(
             before = (max(total, 0) + (auto_pad != "SAME_UPPER")) // 2
         crops.append(before)
         spatial.append(node.size(whole - total))
-    taps = [math.ceil(extent / stride) for extent, stride in zip(reach, strides, strict=True)]
-    weights = _spread(weights, dilations, [count * stride for count, stride in zip(taps, strides, strict=True)])
-    # A period is one output of each phase. Those before `first` are cropped whole.
-    first = [crop // stride for crop, stride in zip(crops, strides, strict=True)]
-    crops = [crop % stride for crop, stride in zip(crops, strides, strict=True)]
-    periods = tuple(ix.as_size(ix.ceil_div(n + crop, s)) for n, crop, s in zip(spatial, crops, strides, strict=True))
-    lead = [count - 1 - start for count, start in zip(taps, first, strict=True)]
-    window = Window(tuple(taps), [1] * rank, [1] * rank, lead, [0] * rank, x.shape[2:], periods)
+    window = Window(tuple(size), strides, dilations, crops, [0] * rank, tuple(spatial), x.shape[2:])
     if channels == group > 1:
-        return with_bias(node, _depthwise(x, weights, window, strides, crops, spatial), bias)
-    result = with_bias(node, _by_phases(node, x, weights, window, strides, group), bias)
-    for axis, (crop, extent) in enumerate(zip(crops, spatial, strict=True), 2):
-        result = algebra.narrow(result, axis, crop, extent)
-    return result
+        return with_bias(node, _depthwise(x, weights, window), bias)
+    steps = zip(size, strides, dilations, strict=True)
+    if all(stride == 1 or (gap == 1 and taps % stride == 0) for taps, stride, gap in steps) and _is_finite(weights):
+        return _by_phases(node, x, weights, bias, window, group)
+    return with_bias(node, _by_columns(node, x, weights, window, group), bias)
 
 
-def _by_phases(node: Node, x: Tensor, weights: Tensor, window: Window, strides: Sequence[int], group: int) -> Tensor:
+def _is_finite(weights: Tensor) -> bool:
+    """Whether the weights can safely be multiplied by the zeros around the input."""
+    if isinstance(weights, Constant):
+        return weights.dtype.kind != "f" or bool(np.isfinite(weights.fetch()).all())
+    return isinstance(weights, Formula) and all(map(_is_finite, weights.sources))
+
+
+def _by_phases(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, group: int) -> Tensor:
+    """Outputs that lie a stride apart use the same taps, so each such phase is a small convolution."""
     inputs, outputs = (node.guards.fixed(extent) for extent in (weights.shape[0] // group, weights.shape[1]))
+    strides = window.strides
+    taps = tuple(extent // stride for extent, stride in zip(window.size, strides, strict=True))
+    # A period is one output of each phase. The first few may be cropped whole.
+    crops = [crop % stride for crop, stride in zip(window.before, strides, strict=True)]
+    periods = [ix.as_size(ix.ceil_div(n + crop, s)) for n, crop, s in zip(window.input, crops, strides, strict=True)]
+    parts = zip(taps, window.dilations, window.before, strides, strict=True)
+    lead = [(count - 1) * gap - crop // stride for count, gap, crop, stride in parts]
+    small = Window(taps, [1] * len(taps), window.dilations, lead, window.after, x.shape[2:], tuple(periods))
     image, part, column, channel = variables((x.shape[0], group, outputs, inputs))
-    period, phase, tap = variables(window.output), variables(strides), variables(window.size)
+    period, phase, tap = variables(periods), variables(strides), variables(taps)
     place = [at * stride + offset for at, stride, offset in zip(period, strides, phase, strict=True)]
-    return algebra.product(
-        (x.shape[0], group * outputs, *(count * stride for count, stride in zip(window.output, strides, strict=True))),
+    flipped = [(count - 1 - n) * s + offset for count, n, s, offset in zip(taps, tap, strides, phase, strict=True)]
+    result = algebra.product(
+        (x.shape[0], group * outputs, *(count * stride for count, stride in zip(periods, strides, strict=True))),
         (image, part * outputs + column, *place),
         batch=[part],
         rows=[image, *period],
         columns=[*phase, column],
         depth=[*tap, channel],
-        left=window.patch(x, (image, part * inputs + channel), period, tap, 0),
-        right=_tap_weight(weights, (part * inputs + channel, column), phase, tap, strides),
+        left=small.patch(x, (image, part * inputs + channel), period, tap, 0),
+        right=weights[(part * inputs + channel, column, *flipped)],
+        arithmetic=node.precision,
+    )
+    result = with_bias(node, result, bias)
+    for axis, (crop, extent) in enumerate(zip(crops, window.input, strict=True), 2):
+        result = algebra.narrow(result, axis, crop, extent)
+    return result
+
+
+def _by_columns(node: Node, x: Tensor, weights: Tensor, window: Window, group: int) -> Tensor:
+    """One product gives what each input adds under each tap, and col2im adds that up."""
+    inputs, outputs = (node.guards.fixed(extent) for extent in (weights.shape[0] // group, weights.shape[1]))
+    image, part, column, channel = variables((x.shape[0], group, outputs, inputs))
+    place, tap = variables(x.shape[2:]), variables(window.size)
+    columns = algebra.product(
+        (x.shape[0], *x.shape[2:], *window.size, group * outputs),
+        (image, *place, *tap, part * outputs + column),
+        batch=[part],
+        rows=[image, *place],
+        columns=[*tap, column],
+        depth=[channel],
+        left=x[(image, part * inputs + channel, *place)],
+        right=weights[(part * inputs + channel, column, *tap)],
         arithmetic=node.precision,
     )
 
+    def element(image: Index, channel: Index, *at: Index) -> Expr:
+        return window.sum_over(at, lambda origin, tap: columns[(image, *origin, *tap, channel)])
 
-def _depthwise(
-    x: Tensor, weights: Tensor, window: Window, strides: Sequence[int], crops: Sequence[Index], spatial: Sequence[Index]
-) -> Tensor:
+    return Pointwise((x.shape[0], group * outputs, *window.input), element, order=channel_last(x.rank), stored=True)
+
+
+def _depthwise(x: Tensor, weights: Tensor, window: Window) -> Tensor:
     channels, multiplier = weights.shape[:2]
     if isinstance(weights, Constant):
         weights = weights.in_order([*range(1, weights.rank), 0])
 
-    def element(image: Index, channel: Index, *place: Index) -> Expr:
-        period = [(at + crop) // stride for at, crop, stride in zip(place, crops, strides, strict=True)]
-        phase = tuple((at + crop) % stride for at, crop, stride in zip(place, crops, strides, strict=True))
+    def element(image: Index, channel: Index, *at: Index) -> Expr:
+        own, copy = channel // multiplier, channel % multiplier
+        return window.sum_over(at, lambda origin, tap: x[(image, own, *origin)] * weights[(own, copy, *tap)])
 
-        def step(tap: Position, total: Expr) -> list[Expr]:
-            value = window.patch(x, (image, channel // multiplier), period, tap, 0)
-            weight = _tap_weight(weights, (channel // multiplier, channel % multiplier), phase, tap, strides)
-            return [call("multiply_add", value, weight, total)]
-
-        return window.over_taps([const(0, x.dtype)], step)[0]
-
-    return Pointwise((x.shape[0], channels * multiplier, *spatial), element, order=channel_last(x.rank))
+    return Pointwise((x.shape[0], channels * multiplier, *window.input), element, order=channel_last(x.rank))
 
 
 @lowers("Col2Im")
@@ -147,16 +147,9 @@ def columns_to_image(node: Node, x: Tensor, image_shape: Tensor, block_shape: Te
     node.require_shape(x, (shape[0], shape[1] * taps, ix.product(window.output)), "the input")
 
     def element(image: Index, channel: Index, *at: Index) -> Expr:
-        def step(tap: Position, total: Expr) -> list[Expr]:
-            present, origin = TRUE, []
-            for place, first, stride, count in zip(
-                at, window.source([0] * len(at), tap), window.strides, window.output, strict=True
-            ):
-                origin.append((place - first) // stride)
-                present &= below((place - first) % stride, 1) & within(origin[-1], count)
-            value = x[image, channel * taps + ix.flatten(tap, block), ix.flatten(origin, window.output)]
-            return [total + guarded(present, value, 0)]
+        def term(origin: Position, tap: Position) -> Expr:
+            return x[image, channel * taps + ix.flatten(tap, block), ix.flatten(origin, window.output)]
 
-        return window.over_taps([const(0, x.dtype)], step)[0]
+        return window.sum_over(at, term)
 
     return Pointwise(shape, element)

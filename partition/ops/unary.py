@@ -1,6 +1,7 @@
 """Functions of one element."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
 from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise, quotient, scalar
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
-_REAL = {name: name.lower() for name in ("Sqrt", "Erf", "Exp", "Log", "Log1p", "Expm1", "Floor", "Ceil")}
+_REAL = {name: name.lower() for name in ("Erf", "Exp", "Log", "Log1p", "Expm1", "Floor", "Ceil")}
 _REAL |= {name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")}
-_REAL |= {name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")} | {"Round": "rint"}
+_REAL |= {name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")} | {
+    "Round": "rint",
+    "Sqrt": "sqrt_exactly",
+}
 _FUNCTIONS = _REAL | {"Abs": "abs", "Neg": "negate", "Not": "not", "BitwiseNot": "not"}
 
 
@@ -65,5 +69,10 @@ def clip(
     for function, limit, attribute in (("max", low, min), ("min", high, max)):
         limit = limit if limit or attribute is None else scalar(attribute, x.dtype)
         if limit is not None:
-            x = pointwise(node, lambda value, bound, function=function: call(function, value, bound), x, limit)
+            x = pointwise(node, partial(_limited, function), x, limit)
     return x
+
+
+def _limited(function: str, value: Expr, bound: Expr) -> Expr:
+    """A limit of NaN is none."""
+    return where(equal(bound, bound), call(function, value, bound), value)
