@@ -1,4 +1,4 @@
-"""Worker processes for builds: NVIDIA's driver serialises threads, and a compiler that crashes must not take the host.
+"""Worker processes for builds: some drivers serialise threads, and a compiler that crashes must not take the host.
 
 They are plain subprocesses, because `multiprocessing` would import the user's main script again.
 """

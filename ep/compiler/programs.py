@@ -16,12 +16,11 @@ from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.compiler.pool import BuildError, BuildRefused, CompilePool, WorkerDied, can_start_workers
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import finish_binary
 
 __all__ = ["BuildError", "build_programs", "prestart"]
 
 _PROGRAMS_KEPT = 2048
-_FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # NVIDIA creates contexts one at a time, in 0.2 s each
+_FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # a driver may create contexts one at a time, in 0.2 s each
 _MOST_FIRST_WORKERS, _NODES_WORTH_A_WORKER = 8, 12
 _HOLDS_PROGRAMS = "a program was built for this cache"
 _lock = threading.Lock()
@@ -126,9 +125,8 @@ class _Compiler:
             return self._build_in_process(source)
         with self.pool.worker(fresh) as worker:
             binary = worker.ask(source)
-            if self._device.info.compute_capability:
-                # NVIDIA compiles PTX as it loads, into a cache of its own. This makes our load a hit.
-                worker.ask(finish_binary(binary, source))
+            if self._device.info.compiles_on_load:  # which makes our own load a hit in the driver's cache
+                worker.ask(self._finished(binary, source))
             return binary
 
     def _build_in_process(self, source: str) -> bytes:
@@ -137,9 +135,14 @@ class _Compiler:
         except (cl.Error, driver.DriverError) as error:
             raise BuildError(str(error)) from error
 
+    def _finished(self, binary: bytes, source: str) -> bytes:
+        from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of  # too slow to import with the device
+
+        return backend_of(self._device.profile).finish_binary(binary, source)
+
     def _load(self, binary: bytes, source: str) -> cl.Program:
         try:
-            return driver.build(self._device.context, finish_binary(binary, source), self._flags)
+            return driver.build(self._device.context, self._finished(binary, source), self._flags)
         except (cl.Error, driver.DriverError) as error:
             raise BuildError(f"the driver refused a program that it had built: {error}") from error
 

@@ -59,8 +59,6 @@ class Device:
         self.addresses = Addresses(self)
         self.lock = threading.RLock()
         self.closed = False
-        self.verified: set[str] = set()
-        """The precisions at which its tensor cores have proved right."""
         self.on_close: list[Callable[[], None]] = []
 
     def prepare(self) -> None:

@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device, DeviceError, ListedDevice, refuse_after_fork
-from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo, vendor_fields
 
 INSTALL_A_DRIVER = (
     "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (`apt install pocl-opencl-icd`); "
@@ -135,9 +135,6 @@ def _rank(device: ListedDevice) -> Rank:
 
 def _describe(handle: cl.Device) -> DeviceInfo:
     extensions = frozenset(handle.extensions.split())
-    capability = None
-    if "cl_nv_device_attribute_query" in extensions and handle.platform.name == "NVIDIA CUDA":
-        capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
     return DeviceInfo(
         name=handle.name.strip(),
         vendor=handle.vendor.strip(),
@@ -149,9 +146,11 @@ def _describe(handle: cl.Device) -> DeviceInfo:
         memory_bytes=handle.global_mem_size,
         float_lanes=handle.native_vector_width_float,
         extensions=extensions,
-        compute_capability=capability,
         rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         has_ieee_half="cl_khr_fp16" in extensions and _optional(handle, "half_fp_config") & _IEEE_HALF == _IEEE_HALF,
+        has_images=bool(_optional(handle, "image_support")),
+        has_unified_memory=bool(_optional(handle, "host_unified_memory")),
+        **vendor_fields(handle),
     )
 
 

@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
 _REPEATS = 5
 _TOLERANCE = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
@@ -40,9 +41,9 @@ def _times(executor: Executor, inputs: Sequence[np.ndarray]) -> dict[tuple[str, 
 
 def trials(executor: Executor, inputs: Sequence[np.ndarray], ranks: Iterable[int]) -> Iterator[Trial]:
     """For each rank, every product takes the tile at that place in the cost model's order. The first is trusted."""
-    expected = None
+    expected, profile = None, trusted_profile(executor.device, executor.options)
     for rank in ranks:
-        executor.replan(replace(executor.device.profile, trial=rank))
+        executor.replan(replace(profile, trial=rank))
         try:
             results = executor.outputs_for(inputs)
         except (BuildError, DriverError) as error:

@@ -17,7 +17,7 @@ from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.addresses import FINDER
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import TAKES_ADDRESSES
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import TAKES_ADDRESSES
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.arena import Arena

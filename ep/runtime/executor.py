@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import Tensor
 from onnxruntime_ep_opencl.device.transfers import transfers_for
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.ir.loop import description
 from onnxruntime_ep_opencl.runtime import loops
@@ -43,10 +43,10 @@ class LaunchTime:
 
 
 class Executor:
-    def __init__(self, model: ir.Model, device: Device, options: Options) -> None:
+    def __init__(self, model: ir.Model, device: Device, options: Options, profile: Profile) -> None:
         self.model, self.device, self.options = model, device, options
         self._arena = Arena(device)
-        self._plans = PlanCache(model, device, tuned_profile(device, options), options)
+        self._plans = PlanCache(model, device, tuned_profile(profile, options, device), options)
         self._executables: WeakKeyDictionary[Entry, Executable] = WeakKeyDictionary()
         self._evictions = 0
         self._flag = np.zeros(1, np.int32)

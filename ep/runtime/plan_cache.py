@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.compiler.programs import prestart
 from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import Tensor
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.plan.planner import InputValue, Planner, first_plan

@@ -1,4 +1,4 @@
-"""Packs weights as words on the device, which is quicker than the host and at `fp32` halves the bytes sent."""
+"""Prepacks weights on the device, which is quicker than the host and sends fewer bytes."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.device.transfers import transfers_for
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WeightSlice
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightSlice
 from onnxruntime_ep_opencl.partition.scheduler.weights import PrepackedWeight
 
 _SHARE_BYTES = 16 << 20

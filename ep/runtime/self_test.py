@@ -1,7 +1,10 @@
-"""Tries the tensor cores once before trusting them: their instructions reach the driver by an unofficial path."""
+"""Tries a profile once before trusting it, if it reaches the hardware by an unofficial path."""
 
 import itertools
+import threading
 import warnings
+import weakref
+from collections.abc import Hashable
 
 import numpy as np
 import onnx_ir as ir
@@ -12,12 +15,15 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.driver import DriverError
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.runtime.executor import Executor
 
 _SIZES = (2048, 384, 384, 384, 8)
-"""Rows, and the widths of a chain of products: two large enough for warp groups, and one small."""
+"""Rows, and the widths of a chain of products: two for the tiles of large products, and one small."""
 _TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 5e-3}
+_lock = threading.Lock()
+_verdicts: weakref.WeakKeyDictionary[Device, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
 def _chain() -> tuple[ir.Model, np.ndarray, np.ndarray]:
@@ -35,9 +41,9 @@ def _chain() -> tuple[ir.Model, np.ndarray, np.ndarray]:
     return ir.Model(graph, ir_version=10), given, expected
 
 
-def _fault(device: Device, options: Options) -> str:
+def _fault(device: Device, profile: Profile, options: Options) -> str:
     model, given, expected = _chain()
-    executor = Executor(model, device, options)
+    executor = Executor(model, device, options, profile)
     try:
         (result,) = executor.outputs_for([given])
     except (BuildError, DriverError) as error:
@@ -47,16 +53,26 @@ def _fault(device: Device, options: Options) -> str:
     return "" if distance(result, expected) <= _TOLERANCE[options.precision] else "a small product came out wrong"
 
 
-def verify_tensor_cores(device: Device, options: Options) -> None:
-    """If they fail, the device gets the portable profile. Only a success is remembered across processes."""
-    if not device.profile.inline_ptx or options.precision in device.verified:
-        return
-    cache, key = cache_for(device.listed.identity, options.cache_dir), f"tensor cores work in {options.precision}"
-    with device.lock:
-        if cache.read(key) is None:
-            if fault := _fault(device, options):
-                warnings.warn(f"the tensor cores of {device.info.name} are not used: {fault}", RuntimeWarning, 2)
-                device.profile = profile_for(device.info, "nvidia-portable")
-                return
-            cache.write(key, b"")
-        device.verified.add(options.precision)
+def _passes(device: Device, profile: Profile, options: Options) -> bool:
+    """Only a success is remembered across processes."""
+    cache = cache_for(device.listed.identity, options.cache_dir)
+    key = f"the profile {profile.name} works in {options.precision}"
+    if cache.read(key) is None:
+        if fault := _fault(device, profile, options):
+            warnings.warn(f"the tensor cores of {device.info.name} are not used: {fault}", RuntimeWarning, 3)
+            return False
+        cache.write(key, b"")
+    return True
+
+
+def trusted_profile(device: Device, options: Options) -> Profile:
+    """The device's profile, or its fallback if it computes wrongly at this precision."""
+    profile = device.profile
+    if profile.fallback is None:
+        return profile
+    key = profile.name, options.precision, options.cache_dir  # each cache must learn of it, for the next process
+    with _lock:
+        verdicts = _verdicts.setdefault(device, {})
+        if key not in verdicts:
+            verdicts[key] = _passes(device, profile, options)
+    return profile if verdicts[key] else profile_for(device.info, profile.fallback)

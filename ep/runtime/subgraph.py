@@ -23,7 +23,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templa
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.runtime.executor import Executor
-from onnxruntime_ep_opencl.runtime.self_test import verify_tensor_cores
+from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
 Tensor = np.ndarray | DeviceTensor
 _LONGEST_CAUSE = 600  # a build log can run to pages
@@ -82,7 +82,7 @@ class Subgraph:
         if device is not None:
             prestart(device, options, len(model.graph))
             keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
-            verify_tensor_cores(device, options)
+            self._profile = trusted_profile(device, options)
 
     def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         device, failures = self.device, self._failures
@@ -133,7 +133,7 @@ class Subgraph:
 
     def _start(self, device: Device) -> Executor:
         with device.lock:
-            self._executor = self._executor or Executor(self.model.clone(), device, self.options)
+            self._executor = self._executor or Executor(self.model.clone(), device, self.options, self._profile)
             return self._executor
 
     @cached_property

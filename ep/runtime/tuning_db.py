@@ -7,18 +7,21 @@ from dataclasses import replace
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device.device import Device
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+_VERSION = 2
+"""Of the stored keys. Raise it when a field of a problem or a tile changes its name or its meaning."""
 
 
-def _key(device: Device) -> str:
-    return f"tuned tiles of the profile {device.profile.name}"
+def _key(profile: Profile) -> str:
+    return f"tuned tiles of the profile {profile.name}, version {_VERSION}"
 
 
-def tuned_profile(device: Device, options: Options) -> Profile:
-    stored = cache_for(device.listed.identity, options.cache_dir).read(_key(device))
-    return replace(device.profile, tuned=json.loads(stored)) if stored else device.profile
+def tuned_profile(profile: Profile, options: Options, device: Device) -> Profile:
+    stored = cache_for(device.listed.identity, options.cache_dir).read(_key(profile))
+    return replace(profile, tuned=json.loads(stored)) if stored else profile
 
 
-def store_winners(device: Device, options: Options, winners: Mapping[str, str]) -> None:
-    merged = {**tuned_profile(device, options).tuned, **winners}
-    cache_for(device.listed.identity, options.cache_dir).write(_key(device), json.dumps(merged).encode())
+def store_winners(profile: Profile, options: Options, device: Device, winners: Mapping[str, str]) -> None:
+    merged = {**tuned_profile(profile, options, device).tuned, **winners}
+    cache_for(device.listed.identity, options.cache_dir).write(_key(profile), json.dumps(merged).encode())

@@ -13,11 +13,13 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 ERROR_FLAG = Buffer(INT32, 1, zeroed=True)
 """Where a kernel writes the code of an index that was out of range."""
 
+TAKES_ADDRESSES = "// Its pointers are passed as numbers.\n"
+"""Added to a source whose kernel is given addresses in place of buffers."""
 Streaming = Literal["none", "written", "all"]
 """The buffers that a kernel passes over once."""
 _templates = jinja2.Environment(
@@ -49,7 +51,7 @@ class Kernel:
     group_size: int
     streaming: Streaming = "none"
     tuning: tuple[str, str] | None = None
-    """The problem that it solves and the tile that was chosen, if there was a choice."""
+    """The keys of the problem that it solves and of the tile that was chosen, if there was a choice."""
     block: int = 0
     """If any range of its work-groups can be launched alone: they take so many rows or elements at a time, in order."""
 
@@ -66,6 +68,10 @@ class Kernel:
         if self.scalars:
             parameters["sizes"] = "const Sizes sizes"
         return f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n{self.code}"
+
+    def only_if(self, enabled: Index) -> Kernel:
+        """A variant for the sizes at which `enabled` is 1."""
+        return replace(self, groups=self.groups * enabled)
 
     def streams(self, buffer: Buffer) -> bool:
         """Whether it passes over `buffer` without coming back to it time and again."""
@@ -112,8 +118,10 @@ class KernelBuilder:
         return f"{self.buffer(ERROR_FLAG, written=True)}, {self.scalar(code)}"
 
     def define(self, helper: str, type_name: str, width: int) -> None:
+        """Add a helper function to the kernel. A back end's own version goes before the shared one."""
         if (helper, type_name) not in self._definitions:
-            template = _templates.get_template(f"codegen/functions/{helper}.cl")
+            folders = f"backends/{self.profile.backend}", "codegen"
+            template = _templates.select_template([f"{folder}/functions/{helper}.cl" for folder in folders])
             suffix = width if width > 1 else ""
             self._definitions[helper, type_name] = template.render(type=type_name, width=suffix, profile=self.profile)
 

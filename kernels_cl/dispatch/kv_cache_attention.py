@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
@@ -26,7 +26,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import WIDEST_HEAD, Attention
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 Element = Callable[[Index, Index, Index, Index], Expr]
 """By batch, head, position and channel."""
@@ -81,7 +81,7 @@ def kv_cache_attention_kernels(task: KVCacheAttention, profile: Profile) -> list
     can_tile = task.sink is None and task.dropped is None and task.channels <= WIDEST_HEAD
     many = ix.at_least(task.tokens, _FEW_TOKENS + 1) if can_tile else 0
     tiled = [] if many == 0 else attention_kernels(_over_present(task), profile)
-    return [_extending(task, profile, 1 - many), *(replace(kernel, groups=kernel.groups * many) for kernel in tiled)]
+    return [_extending(task, profile, 1 - many), *(kernel.only_if(many) for kernel in tiled)]
 
 
 def _in_present(task: KVCacheAttention, *position: Index) -> Index:

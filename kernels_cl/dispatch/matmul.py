@@ -2,21 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import cpu_kernels
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fused_reduction import can_fuse_reduction
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile, launchable, mma_shapes
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile, wgmma_shapes
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import portable_tiles
+from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem, Tile
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _RESULTS_PER_UNIT = (96, 384, 1536, 6144, 24576, 196608)
 """Sizes that change are planned for at each of these amounts of work."""
@@ -26,23 +22,21 @@ _LAUNCH_CYCLES = 8000
 _FUSED_REDUCTION_CYCLES = 2500  # what fusing a reduction saves
 
 
-def _tiles(problem: Problem, profile: Profile) -> Iterator[Tile]:
-    if profile.step == "portable":
-        return portable_tiles(problem, profile)
-    return launchable([*mma_shapes(problem), *wgmma_shapes(problem, profile)], problem, profile)
+def _cycles(tile: Tile, problem: Problem, profile: Profile) -> float:
+    return tile.estimate(problem, profile, tile.costs)
 
 
 @lru_cache(maxsize=4096)
 def _ranked_tiles(problem: Problem, profile: Profile, may_split: bool) -> list[Tile]:
-    tiles = [tile for tile in _tiles(problem, profile) if may_split or tile.split_k == 1]
-    return sorted(tiles, key=lambda tile: tile.estimate(problem, profile))
+    tiles = [tile for tile in backend_of(profile).matmul_tiles(problem, profile) if may_split or tile.split_k == 1]
+    return sorted(tiles, key=lambda tile: _cycles(tile, problem, profile))
 
 
 def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile | None = None) -> Tile:
     tiles = _ranked_tiles(problem, profile, may_split)
-    winner = profile.tuned.get(repr(problem))
+    winner = profile.tuned.get(problem.key)
     untuned = tiles[profile.trial % len(tiles)] if profile.trial or default is None else default
-    return next((tile for tile in tiles if repr(tile) == winner), untuned) if winner else untuned
+    return next((tile for tile in tiles if tile.key == winner), untuned) if winner else untuned
 
 
 @lru_cache(maxsize=1024)
@@ -52,7 +46,7 @@ def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Proble
     amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
     samples = [problem._replace(**{grown: -(-amount // per_unit)}) for amount in amounts]  # type: ignore[arg-type]
     tiles = list(dict.fromkeys(tile for sample in samples for tile in _ranked_tiles(sample, profile, False)[:2]))
-    costs = {tile: [math.log(tile.estimate(s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
+    costs = {tile: [math.log(_cycles(tile, s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
 
     def best_between(start: int, stop: int) -> tuple[float, Tile]:
         return min(((sum(costs[tile][start:stop]), tile) for tile in tiles), key=lambda pair: pair[0])
@@ -73,13 +67,9 @@ def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Proble
     ]
 
 
-def _takes_reduction(tile: Tile, problem: Problem) -> bool:
-    return isinstance(tile, MmaTile) and tile.reduction_team(problem.N) is not None
-
-
 def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
     def cycles(tile: Tile) -> float:
-        return tile.estimate(problem, profile) - _FUSED_REDUCTION_CYCLES * _takes_reduction(tile, problem)
+        return _cycles(tile, problem, profile) - _FUSED_REDUCTION_CYCLES * tile.can_fuse_reduction(problem)
 
     return min(_ranked_tiles(problem, profile, True), key=cycles)
 
@@ -106,18 +96,16 @@ def matmul_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
 
 def kernels_with_reduction(matmul: Matmul, rows: Rows | None, profile: Profile) -> tuple[list[Kernel], Index]:
     """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
-    if profile.is_cpu:
-        return cpu_kernels(matmul, profile), 0
-    applies = can_fuse_reduction(matmul, rows) if rows and profile.step == "tensor" else 0
+    backend = backend_of(profile)
+    applies = backend.fused_reduction_sizes(matmul, rows) if rows else 0
     variants = _variants(matmul, profile, applies != 0)
-    copying = next((tile for _, tile, _ in variants if isinstance(tile, WgmmaTile) and tile.copies_weights), None)
-    if copying and len(variants) > 1 and matmul.arithmetic == "fp32":
-        matmul = replace(matmul, layout=copying.layout(matmul))  # twice the weights' size is enough
+    if len(variants) > 1:
+        matmul = replace(matmul, layout=backend.shared_layout(matmul, [tile for _, tile, _ in variants]))
     kernels: list[Kernel] = []
     covered: Index = 0
     for problem, tile, enabled in variants:
-        fuses_reduction = applies != 0 and _takes_reduction(tile, problem)
+        fuses_reduction = applies != 0 and tile.can_fuse_reduction(problem)
         own = tile.kernels(replace(matmul, reduction=rows) if fuses_reduction else matmul, profile, enabled)
-        kernels += [replace(kernel, tuning=(repr(problem), repr(tile))) for kernel in own]
+        kernels += [replace(kernel, tuning=(problem.key, tile.key)) for kernel in own]
         covered += enabled * applies if fuses_reduction else 0
     return kernels, covered

@@ -1,7 +1,7 @@
 """Products with weights that are quantised in blocks along k. One copy of the weights serves any number of rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     named,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 TILE = 16
 """So many columns lie side by side, for each word and for each block."""
@@ -87,7 +88,7 @@ def matmul_nbits_kernels(matmul: MatmulNBits, profile: Profile) -> list[Kernel]:
     many = ix.at_least(matmul.M, _FEW_ROWS[profile.is_cpu] + 1)
     kernels = [] if many == 1 else [_gemv(matmul, profile, 1 - many)]
     if many != 0:
-        kernels += [replace(kernel, groups=kernel.groups * many) for kernel in _tiled_kernels(matmul, profile)]
+        kernels += [kernel.only_if(many) for kernel in _tiled_kernels(matmul, profile)]
     return kernels
 
 

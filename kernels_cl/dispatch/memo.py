@@ -13,8 +13,9 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 
 class _Form:

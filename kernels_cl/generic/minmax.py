@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of,
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, named, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _TALLY = Buffer(INT32, 3, zeroed=True)
 _FEWEST_VECTORS = {True: 2048, False: 4}  # for each work-item, by whether it runs on a CPU

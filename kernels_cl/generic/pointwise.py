@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_wid
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 StoresAt: TypeAlias = Callable[[Sequence[Index]], list[Store]]
 _CPU_CHUNK = 4096  # elements for each work-item, so that a CPU driver's cost per group vanishes

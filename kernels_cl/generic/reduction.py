@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of,
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, TRUE, Expr, Store, below, call, const, named, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 Position: TypeAlias = Sequence[Index]
 _CACHED_VECTORS = 8  # a work-item keeps this many vectors of a row in registers, and reads longer rows again
@@ -169,7 +169,8 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
             emitter.update(partial, combine, where(counted, term(position, results), neutral))
         left, right = named("left", dtype), named("right", dtype)
         builder.load_hook(f"combine{number}", [], call(combine, left, right), values=[left, right])
-        shuffled = min(team, 32) if profile.inline_ptx and dtype == FLOAT32 and not rows.interleaved else 1
+        can_shuffle = dtype == FLOAT32 and not rows.interleaved
+        shuffled = min(team, profile.sub_groups.width_of("shuffle")) if can_shuffle else 1
         if shuffled > 1:
             builder.define("shuffled", "float", 1)
         types = {"type": c_type(dtype), "result_type": c_type(dtype, row_width)}

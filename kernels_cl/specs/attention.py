@@ -8,6 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Arithmetic, Expr, Store, below, guarded, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 WIDEST_HEAD = 128
 Operand = Callable[[Index, Index, Index], Expr]
@@ -29,6 +30,10 @@ class Attention:
     zero_if_undefined: bool
     """Whether a row whose softmax is NaN gives zeros."""
     arithmetic: Arithmetic
+
+    def fills(self, profile: Profile) -> Index:
+        """1 for the sizes at which every compute unit gets 64 queries."""
+        return ix.at_least(self.batch * ix.ceil_div(self.queries, 16), 4 * profile.info.compute_units)
 
     @property
     def description(self) -> tuple[object, ...]:

@@ -3,17 +3,16 @@
 Every back end takes the same description and the same hooks, so it knows nothing of MatMul or Conv.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
-from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
-from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, copied_bytes, define_operand
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -29,40 +28,10 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     walk,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 
 EXACT_RUN = 256
 """So many such products add up in float32 without rounding."""
-
-
-@dataclass(frozen=True)
-class WeightLayout:
-    """How weights are stored for a back end: in blocks of N by K, each dense with k fastest."""
-
-    N: int
-    K: int
-
-    def offset(self, batch: Index, column: Index, k: Index, columns: int, depth: int) -> Index:
-        position = (batch, column // self.N, k // self.K, column % self.N, k % self.K)
-        blocks = (1, ix.ceil_div(columns, self.N), ix.ceil_div(depth, self.K), self.N, self.K)
-        return ix.flatten(position, blocks)
-
-    def size(self, batches: int, columns: int, depth: int) -> int:
-        """In elements."""
-        return batches * (columns + -columns % self.N) * (depth + -depth % self.K)
-
-    def value(self, stored: Expr) -> Expr:
-        return stored
-
-    def padded(self, weights: np.ndarray) -> np.ndarray:
-        missing = (0, -weights.shape[1] % self.N, -weights.shape[2] % self.K)
-        return np.pad(weights, [(0, count) for count in missing]) if any(missing) else weights
-
-    def pack(self, weights: np.ndarray) -> np.ndarray:
-        """Rearrange `weights[batch, column, k]`."""
-        weights = self.padded(weights)
-        blocks = weights.reshape(len(weights), -1, self.N, weights.shape[2] // self.K, self.K)
-        return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
 
 
 @dataclass(frozen=True)
@@ -144,56 +113,11 @@ class Problem(NamedTuple):
     has_residual: bool = False
     """Whether storing a result also loads an element of its own."""
 
+    @property
+    def key(self) -> str:
+        return tuning_key(self._asdict())
 
-@dataclass(frozen=True)
-class Tile(ABC):
-    """One way to multiply on a GPU. A work-group takes M by N results, one k-tile of K at a time."""
 
-    M: int
-    N: int
-    K: int
-    split_k: int
-    """Split-K: so many work-groups share the K of one tile."""
-
-    def count(self, sizes: Matmul | Problem) -> Index:
-        return sizes.batch * ix.ceil_div(sizes.M, self.M) * ix.ceil_div(sizes.N, self.N)
-
-    def geometry(self, matmul: Matmul) -> dict[str, object]:
-        """What every template needs in order to find its tile and its share of K."""
-        k_tiles = ix.ceil_div(matmul.K, self.K)
-        return {
-            "matmul": matmul,
-            "tile": self,
-            "row_tiles": ix.ceil_div(matmul.M, self.M),
-            "column_tiles": ix.ceil_div(matmul.N, self.N),
-            "has_whole_tiles": matmul.M % self.M == 0 == matmul.N % self.N,
-            "k_tiles": k_tiles,
-            "k_tiles_per_split": ix.ceil_div(k_tiles, self.split_k),
-            "sum_type": c_type(matmul.result_type),
-        }
-
-    def define_left(self, matmul: Matmul, builder: KernelBuilder) -> Operand:
-        """Define the operand `left(batch, row, k_tile, quad)`, which gives four neighbouring k."""
-        return self.define_quads(builder, "left", matmul, matmul.left_at, self.padded_rows(matmul))
-
-    def padded_rows(self, matmul: Matmul) -> Index:
-        return ix.ceil_div(matmul.M, self.M) * self.M
-
-    def operand_position(self, matmul: Matmul, lines: Index, width: int) -> tuple[list[ix.Var], Index, ix.Var]:
-        """A hook's parameters `(batch, line, k_tile, unit)` for units of `width` neighbouring k; k; and its lane."""
-        batch, line, lane = ix.Var(matmul.batch, "batch"), ix.Var(lines, "line"), ix.Var(width)
-        k_tile, unit = ix.Var(ix.ceil_div(matmul.K, self.K), "k_tile"), ix.Var(self.K // width, "unit")
-        return [batch, line, k_tile, unit], k_tile * self.K + unit * width + lane, lane
-
-    def define_quads(
-        self, builder: KernelBuilder, name: str, matmul: Matmul, operand: Callable[..., Expr], lines: Index
-    ) -> Operand:
-        parameters, k, lane = self.operand_position(matmul, lines, 4)
-        return define_operand(builder, name, parameters, parameters[1], operand(*parameters[:2], k), lane)
-
-    @abstractmethod
-    def estimate(self, problem: Problem, profile: Profile) -> float:
-        """Time, in clock cycles."""
-
-    @abstractmethod
-    def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]: ...
+def tuning_key(values: Mapping[str, object]) -> str:
+    """JSON that does not depend on the order of the fields, nor on the name of their class."""
+    return json.dumps(values, sort_keys=True, default=list)

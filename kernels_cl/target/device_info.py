@@ -1,6 +1,7 @@
 """What a driver reports about a device, as plain data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,23 @@ class DeviceInfo:
     """Whether float32 division and square root are correctly rounded."""
     has_ieee_half: bool = False
     """Whether it has float16 arithmetic that rounds to nearest, overflows to infinity and keeps subnormal numbers."""
+    has_images: bool = False
+    has_unified_memory: bool = False
+    """Whether its memory is the host's."""
+
+    @property
+    def has_integer_dot(self) -> bool:
+        """Whether it multiplies and adds four pairs of bytes at once."""
+        return not self.extensions.isdisjoint({"cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"})
+
+    @property
+    def compiles_on_load(self) -> bool:
+        """Whether a program's binary is only intermediate code, which the driver compiles into a cache of its own."""
+        return self.compute_capability is not None
+
+
+def vendor_fields(handle: Any) -> dict[str, Any]:
+    """The fields of `DeviceInfo` that only some vendors' drivers report, for a `pyopencl.Device`."""
+    if "cl_nv_device_attribute_query" in handle.extensions.split() and handle.platform.name == "NVIDIA CUDA":
+        return {"compute_capability": (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)}
+    return {}

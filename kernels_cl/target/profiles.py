@@ -1,82 +1,45 @@
-"""Which tile step and which limits a device gets. This is data: no generator asks who made the device."""
+"""The table of profiles: which back end and which capabilities each kind of device gets."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
+from typing import Any
 
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import MatrixInstruction, Profile, SubGroups
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 
-Step = Literal["cpu", "portable", "tensor"]
+_KIB = 1024
+_MMA, _WGMMA = MatrixInstruction("mma", 16, 8, 16), MatrixInstruction("wgmma", 64, 256, 16)
+_INTEL_SUB_GROUPS = SubGroups(16, frozenset({"broadcast"}))
+_INTEL_SUB_GROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
+_TENSOR_CORES = {"backend": "nvidia", "overlaps_uploads": True, "has_slow_conversions": True, "has_slow_division": True}
+_MOBILE = {"local_bytes": 16 * _KIB, "flush_every": 16, "longest_launch_seconds": 0.5}
 
-
-@dataclass(frozen=True)
-class Profile:
-    name: str
-    info: DeviceInfo
-    step: Step = "portable"
-    group_size: int = 256
-    """Work-items in a group of the kernels that share work inside a group."""
-    local_bytes: int = 32 * 1024
-    unit_local_bytes: int = 64 * 1024
-    """Local memory that the groups on one compute unit share."""
-    lanes: int = 4
-    """Neighbouring elements that one work-item computes as a vector."""
-    largest_tile: int = 128
-    """The longest side of a matmul's tile."""
-    accumulators: int = 64
-    """The most results of a portable tile that one work-item keeps in registers."""
-    sub_groups: bool = False
-    """Whether sub-groups of 16 items can broadcast values."""
-    halves: bool = False
-    """Whether products at the precision `fp16` may multiply in float16."""
-    inline_ptx: bool = False
-    warp_groups: bool = False
-    """Whether the tensor cores take `wgmma` instructions."""
-    takes_addresses: bool = False
-    """Whether kernels can be given plain addresses, of buffers and of pinned host memory."""
-    overlaps_uploads: bool = False
-    """Whether kernels may read one part of a buffer while another queue fills the next."""
-    flush_every: int = 0
-    """Launches between flushes, for drivers that start nothing before one; 0 for never."""
-    tuned: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The tile that measured fastest, by problem."""
-    trial: int = 0
-    """While tuning: how many of the tiles that look best to pass over."""
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.step == "cpu"
-
-    @property
-    def has_double(self) -> bool:
-        return "cl_khr_fp64" in self.info.extensions
-
-
-_HOPPER = {"warp_groups": True, "local_bytes": 224 * 1024}  # it reports 48 KB, but grants more to arrays in a kernel
-_SETTINGS: dict[str, dict] = {
-    "cpu": {"step": "cpu", "group_size": 1, "lanes": 16},
+# A row holds fields of `Profile`. It is the default for a GPU whose vendor starts with one of its `vendors`.
+_PROFILES: dict[str, dict[str, Any]] = {
+    "cpu": {"backend": "cpu", "is_cpu": True, "group_size": 1},
     "gpu": {},
-    "amd": {"local_bytes": 64 * 1024},
-    "intel": {"local_bytes": 64 * 1024, "largest_tile": 64, "accumulators": 32},
-    "mali": {"group_size": 64, "local_bytes": 16 * 1024, "largest_tile": 32, "flush_every": 16},
-    "adreno": {"group_size": 128, "local_bytes": 16 * 1024, "largest_tile": 64, "accumulators": 32, "flush_every": 16},
-    "nvidia-portable": {"local_bytes": 48 * 1024, "accumulators": 144},
-    "nvidia": {"step": "tensor", "inline_ptx": True, "overlaps_uploads": True, "local_bytes": 48 * 1024},
+    "amd": {"vendors": ("advanced micro", "amd"), "local_bytes": 64 * _KIB},
+    "intel": {"vendors": ("intel",), "local_bytes": 64 * _KIB, "largest_tile": 64, "accumulators": 32},
+    "mali": {"vendors": ("arm",), **_MOBILE, "group_size": 64, "largest_tile": 32},
+    "adreno": {"vendors": ("qualcomm",), **_MOBILE, "group_size": 128, "largest_tile": 64, "accumulators": 32},
+    "nvidia-portable": {"vendors": ("nvidia",), "local_bytes": 48 * _KIB, "accumulators": 144},
+    "nvidia": {
+        **_TENSOR_CORES,
+        "fallback": "nvidia-portable",
+        "inline_ptx": True,
+        "sub_groups": SubGroups(32, frozenset({"shuffle"})),
+        "matrix_instructions": (_MMA,),
+        "local_bytes": 48 * _KIB,
+    },
     # Emulating takes some more local memory.
-    "tensor-emulated": {"step": "tensor", **_HOPPER, "overlaps_uploads": True, "local_bytes": 144 * 1024},
+    "tensor-emulated": {**_TENSOR_CORES, "matrix_instructions": (_MMA, _WGMMA), "local_bytes": 144 * _KIB},
 }
-_BY_ARCHITECTURE: dict[tuple[int, int], dict] = {(9, 0): {**_HOPPER, "takes_addresses": True}}
+PROFILE_NAMES = tuple(_PROFILES)
+
+# Hopper reports 48 KB of local memory, but grants more to arrays in a kernel.
+_BY_COMPUTE_CAPABILITY: dict[tuple[int, int], dict[str, Any]] = {
+    (9, 0): {"matrix_instructions": (_MMA, _WGMMA), "local_bytes": 224 * _KIB, "takes_addresses": True}
+}
 _UNIT_LOCAL_KIB = {(6, 1): 96, (7, 0): 96, (8, 0): 164, (8, 6): 100, (8, 9): 100, (9, 0): 228}
-_BY_VENDOR = {
-    "advanced micro": "amd",
-    "amd": "amd",
-    "intel": "intel",
-    "arm": "mali",
-    "qualcomm": "adreno",
-    "nvidia": "nvidia-portable",
-}
-_SUB_GROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
-PROFILE_NAMES = tuple(_SETTINGS)
 
 
 def _default_name(info: DeviceInfo) -> str:
@@ -85,27 +48,28 @@ def _default_name(info: DeviceInfo) -> str:
     if info.compute_capability and info.compute_capability >= (8, 0):
         return "nvidia"
     vendor = info.vendor.lower()
-    return next((name for prefix, name in _BY_VENDOR.items() if vendor.startswith(prefix)), "gpu")
+    return next((name for name, row in _PROFILES.items() if vendor.startswith(row.get("vendors", ()))), "gpu")
 
 
 def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
     """The profile called `name`, or else the best one for the device, held to the device's own limits."""
     name = name or _default_name(info)
-    if name not in _SETTINGS:
+    if name not in _PROFILES:
         raise ValueError(f"unknown device profile {name!r}; choose one of {', '.join(PROFILE_NAMES)}")
-    profile = Profile(name, info, **_SETTINGS[name])
+    profile = Profile(name, info, **{key: value for key, value in _PROFILES[name].items() if key != "vendors"})
     if info.compute_capability in _UNIT_LOCAL_KIB:
-        profile = replace(profile, unit_local_bytes=1024 * _UNIT_LOCAL_KIB[info.compute_capability])
+        profile = replace(profile, unit_local_bytes=_KIB * _UNIT_LOCAL_KIB[info.compute_capability])
     if profile.inline_ptx:
         if not info.compute_capability or info.compute_capability < (8, 0):
             raise ValueError(f"the profile {name!r} needs an NVIDIA GPU of compute capability 8.0 or later")
-        return replace(profile, **_BY_ARCHITECTURE.get(info.compute_capability, {}))
+        return replace(profile, **_BY_COMPUTE_CAPABILITY.get(info.compute_capability, {}))
     largest_group = 1 << (info.max_group_size.bit_length() - 1)
+    broadcasts = not info.is_cpu and info.extensions >= _INTEL_SUB_GROUP_EXTENSIONS
     return replace(
         profile,
         group_size=min(profile.group_size, largest_group),
         local_bytes=min(profile.local_bytes, info.local_bytes),
         lanes=min(max(info.float_lanes, 4), 16) if profile.is_cpu else profile.lanes,
-        sub_groups=not info.is_cpu and info.extensions >= _SUB_GROUP_EXTENSIONS,
+        sub_groups=_INTEL_SUB_GROUPS if broadcasts else profile.sub_groups,
         halves=info.has_ieee_half,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.support import only_moves_data, why_unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import is_constant, nested_nodes, values_read
 from onnxruntime_ep_opencl.partition.graph.sequences import sequences_of, torn_apart

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.lowering import Lowering, attributes_of, constant_for, operator_for
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, is_constant

@@ -79,7 +79,7 @@ def parameter(node: Node, values: Tensor | None, x: Tensor, axis: int | None = N
 
 
 def _less(node: Node, integer: Expr, zero: Expr) -> Expr:
-    if node.profile.step == "tensor" and integer.dtype.itemsize <= 2:  # there, a conversion costs eight additions
+    if node.profile.has_slow_conversions and integer.dtype.itemsize <= 2:
         return bitcast(cast(integer, INT32) + _UNITS.view(INT32), FLOAT32) - (zero + _UNITS)
     value = cast(integer, FLOAT32)
     return value if zero.op == "const" and zero.attr == 0 else value - zero
@@ -114,7 +114,7 @@ def _division_by(
 ) -> Callable[[Expr, Sequence[Index]], Expr]:
     """Divides a value by the scale at a position, correctly rounded."""
     divisor = parameter(node, scale, x, axis, block_size)
-    if not (node.profile.step == "tensor" and isinstance(scale, Constant) and _is_moderate(scale.fetch())):
+    if not (node.profile.has_slow_division and isinstance(scale, Constant) and _is_moderate(scale.fetch())):
         return lambda value, at: quotient(value, divisor(at))
     # Such a GPU divides with a branch. Given the rounded reciprocal, one step with the exact remainder has the same
     # result, as long as nothing overflows; a quotient that large saturates anyway.

@@ -42,7 +42,7 @@ def pooled(
     limit = _LARGE if sum(map(_room, readers)) <= _MOST_LARGE else _SMALL
     groups: dict[tuple[int, ...], dict[Buffer, Weight]] = defaultdict(dict)
     for buffer, numbers in readers.items():
-        # Fragment stay apart: once inline PTX has a buffer's address, nothing in it counts as read-only.
+        # Prepacked weights stay apart: once assembly has a buffer's address, nothing in it counts as read-only.
         if _room(buffer) <= limit and isinstance(weight := weights[buffer], Weight):
             groups[tuple(numbers)][buffer] = weight
     new_kernels, new_weights = list(kernels), dict(weights)

@@ -9,7 +9,8 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Pointwise,

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import FragmentLayout, FragmentPacker
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import Packer, WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Position, Product
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
 
@@ -45,7 +44,7 @@ class PrepackedWeight:
     key: Hashable
     views: Sequence[Strided]
     columns: int
-    packer: FragmentPacker
+    packer: Packer
 
 
 AnyWeight = Weight | PrepackedWeight
@@ -66,14 +65,14 @@ def strided(constant: Constant, position: Position, product: Product) -> Strided
         return None
     if not (ix.never_negative(offset) and ix.always_below(offset, constant.size)):
         return None
-    sizes = [ix.size_hint(ix.product(var.extent for var in group)) for group in groups]
+    sizes = [ix.static(ix.product(var.extent for var in group)) for group in groups]
     return Strided(constant, start, tuple(extents), tuple(strides), (sizes[0], sizes[1], sizes[2]))
 
 
 class Weights:
     def __init__(self, profile: Profile) -> None:
         self.by_buffer: dict[Buffer, AnyWeight] = {}
-        self._packer = cache(partial(FragmentPacker, profile=profile))
+        self._packer = cache(lambda layout, dtype: layout.packer(dtype, profile))
         self._offset = cache(lambda layout, *place: layout.offset(*place))
         self._by_key: dict[Hashable, Buffer] = {}
 
@@ -105,8 +104,7 @@ class Weights:
         batches, _, depth = views[0].shape
         columns = sum(view.shape[1] for view in views)
         offset = self._offset(layout, batch if batches > 1 else 0, column, k, columns, depth)
-        weight: AnyWeight = Weight(key, pack)
-        if isinstance(layout, FragmentLayout):
-            weight = PrepackedWeight(key, views, columns, self._packer(layout, views[0].constant.stored_type))
+        packer = self._packer(layout, views[0].constant.stored_type)
+        weight = PrepackedWeight(key, views, columns, packer) if packer else Weight(key, pack)
         buffer = self._buffer(weight, dtype, layout.size(batches, columns, depth))
         return layout.value(load(buffer, offset))

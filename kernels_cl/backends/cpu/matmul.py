@@ -11,8 +11,10 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_wid
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _REGISTERS = {4: 32, 8: 16, 16: 32}  # by lanes: NEON, AVX2 and AVX-512
 _MOST_TILE_ROWS = 8  # each takes a register for its address
@@ -20,7 +22,7 @@ _BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH = 144, 256, LONGEST_SEGMENT
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _RegisterTile:
     M: int
     vectors: int
 
@@ -30,15 +32,15 @@ class _Tile:
         return -(-rows // self.M) * -(-vectors // self.vectors) * (max(self.M * self.vectors, 8) + loads / 4) / 2
 
 
-def _best_tile(matmul: Matmul, lanes: int) -> _Tile:
+def _best_tile(matmul: Matmul, lanes: int) -> _RegisterTile:
     rows = matmul.M if isinstance(matmul.M, int) else math.lcm(*range(1, _MOST_TILE_ROWS + 1))
     vectors = -(-ix.size_hint(matmul.N) // lanes)
     shapes = itertools.product(range(1, _MOST_TILE_ROWS + 1), range(1, 9))
-    tiles = [_Tile(high, wide) for high, wide in shapes if (high + 1) * wide < _REGISTERS[lanes]]
+    tiles = [_RegisterTile(high, wide) for high, wide in shapes if (high + 1) * wide < _REGISTERS[lanes]]
     return min(tiles, key=lambda tile: tile.cycles(rows, vectors))
 
 
-def _blocks(matmul: Matmul, tile: _Tile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
+def _blocks(matmul: Matmul, tile: _RegisterTile, profile: Profile, gathers: bool) -> tuple[Index, Index]:
     """Into how many blocks the rows and the columns are cut. Drivers give each core an equal number of blocks."""
     row_tiles, panels = ix.ceil_div(matmul.M, tile.M), ix.ceil_div(matmul.N, tile.vectors * profile.lanes)
     row_blocks = ix.ceil_div(row_tiles, _BLOCK_ROWS // tile.M)
@@ -94,7 +96,23 @@ def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
     return {"store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
 
 
-def cpu_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
+@dataclass(frozen=True)
+class CpuBlock(Tile):
+    """The only candidate: its register tile and its blocks follow from the sizes."""
+
+    family = "cpu"
+
+    def estimate(self, problem: Problem, profile: Profile, costs: tuple[()]) -> float:
+        return math.prod(problem[:4]) / (2 * profile.lanes * profile.info.compute_units)
+
+    def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
+        return [_kernel(matmul, profile, enabled)]
+
+
+CPU_BLOCK = CpuBlock(_BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH, 1)
+
+
+def _kernel(matmul: Matmul, profile: Profile, enabled: Index) -> Kernel:
     lanes, builder = profile.lanes, KernelBuilder(profile)
     tile = _best_tile(matmul, lanes)
     tile_columns = tile.vectors * lanes
@@ -109,9 +127,9 @@ def cpu_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
     segment, find_segment = left_in_place(matmul, builder) or (0, "")
     block_depth = min(_BLOCK_DEPTH, max(matmul.K, 1)) if isinstance(matmul.K, int) else _BLOCK_DEPTH
     row_blocks, column_blocks = _blocks(matmul, tile, profile, gathers=not segment)
-    kernel = builder.build(
+    return builder.build(
         "backends/cpu/matmul",
-        matmul.batch * row_blocks * column_blocks,
+        matmul.batch * row_blocks * column_blocks * enabled,
         1,
         name="contraction_cpu",
         streaming="written",
@@ -133,4 +151,3 @@ def cpu_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
         sum_type=c_type(matmul.result_type),
         **_define_stores(matmul, builder),
     )
-    return [kernel]

@@ -15,7 +15,7 @@ def has_few_rows(matmul: Matmul) -> Index:
     return ix.at_least(_MOST_ROWS, matmul.M)
 
 
-def can_fuse_reduction(matmul: Matmul, rows: Rows) -> Index:
+def fusable_sizes(matmul: Matmul, rows: Rows) -> Index:
     """1 for the sizes at which `rows` can follow `matmul` block by block."""
     columns = matmul.N
     if rows.interleaved or matmul.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:

@@ -35,7 +35,7 @@ INLINE void deposit(local float4 *results, int row, int column, {{ sum_type }}4 
     to[{{ 16 * pitch }}] = acc.zw;
 }
 
-{% if arithmetic != "exact" %}
+{% if matmul.arithmetic != "exact" %}
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
 INLINE float4 plain_sums(PARAMS, int batch, int row, int first_column) {
     float4 acc = 0;
@@ -108,7 +108,7 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
         *own = sum;
     }
 {% endif %}
-{% if arithmetic != "exact" %}
+{% if matmul.arithmetic != "exact" %}
     bool finite = true;
     UNROLL EACH_QUAD
         const float4 sum = *own;

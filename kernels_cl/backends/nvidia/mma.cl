@@ -1,17 +1,21 @@
-// An MMA fragment holds four neighbouring k in {{ words }} 32-bit words. Each pair of words feeds one instruction.
-{% if arithmetic == "fp32" %}
-// A float is split into a tf32 high part and the low rest. Four words are the high parts. The other four each hold
-// (low, high) on the left and (high, low) on the right as bfloat16, so one more product adds both cross terms.
+// An MMA fragment holds four neighbouring k in {{ words }} 32-bit words. Each instruction takes two words of each operand.
+{% if fragment.corrections %}
+// A float is split into a tf32 high part and the low rest, and the first four words are the high parts.
+{% endif %}
+{% if fragment.name == "tf32+bf16" %}
+// The others hold (low, high) on the left and (high, low) on the right as bfloat16: one product adds both cross terms.
+{% elif fragment.name == "3xtf32" %}
+// The others are the low parts, and each cross term has a product of its own.
 {% endif %}
 // In a warp, item 4 * g + t holds quad t of rows g and g + 8 and of column g, and gets columns 2t and 2t + 1 of those rows.
 typedef struct { uint at[{{ words }}]; } Fragment;
 #define IS_FINITE(v) (fabs(v.x) + fabs(v.y) + fabs(v.z) + fabs(v.w) < INFINITY)
 
-{% set narrow = kinds[-1] %}
+{% set narrow = (fragment.main + fragment.corrections)[-1].type %}
 INLINE uint {{ "rounded(float x)" if narrow == "tf32" else "paired(float first, float second)" }} {
     uint word;
 {% if profile.inline_ptx and narrow == "tf32" %}
-    asm("cvt.{{ "rn" if profile.warp_groups else "rna" }}.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+    asm("cvt.{{ "rn" if profile.has_instruction("wgmma") else "rna" }}.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
 {% elif profile.inline_ptx %}
     asm("cvt.rn.{{ narrow }}x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
 {% elif narrow == "tf32" %}
@@ -27,13 +31,17 @@ INLINE uint {{ "rounded(float x)" if narrow == "tf32" else "paired(float first, 
 
 INLINE Fragment to_fragment(float4 values, bool is_left) {
     Fragment words;
-{% if arithmetic == "fp32" %}
+{% if fragment.corrections %}
     const float4 high = as_float4((as_uint4(values) + 0x1000) & 0xffffe000), low = values - high;
 {% for i in range(4) %}
     words.at[{{ i }}] = as_uint(high.s{{ i }});
+{% if narrow == "tf32" %}
+    words.at[{{ i + 4 }}] = as_uint(low.s{{ i }});
+{% else %}
     words.at[{{ i + 4 }}] = is_left ? paired(low.s{{ i }}, high.s{{ i }}) : paired(high.s{{ i }}, low.s{{ i }});
+{% endif %}
 {% endfor %}
-{% elif arithmetic == "tf32" %}
+{% elif narrow == "tf32" %}
 {% for i in range(4) %}
     words.at[{{ i }}] = rounded(values.s{{ i }});
 {% endfor %}
@@ -45,14 +53,18 @@ INLINE Fragment to_fragment(float4 values, bool is_left) {
 }
 
 {% if not profile.inline_ptx %}
-// What the hardware makes of two words.
-INLINE float word_product(int word, uint left, uint right) {
-{% if narrow == "f16" %}
-    return dot(vload_half2(0, (half *)&left), vload_half2(0, (half *)&right));
-{% else %}
-    if (word < 4) return as_float(left & 0xffffe000) * as_float(right & 0xffffe000);
+// What the hardware makes of two words, and of two fragments.
+INLINE float f16_product(uint left, uint right) { return dot(vload_half2(0, (half *)&left), vload_half2(0, (half *)&right)); }
+INLINE float tf32_product(uint left, uint right) { return as_float(left & 0xffffe000) * as_float(right & 0xffffe000); }
+INLINE float bf16_product(uint left, uint right) {
     return as_float(left << 16) * as_float(right << 16) + as_float(left & 0xffff0000) * as_float(right & 0xffff0000);
-{% endif %}
+}
+INLINE float fragment_product(Fragment left, Fragment right) {
+    float sum = 0;
+{% for kind, left, right in fragment.corrections + fragment.main %}
+    sum += {{ kind }}_product(left.at[{{ left }}], right.at[{{ right }}]) + {{ kind }}_product(left.at[{{ left + 1 }}], right.at[{{ right + 1 }}]);
+{% endfor %}
+    return sum;
 }
 #define EXCHANGE(count) local Fragment exchange[{{ group_size }} * (count)]
 {% else %}
@@ -63,8 +75,7 @@ INLINE float word_product(int word, uint left, uint right) {
 {% macro mma(name, down, across) %}
 INLINE void {{ name }}(local Fragment *exchange, float4 *acc, const Fragment *lefts, const Fragment *rights) {
 {% if profile.inline_ptx %}
-{% for kind in kinds | reverse %}
-{% set word = 2 * loop.revindex0 %}
+{% for kind, word, right_word in (fragment.main + fragment.corrections) | reverse %}
     UNROLL for (int r = 0; r < {{ down }}; r++)
         UNROLL for (int c = 0; c < {{ across }}; c++) {
             const float4 sum = acc[r * {{ across }} + c];
@@ -74,7 +85,7 @@ INLINE void {{ name }}(local Fragment *exchange, float4 *acc, const Fragment *le
                 : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
                 : "r"(lefts[2 * r].at[{{ word }}]), "r"(lefts[2 * r + 1].at[{{ word }}]),
                   "r"(lefts[2 * r].at[{{ word + 1 }}]), "r"(lefts[2 * r + 1].at[{{ word + 1 }}]),
-                  "r"(rights[c].at[{{ word }}]), "r"(rights[c].at[{{ word + 1 }}]));
+                  "r"(rights[c].at[{{ right_word }}]), "r"(rights[c].at[{{ right_word + 1 }}]));
             acc[r * {{ across }} + c] = (float4)(x, y, z, w);
         }
 {% endfor %}
@@ -87,7 +98,7 @@ INLINE void {{ name }}(local Fragment *exchange, float4 *acc, const Fragment *le
         local const Fragment *row = exchange + (i / {{ 4 * across }} * 2 + i / 2 % 2) * {{ group_size }} + row_start;
         local const Fragment *column = exchange + ({{ 2 * down }} + i / 4 % {{ across }}) * {{ group_size }} + column_start + i % 2 * 4;
         float sum = 0;
-        for (int w = 0; w < {{ 4 * words }}; w++) sum += word_product(w / 4, row[w % 4].at[w / 4], column[w % 4].at[w / 4]);
+        for (int quad = 0; quad < 4; quad++) sum += fragment_product(row[quad], column[quad]);
         ((float *)acc)[i] += sum;
     }
     barrier(CLK_LOCAL_MEM_FENCE);

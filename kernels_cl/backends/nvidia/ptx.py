@@ -5,15 +5,15 @@ A kernel writes such an instruction as a comment between two marks. The built bi
 
 import re
 
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import TAKES_ADDRESSES
+
 DEFER_BEGIN, DEFER_END = "/*sm_90a{", "}sm_90a*/"
 REGISTER_LIMIT = "// at most {} registers"
-TAKES_ADDRESSES = "// Its pointers are passed as numbers.\n"
-"""How the source of such a kernel starts."""
 
 
 def finish_binary(binary: bytes, source: str) -> bytes:
     """The binary to load: `binary` itself, unless it or its source holds one of the marks above."""
-    if source.startswith(TAKES_ADDRESSES):
+    if TAKES_ADDRESSES in source:
         binary = re.sub(rb"\.ptr \.global \.align \d+ ", b"", binary)
     if limit := re.search(REGISTER_LIMIT.format(r"(\d+)").encode(), binary):
         binary = binary.replace(b".reqntid", b".maxnreg " + limit[1] + b"\n.reqntid", 1)

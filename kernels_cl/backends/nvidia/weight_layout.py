@@ -1,17 +1,16 @@
 """Weights prepacked as the MMA fragments that `wgmma` reads, so that a bulk copy brings them to local memory."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import FRAGMENT_WORDS, tensor_settings
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FragmentFormat, template_values
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     INT32,
-    Arithmetic,
     Buffer,
     Expr,
     below,
@@ -21,8 +20,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     load,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import Packer, WeightLayout, WeightSlice
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 WIDEST_TILE = 256
 _HALF_A_DIGIT = 0x1000
@@ -34,11 +33,11 @@ _GROUP_SIZE = 128
 class FragmentLayout(WeightLayout):
     """The layout of wgmma.cl, one plane after another. Four values are `words` words."""
 
-    arithmetic: Arithmetic
+    fragment: FragmentFormat
 
     @property
     def words(self) -> int:
-        return FRAGMENT_WORDS[self.arithmetic]
+        return self.fragment.words
 
     @property
     def plane_depth(self) -> int:
@@ -63,48 +62,36 @@ class FragmentLayout(WeightLayout):
     def value(self, stored: Expr) -> Expr:
         return stored if self.words == 2 else bitcast(bitcast(stored, INT32) + -_HALF_A_DIGIT, FLOAT32)
 
-
-class WeightSlice(NamedTuple):
-    """Some columns of one batch of weights, and how they lie in the memory that they are packed from."""
-
-    batch: Index
-    first_column: Index
-    all_columns: Index
-    N: Index
-    K: Index
-    column_stride: Index
-    k_stride: Index
+    def packer(self, dtype: np.dtype, profile: Profile) -> Packer:
+        return FragmentPacker(self, dtype, profile)
 
 
 class FragmentPacker:
-    """One kernel packs shares of any size. Its buffers are the share and the packed weights."""
-
     def __init__(self, layout: FragmentLayout, dtype: np.dtype, profile: Profile) -> None:
-        self._share = share = WeightSlice(*(ix.Symbol() for _ in WeightSlice._fields))
-        builder, chunks = KernelBuilder(profile), ix.ceil_div(share.K, 16)
-        column, quad, lane = ix.Var(share.N, "column"), ix.Var(4 * chunks, "quad"), ix.Var(4)
+        self._piece = piece = WeightSlice(*(ix.Symbol() for _ in WeightSlice._fields))
+        builder, chunks = KernelBuilder(profile), ix.ceil_div(piece.K, 16)
+        column, quad, lane = ix.Var(piece.N, "column"), ix.Var(4 * chunks, "quad"), ix.Var(4)
         k = 4 * quad + lane
-        value = load(Buffer(dtype, share.N * share.K), column * share.column_stride + k * share.k_stride)
-        builder.load_hook("weights", [column, quad], guarded(below(k, share.K), value, 0), lane)
-        offset = layout.offset(share.batch, share.first_column + column, 4 * quad, share.all_columns, share.K)
+        value = load(Buffer(dtype, piece.N * piece.K), column * piece.column_stride + k * piece.k_stride)
+        builder.load_hook("weights", [column, quad], guarded(below(k, piece.K), value, 0), lane)
+        offset = layout.offset(piece.batch, piece.first_column + column, 4 * quad, piece.all_columns, piece.K)
         builder.load_hook("place", [column, quad], from_index(offset // layout.values_per_word, INT32))
         self.kernel = builder.build(
             "backends/nvidia/pack_fragments",
-            ix.ceil_div(ix.ceil_div(share.N, 8) * chunks * 32, _GROUP_SIZE),
+            ix.ceil_div(ix.ceil_div(piece.N, 8) * chunks * 32, _GROUP_SIZE),
             _GROUP_SIZE,
-            columns=share.N,
+            columns=piece.N,
             chunks=chunks,
             packed=Buffer(np.dtype(np.uint32), 0),
             half_a_digit=_HALF_A_DIGIT,
-            **tensor_settings(layout.arithmetic),
+            **template_values(layout.fragment),
         )
 
-    def launch(self, share: WeightSlice) -> tuple[int, list[int]]:
-        """The work-groups and the scalars."""
-        numbers: dict[Any, Any] = dict(zip(self._share, share, strict=True))
+    def launch(self, piece: WeightSlice) -> tuple[int, list[int]]:
+        numbers: dict[Any, Any] = dict(zip(self._piece, piece, strict=True))
         groups, *scalars = (ix.evaluate(n, numbers.__getitem__) for n in (self.kernel.groups, *self.kernel.scalars))
         return groups, scalars
 
 
-def fragment_layout(arithmetic: Arithmetic) -> FragmentLayout:
-    return FragmentLayout(8, 128 if FRAGMENT_WORDS[arithmetic] == 2 else 64, arithmetic)
+def fragment_layout(fragment: FragmentFormat) -> FragmentLayout:
+    return FragmentLayout(8, 128 if fragment.words == 2 else 64, fragment)

@@ -28,10 +28,12 @@ INLINE void start_{{ name }}(float *acc, const Fragment *lefts, local const floa
     const ulong descriptor = 0x4000080000ul | ((uint)(ulong)rights & 0x3ffff) >> 4;
     asm volatile("{{ defer[0] }} { .reg .pred keep, always; .reg .b64 at;\n"
         "setp.ne.b32 keep, %{{ count + 1 }}, 0; setp.eq.b32 always, 0, 0; wgmma.fence.sync.aligned;\n"
-{% for late in ([true, false] if arithmetic == "fp32" else [false]) %}
+{% for instructions in [fragment.corrections, fragment.main] if instructions %}
 {% set is_first = loop.first %}
-{% for pair in range(chunks * words // 2) if (kinds[pair % (words // 2)] == "bf16") == late %}
-{% set kind, first = kinds[pair % (words // 2)], count + 2 + 4 * pair %}
+{% for number in range(chunks * instructions | length) %}
+{% set chunk = number // instructions | length %}
+{% set kind, left, right = instructions[number % instructions | length] %}
+{% set pair, first = (chunk * words + right) // 2, count + 2 + 2 * (chunk * words + left) %}
         "add.s64 at, %{{ count }}, {{ pair // 4 * 8 * columns + pair % 4 * 16 }};\n"
         "wgmma.mma_async.sync.aligned.m64n{{ columns }}k{{ 8 if kind == "tf32" else 16 }}.f32.{{ kind }}.{{ kind }} "
         "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, "
@@ -51,12 +53,11 @@ INLINE void start_{{ name }}(float *acc, const Fragment *lefts, local const floa
     for (int i = 0; i < {{ count }}; i++) {
         const int column = i / 4 * 8 + item % 4 * 2 + i % 2;
         float sum = keep ? acc[i] : 0;
-        for (int piece = 0; piece < {{ chunks * words }}; piece++) {
-            local const Fragment *row = exchange + (piece / {{ words }} * 2 + i / 2 % 2) * {{ group_size }} + (item & ~3);
-            local const uint *words = (local const uint *)(rights + PIECE({{ columns }}, column, piece));
-            float part = 0;
-            for (int quad = 0; quad < 4; quad++) part += word_product(piece % {{ words }}, row[quad].at[piece % {{ words }}], words[quad]);
-            sum += part;
+        for (int quad = 0; quad < {{ 4 * chunks }}; quad++) {
+            Fragment right;
+            for (int w = 0; w < {{ words }}; w++)
+                right.at[w] = ((local const uint *)(rights + PIECE({{ columns }}, column, quad / 4 * {{ words }} + w)))[quad % 4];
+            sum += fragment_product(exchange[(quad / 4 * 2 + i / 2 % 2) * {{ group_size }} + (item & ~3) + quad % 4], right);
         }
         acc[i] = sum;
     }

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import FRAGMENT_WORDS, Costs, TensorCoreTile
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import WGMMA_COSTS, TensorCoreCosts
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.tile import TensorCoreTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WIDEST_TILE, FragmentLayout, fragment_layout
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Copy, define_copy
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, from_index, walk
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem, WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _SMALL_PRODUCT = 250_000_000
 _WIDTHS = {64: (32, 64, 96, 128, 192), 128: (32, 48, 64, 96, 128, 144, 160, 192, WIDEST_TILE), 192: (64, 96, 128, 192)}
@@ -20,20 +23,6 @@ _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
 _SPARE_REGISTERS = 16
 _PRODUCERS, _PRODUCER_REGISTERS = 128, 56
-
-
-class PipelineCosts(NamedTuple):
-    """Cycles, fitted like `Costs`."""
-
-    byte: float
-    k_tile: float
-    """What each k-tile takes longer without producer warps."""
-    quad: float
-    """The same for each quad."""
-    issue: float
-    """The share of converting that keeps other warps waiting."""
-    total: float
-    """For moving the accumulators of eight columns out of the tensor cores."""
 
 
 class ProducerRegisters(NamedTuple):
@@ -52,8 +41,8 @@ class WgmmaTile(TensorCoreTile):
     template = "backends/nvidia/matmul_wgmma"
     name = "contraction_warp_groups"
     occupancies = 2
-    costs = Costs(0.691, 7.49, 7.84, 131, 1590, 0.0914, 15.1, 23.3, 2640, 0.0324, 2.4)
-    pipeline_costs = PipelineCosts(0.00996, 165, 0.237, 5.27, 1.52)
+    family = "wgmma"
+    costs = WGMMA_COSTS
 
     @property
     def group_size(self) -> int:
@@ -81,20 +70,18 @@ class WgmmaTile(TensorCoreTile):
         words, acc = FRAGMENT_WORDS[problem.arithmetic], self.N / 2 * (1 + self.flushes(problem))
         return (16 if self.has_producers else 26) + acc + left * words + right * min(words + 1, 4)
 
-    def k_tile_cycles(self, problem: Problem) -> tuple[float, float]:
-        costs, pipeline_costs, sets = self.costs, self.pipeline_costs, self.M // 64
+    def k_tile_cycles(self, problem: Problem, costs: TensorCoreCosts) -> tuple[float, float]:
+        sets = self.M // 64
         (left, right), words = self.quads, FRAGMENT_WORDS[problem.arithmetic]
         converting = left * costs.left * words / 4 + right * costs.right
-        converting += self.N * pipeline_costs.total * (problem.arithmetic == "fp32") / 8
+        converting += self.N * costs.flush * (problem.arithmetic == "fp32") / 8
         waiting = costs.k_tile
         if not self.has_producers:
-            converting += left * pipeline_costs.quad * problem.left_bytes / 4
-            waiting += pipeline_costs.k_tile
+            converting += left * costs.own_quad * problem.left_bytes / 4
+            waiting += costs.own_k_tile
         loaded = self.K * (self.M * problem.left_bytes + self.N * (words if self.copies_weights else 2))
-        busy = costs.combined(
-            self.multiplying(problem), loaded * pipeline_costs.byte, sets * converting * pipeline_costs.issue
-        )
-        return waiting + converting + self.multiplying(problem) / sets, busy
+        busy = costs.combined(self.multiplying(problem, costs), loaded * costs.byte, sets * converting * costs.issue)
+        return waiting + converting + self.multiplying(problem, costs) / sets, busy
 
     def _reads_ahead(self, problem: Problem) -> bool:
         needed = self.registers(problem) + self.quads[0] * problem.left_bytes + _SPARE_REGISTERS
@@ -124,7 +111,11 @@ class WgmmaTile(TensorCoreTile):
         return super().fits(problem, profile) and self._stages(problem, profile) is not None
 
     def layout(self, matmul: Matmul) -> WeightLayout:
-        return fragment_layout(matmul.arithmetic) if self.copies_weights else super().layout(matmul)
+        return (
+            fragment_layout(fragment_format(matmul.arithmetic, matmul.K))
+            if self.copies_weights
+            else super().layout(matmul)
+        )
 
     def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
         stages, left_stages = self._stages(matmul.problem, builder.profile) or (_SHARED_STAGES, 1)
@@ -160,7 +151,7 @@ class WgmmaTile(TensorCoreTile):
 
 
 def wgmma_shapes(problem: Problem, profile: Profile) -> Iterator[TensorCoreTile]:
-    if not profile.warp_groups or problem.left_loads > 1 or math.prod(problem[:4]) <= _SMALL_PRODUCT:
+    if not profile.has_instruction("wgmma") or problem.left_loads > 1 or math.prod(problem[:4]) <= _SMALL_PRODUCT:
         return
     depth = 64 if FRAGMENT_WORDS[problem.arithmetic] == 2 else 32
     for rows, widths in _WIDTHS.items():

@@ -1,4 +1,4 @@
-"""How a work-group of the portable attention kernel divides its rows and keys."""
+"""Flash attention for any GPU, and how a work-group divides its queries and keys."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 
 class Layout(NamedTuple):
@@ -48,12 +48,24 @@ class AttentionTile:
 
 
 _SMALL = (AttentionTile(16, 32, 1, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
-FOR_MANY_ROWS = (AttentionTile(32, 64, 2, 8), AttentionTile(32, 32, 2, 8), AttentionTile(16, 32, 2, 8), *_SMALL)
-FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
+_FOR_MANY_ROWS = (AttentionTile(32, 64, 2, 8), AttentionTile(32, 32, 2, 8), AttentionTile(16, 32, 2, 8), *_SMALL)
+_FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
 """The first that fits is taken. Few rows are spread over more groups, so that they fill the device."""
 
 
-def attention_in_tiles(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
+def portable_attention(attention: Attention, profile: Profile) -> list[Kernel]:
+    large, small = (
+        next((tile for tile in tiles if tile.fits(attention.head_dim, attention.value_dim, profile)), None)
+        for tiles in (_FOR_MANY_ROWS, _FOR_FEW_ROWS)
+    )
+    if large is None or small is None:
+        return []
+    is_full = attention.fills(profile)
+    tiles = {large: 1} if large == small else {large: is_full, small: 1 - is_full}
+    return [_kernel(attention, profile, enabled, tile) for tile, enabled in tiles.items() if enabled != 0]
+
+
+def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
     builder = KernelBuilder(profile)
     store_width = define_quads(builder, attention, -(-attention.head_dim // 4) * 4, -(-attention.value_dim // 4) * 4)
     blocks = ix.ceil_div(attention.queries, tile.rows)

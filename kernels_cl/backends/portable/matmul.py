@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCosts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import define_operand
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
@@ -11,13 +12,13 @@ from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Problem, Tile, WeightLayout
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _LAYOUT = WeightLayout(32, 1)
-# The cost model's compute unit, fitted on an H100. Only the ratios between tiles matter.
-_MULTIPLIERS, _REGISTERS, _MOST_OCCUPANCY = 128, 65536, 16
-_LATENCY, _LAUNCH = 600, 6000
+_MULTIPLIERS, _MOST_OCCUPANCY = 128, 16  # of a compute unit
 _MOST_FLUSHED_ACCUMULATORS = 64
 _HALF_RUN = 16
 """Products that are added in float16 before their sum moves to a float32."""
@@ -35,6 +36,9 @@ class PortableTile(Tile):
     """Whether it multiplies in float16."""
     puts: range = range(0)
     """During which of an item's k the next slice is written to local memory; if none, after the last."""
+
+    family = "portable"
+    costs = PortableCosts()
 
     @property
     def across(self) -> int:
@@ -91,31 +95,33 @@ class PortableTile(Tile):
             and 4 * self.local_floats <= profile.local_bytes
             and max(self.M, self.N) <= profile.largest_tile
             and self.accumulators <= profile.accumulators
-            and (profile.sub_groups or not self.broadcasts)
+            and (not self.broadcasts or profile.sub_groups.width_of("broadcast") == self.down)
         )
 
-    def _k_tile_cycles(self, problem: Problem) -> float:
+    def _k_tile_cycles(self, problem: Problem, costs: PortableCosts) -> float:
         """What one item spends on a k-tile: multiplying, reading local memory, and its share of the fetching."""
         reads = self.item_rows + (0 if self.broadcasts else self.item_columns)
-        multiplying = self.K / self.sliced_k * (self.accumulators + 0.7 * reads) * (0.65 if self.halves else 1)
+        multiplying = self.K / self.sliced_k * (self.accumulators + costs.local_read * reads)
+        multiplying *= costs.half_rate if self.halves else 1
         fetched = (self.M * (2 * problem.left_loads - 1) + self.N) * self.K / self.group_size
-        branches = 0 if self.puts and problem.left_loads == 1 else 33
-        edges = 1.08 if problem.N % self.N else 1
-        return (multiplying + 3.7 * fetched + branches) * edges * _SHAPES.get(replace(self, split_k=1, halves=False), 1)
+        branches = 0 if self.puts and problem.left_loads == 1 else costs.branches
+        edges = costs.ragged if problem.N % self.N else 1
+        shape = _SHAPES.get(replace(self, split_k=1, halves=False), 1)
+        return (multiplying + costs.fetch * fetched + branches) * edges * shape
 
-    def estimate(self, problem: Problem, profile: Profile) -> float:
-        k_tiles, k_tile = math.ceil(problem.K / self.K / self.split_k), self._k_tile_cycles(problem)
-        storing = self.accumulators * (38 / self.sliced_k + 6 * (self.sliced_k > 1))
+    def estimate(self, problem: Problem, profile: Profile, costs: PortableCosts) -> float:
+        k_tiles, k_tile = math.ceil(problem.K / self.K / self.split_k), self._k_tile_cycles(problem, costs)
+        storing = self.accumulators * (costs.store / self.sliced_k + costs.slice_sum * (self.sliced_k > 1))
 
         def wave(groups: int) -> float:
             iterations = math.ceil(groups * self.group_size / _MULTIPLIERS)
             return (
-                k_tiles * math.hypot((iterations + 0.12) * k_tile, _LATENCY)
+                k_tiles * math.hypot((iterations + costs.barrier) * k_tile, costs.latency)
                 + iterations * storing
-                + (1.5 + self.halves) * _LATENCY
+                + (costs.start + self.halves) * costs.latency
             )
 
-        by_registers = _REGISTERS // (self.group_size * min(2 * self.accumulators + 32, 256))
+        by_registers = profile.unit_registers // (self.group_size * min(2 * self.accumulators + 32, 256))
         occupancy = max(1, min(by_registers, profile.unit_local_bytes // (4 * self.local_floats), _MOST_OCCUPANCY))
         groups = math.ceil(ix.size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
         waves, rest = divmod(groups, occupancy)
@@ -123,9 +129,9 @@ class PortableTile(Tile):
             rest += 1  # large groups end together, so the first units to be free take more than their share
         cycles = waves * wave(occupancy) + (wave(rest) if rest else 0)
         if groups > occupancy and self.accumulators > 64:
-            cycles *= 1.08  # occupancy is so low that little covers the start and the end of each
+            cycles *= costs.low_occupancy
         parts = self.split_k * problem.batch * problem.M * problem.N / profile.info.compute_units
-        return cycles + (_LAUNCH + 0.75 * parts if self.split_k > 1 else 0)
+        return cycles + (costs.launch + costs.part * parts if self.split_k > 1 else 0)
 
     def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.split_k == 1:

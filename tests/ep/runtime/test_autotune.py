@@ -1,14 +1,11 @@
-from dataclasses import replace
-
 import numpy as np
 import onnx
-import pytest
 from typer.testing import CliRunner
 
 from onnxruntime_ep_opencl.cli.main import app
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
-from onnxruntime_ep_opencl.runtime import autotune, self_test
+from onnxruntime_ep_opencl.runtime import autotune
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 from support.helpers import assert_matches_cpu, layer_model, random_array
@@ -24,7 +21,7 @@ def test_tune_stores_winners_that_later_sessions_use(device, monkeypatch, tmp_pa
     monkeypatch.setattr(autotune, "_times", lambda *arguments: dict.fromkeys(measure(*arguments), next(times)))
     result = CliRunner().invoke(app, ["tune", str(tmp_path / "m.onnx"), "--shape", "N=4", "--candidates", "2"])
     assert result.exit_code == 0, result.output
-    (winner,) = tuned_profile(device, Options.resolve()).tuned.items()
+    (winner,) = tuned_profile(device.profile, Options.resolve(), device).tuned.items()
 
     launched = []
     run = Executor.run
@@ -44,17 +41,3 @@ def test_a_trial_with_other_results_never_wins():
     assert autotune.winners(trials) == {"p": ("default", 100, 100)}
     assert not autotune._agree([np.array([1.0, 2.01])], [np.array([1.0, 2.0])], 1e-4)
     assert not autotune._agree([np.array([np.nan])], [np.array([1.0])], 1e-4)
-
-
-def test_the_trial_product_passes_on_a_working_device(device):
-    assert self_test._fault(device, Options.resolve()) == ""
-
-
-def test_tensor_cores_that_compute_wrongly_give_way_to_the_portable_step(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(device, "profile", replace(device.profile, inline_ptx=True))
-    monkeypatch.setattr(device, "verified", set())
-    monkeypatch.setattr(Executor, "outputs_for", lambda _, inputs: [np.zeros((len(inputs[0]), 8), np.float32)])
-    with pytest.warns(RuntimeWarning, match="came out wrong"):
-        self_test.verify_tensor_cores(device, Options.resolve({"cache_dir": str(tmp_path)}))
-    assert device.profile.step == "portable"
-    assert not device.profile.inline_ptx

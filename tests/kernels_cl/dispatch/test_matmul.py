@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
+from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import CPU_BLOCK
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile, portable_tiles
 from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 
-STEPS = ["cpu", "gpu", "tensor"]
+PROFILES = ["cpu", "gpu", "tensor"]
 TILES = [
     ("gpu", PortableTile(128, 128, 8, 1, 8, 8)),
     ("gpu", PortableTile(64, 32, 16, 2, 4, 4)),
@@ -42,7 +44,7 @@ def run_on_device(model, feeds, **options):
 @pytest.fixture
 def use_tile(use_profile, monkeypatch):
     def use(profile, tile):
-        if isinstance(tile, WgmmaTile) and not use_profile(profile).warp_groups:
+        if isinstance(tile, WgmmaTile) and not use_profile(profile).has_instruction("wgmma"):
             pytest.skip("these tensor cores have no warp groups")
         use_profile(profile)
         monkeypatch.setattr(matmul, "_choose", lambda *_, **__: tile)
@@ -77,13 +79,13 @@ def test_each_vendor_profile_stays_within_its_limits(use_profile, profile):
         "g (float[N,72] x) => (float[N,40] y) { a = MatMul(x, w)  y = Softmax(a) }", {"w": random_array(72, 40) / 8}
     )
     assert_matches_cpu(model, [{"x": random_array(rows, 72)} for rows in (3, 3000)])
-    problem = matmul.Problem(1, 4096, 4096, 4096, "fp32")
-    for tile in matmul.portable_tiles(problem, limits):
+    problem = Problem(1, 4096, 4096, 4096, "fp32")
+    for tile in portable_tiles(problem, limits):
         assert tile.group_size <= limits.group_size
         assert 4 * tile.local_floats <= limits.local_bytes
 
 
-@pytest.mark.parametrize(("profile", "tile"), [("cpu", None), TILES[2], TILES[3], TILES[6]], ids=repr)
+@pytest.mark.parametrize(("profile", "tile"), [("cpu", CPU_BLOCK), TILES[2], TILES[3], TILES[6]], ids=repr)
 def test_a_long_product_is_as_accurate_as_float32_at_any_scale(use_tile, profile, tile):
     use_tile(profile, tile)
     session = device_session(
@@ -98,7 +100,7 @@ def test_a_long_product_is_as_accurate_as_float32_at_any_scale(use_tile, profile
 
 
 @pytest.mark.oclgrind
-@pytest.mark.parametrize("profile", STEPS)
+@pytest.mark.parametrize("profile", PROFILES)
 def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile):
     use_profile(profile)
     x = random_array(20, 24)
@@ -122,7 +124,7 @@ def test_reduced_precision_is_one_rounded_product(use_tile, precision, tile):
 
 
 @pytest.mark.oclgrind
-@pytest.mark.parametrize("profile", STEPS)
+@pytest.mark.parametrize("profile", PROFILES)
 def test_products_of_one_input_share_a_launch(use_profile, profile):
     use_profile(profile)
     model = parse_model(
@@ -150,7 +152,7 @@ FED = WgmmaTile(64, 32, 32, 1, 1, copies_weights=True, has_producers=True)
 
 
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
-def test_weights_packed_as_words_are_as_accurate_as_float32(use_tile, scale):
+def test_weights_prepacked_as_fragments_are_as_accurate_as_float32(use_tile, scale):
     use_tile("tensor", FED)
     weights = random_array(4096, 24) * np.float32(scale)
     x = random_array(16, 4096) * np.float32(scale)
@@ -159,7 +161,7 @@ def test_weights_packed_as_words_are_as_accurate_as_float32(use_tile, scale):
     assert relative_error(result, x.astype(np.float64) @ weights.astype(np.float64)) < 2e-6
 
 
-def test_weights_packed_as_words_keep_what_is_not_finite(use_tile):
+def test_weights_prepacked_as_fragments_keep_what_is_not_finite(use_tile):
     use_tile("tensor", FED)
     weights, x = random_array(40, 12), np.clip(random_array(20, 40), -0.9, 0.9)
     weights[3, 1], weights[0, 2], weights[39, 3] = np.inf, -np.inf, np.finfo(np.float32).min
@@ -179,7 +181,7 @@ def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile)
 
 
 def test_the_variants_of_a_changing_size_share_one_packing_of_their_weights(use_profile, device):
-    if not use_profile("tensor", info=replace(device.info, compute_units=132)).warp_groups:
+    if not use_profile("tensor", info=replace(device.info, compute_units=132)).has_instruction("wgmma"):
         pytest.skip("these tensor cores have no warp groups")
     gc.collect()
     weights, before = random_array(512, 256) / 16, opencl.device_bytes()
@@ -187,3 +189,13 @@ def test_the_variants_of_a_changing_size_share_one_packing_of_their_weights(use_
     session = device_session(model)
     assert relative_error(session.run(None, feeds)[0], feeds["x"] @ weights) < 2e-6
     assert 2 * weights.nbytes <= opencl.device_bytes() - before < 2.5 * weights.nbytes
+
+
+@pytest.mark.parametrize("depth", [3, 16, 128])
+@pytest.mark.parametrize("tile", [TILES[3][1], TILES[6][1], FED], ids=repr)
+def test_short_sums_that_cancel_are_as_close_as_in_plain_float32(use_tile, tile, depth):
+    use_tile("tensor", tile)
+    weights, x = random_array(depth, 48), random_array(64, depth)
+    error = run_on_device(product_model(64, weights), {"x": x}) - x.astype(np.float64) @ weights
+    # One rounding of each term and one of each partial sum would be allowed twice as much at a depth of 3.
+    assert np.sqrt(np.mean(error**2 / (np.abs(x) @ np.abs(weights)) ** 2)) < 1.5 * 2.0**-24

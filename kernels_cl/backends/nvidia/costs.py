@@ -1,0 +1,84 @@
+"""The constants of the tensor cores' cost models."""
+
+from typing import NamedTuple
+
+
+class TensorCoreCosts(NamedTuple):
+    """Cycles unless noted, fitted to sweeps over the products of ResNet-50, MobileNetV2, BERT and ViT on an H100."""
+
+    multiply: float
+    """For 4,096 products of words."""
+    left: float
+    """For a warp to load and convert one quad of the left operand."""
+    right: float
+    k_tile: float
+    start: float
+    result: float
+    store: float
+    """How long a work-item waits for each of its results to be stored."""
+    residual: float
+    join: float
+    """With split-K, for learning which group is the last."""
+    part: float
+    overlap: float
+    """The norm that combines time spent working and time spent waiting."""
+
+    extra_load: float = 0
+    """mma: each further load of a prologue, relative to the first."""
+    serial: float = 0
+    """mma: how many times longer a warp takes over its work than it keeps a compute unit busy."""
+    half_loads: float = 0
+    """mma: the factor for loading operands as float16."""
+    crowding: float = 0
+    """mma: the factor for a large product."""
+
+    byte: float = 0
+    """wgmma: for each byte of a pipeline stage."""
+    own_k_tile: float = 0
+    """wgmma: what each k-tile takes longer without producer warps."""
+    own_quad: float = 0
+    """wgmma: the same for each quad."""
+    issue: float = 0
+    """wgmma: the share of converting that keeps other warps waiting."""
+    flush: float = 0
+    """wgmma: for moving the accumulators of eight columns out of the tensor cores."""
+
+    def combined(self, *times: float) -> float:
+        return sum(time**self.overlap for time in times) ** (1 / self.overlap)
+
+
+MMA_COSTS = TensorCoreCosts(
+    multiply=0.982,
+    left=7.92,
+    right=6.07,
+    k_tile=552,
+    start=1250,
+    result=0.0332,
+    store=1.6,
+    residual=1.75,
+    join=2980,
+    part=0.0387,
+    overlap=2.43,
+    extra_load=1.09,
+    serial=4.31,
+    half_loads=0.8,
+    crowding=2,
+)
+WGMMA_COSTS = TensorCoreCosts(
+    multiply=0.691,
+    left=7.49,
+    right=7.84,
+    k_tile=131,
+    start=1590,
+    result=0.0914,
+    store=15.1,
+    residual=23.3,
+    join=2640,
+    part=0.0324,
+    overlap=2.4,
+    byte=0.00996,
+    own_k_tile=165,
+    own_quad=0.237,
+    issue=5.27,
+    flush=1.52,
+)

@@ -1,0 +1,52 @@
+"""What a back end supplies. Each folder here has a `backend.py` whose `BACKEND` follows this protocol."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Protocol
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
+from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+
+class Backend(Protocol):
+    """A subclass needs only `matmul_tiles`. It can also replace helper functions, in a folder `functions`."""
+
+    fewest_queries: int = 5
+    """With fewer, attention takes the shared kernel for single queries."""
+
+    @abstractmethod
+    def matmul_tiles(self, problem: Problem, profile: Profile) -> Iterable[Tile]:
+        """The candidates, of which at least one has no split-K. Their estimates or stored tuning choose among them."""
+
+    def shared_layout(self, matmul: Matmul, tiles: Sequence[Tile]) -> WeightLayout | None:
+        """One layout for the weights of these variants of a matmul, if each would otherwise keep its own copy."""
+        return None
+
+    def fused_reduction_sizes(self, matmul: Matmul, rows: Rows) -> Index:
+        """1 for the sizes at which a tile that `can_fuse_reduction` also computes the `rows` that follow."""
+        return 0
+
+    def attention_kernels(self, attention: Attention, profile: Profile) -> list[Kernel]:
+        """Variants, of which one has work-groups at any size. With none, the kernel for single queries does it all."""
+        return []
+
+    def finish_binary(self, binary: bytes, source: str) -> bytes:
+        """What to load for a program that was built from `source`."""
+        return binary
+
+
+@cache
+def _backend_in(folder: str) -> Backend:
+    return import_module(f"{__package__}.{folder}.backend").BACKEND
+
+
+def backend_of(profile: Profile) -> Backend:
+    return _backend_in(profile.backend)

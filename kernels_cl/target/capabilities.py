@@ -1,0 +1,85 @@
+"""What a device offers to kernels, as data. Generators ask about these, and never who made the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
+
+
+class SubGroups(NamedTuple):
+    size: int = 1
+    operations: frozenset[Literal["broadcast", "shuffle"]] = frozenset()
+
+    def width_of(self, operation: str) -> int:
+        """How many work-items the operation reaches: 1 if there is no such operation."""
+        return self.size if operation in self.operations else 1
+
+
+class MatrixInstruction(NamedTuple):
+    """One multiply-add of M by K with K by N values of 16 bits. Wider types take fewer k."""
+
+    name: str
+    M: int
+    N: int
+    K: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The target of a plan: a device's capabilities, and the back end that uses them."""
+
+    name: str
+    info: DeviceInfo
+    backend: str = "portable"
+    """A folder of kernels_cl/backends."""
+    fallback: str | None = None
+    """If this profile must pass a self-test: the one that takes over when it fails."""
+
+    is_cpu: bool = False
+    """Whether a work-item is a whole core, with wide vectors and a cache."""
+    group_size: int = 256
+    """Work-items in a group of the kernels that share work inside a group."""
+    lanes: int = 4
+    """Neighbouring elements that one work-item computes as a vector."""
+    sub_groups: SubGroups = SubGroups()  # noqa: RUF009 (a tuple)
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    halves: bool = False
+    """Whether products at the precision `fp16` may multiply in float16."""
+    inline_ptx: bool = False
+    """Without it, a back end that is written in PTX emulates its instructions."""
+    has_slow_conversions: bool = False
+    """Whether turning an integer into a float costs several additions."""
+    has_slow_division: bool = False
+    """Whether a correctly rounded division takes a branch."""
+
+    local_bytes: int = 32 * 1024
+    unit_local_bytes: int = 64 * 1024
+    """Local memory that the groups on one compute unit share."""
+    unit_registers: int = 65536
+    """32-bit registers that they share."""
+    accumulators: int = 64
+    """The most results of a tile that one work-item keeps in registers."""
+    largest_tile: int = 128
+    """The longest side of a matmul's tile."""
+
+    longest_launch_seconds: float | None = None
+    """After which a driver's watchdog may end a kernel."""
+    flush_every: int = 0
+    """Launches between flushes, for drivers that start nothing before one; 0 for never."""
+    takes_addresses: bool = False
+    """Whether kernels can be given plain addresses, of buffers and of pinned host memory."""
+    overlaps_uploads: bool = False
+    """Whether kernels may read one part of a buffer while another queue fills the next."""
+
+    tuned: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The key of the tile that measured fastest, by the key of its problem."""
+    trial: int = 0
+    """While tuning: how many of the tiles that look best to pass over."""
+
+    @property
+    def has_double(self) -> bool:
+        return "cl_khr_fp64" in self.info.extensions
+
+    def has_instruction(self, name: str) -> bool:
+        return any(instruction.name == name for instruction in self.matrix_instructions)
