@@ -1,8 +1,9 @@
+{% from "specs/online_softmax.cl" import online_softmax with context %}
 {% set vector = "float4" if width == 4 else "float" %}
 {% set key_vectors, value_vectors = attention.head_dim // width, attention.value_dim // width %}
 {% set slab = [(local_floats // group_size - 3) // width, value_vectors] | min %}
+{{ online_softmax(attention) }}
 // A group takes one row, and each work-item its share of the keys.
-// An item keeps the largest score so far, and scales what it has summed whenever that grows.
 KERNEL {
     local {{ vector }} shared[{{ slab }}][{{ group_size + 1 }}];
     local float all_largest[{{ group_size }}], all_totals[{{ group_size }}];
@@ -17,11 +18,7 @@ KERNEL {
         {{ vector }} products = 0;
         UNROLL for (int d = 0; d < {{ key_vectors }}; d++) products += queries[d] * key(ARGS, batch, at, d);
         const float own = score(ARGS, batch, row, at, {{ "(products.x + products.y) + (products.z + products.w)" if width == 4 else "products" }});
-        const float grown = fmax(largest, own), shift = grown == -INFINITY ? 0 : grown;
-        const float scale = exp(largest - shift), weight = exp(own - shift);
-        largest = grown;
-        total = total * scale + weight;
-        UNROLL for (int c = 0; c < {{ value_vectors }}; c++) sums[c] = sums[c] * scale + weight * value(ARGS, batch, at, c);
+        ADD_KEY(largest, total, sums, {{ value_vectors }}, own, value(ARGS, batch, at, i))
     }
 
     // The items bring their sums to one scale, and add them a slab of columns at a time.
@@ -29,7 +26,7 @@ KERNEL {
     barrier(CLK_LOCAL_MEM_FENCE);
     float overall = -INFINITY;
     for (int other = 0; other < {{ group_size }}; other++) overall = fmax(overall, all_largest[other]);
-    const float scale = exp(largest - (overall == -INFINITY ? 0 : overall));
+    const float scale = WEIGHT(largest, overall);
     all_totals[item] = total * scale;
 {% for start in range(0, value_vectors, slab) %}
 {% set count = [slab, value_vectors - start] | min %}
@@ -43,7 +40,7 @@ KERNEL {
             sum += shared[c][other];
             total += all_totals[other];
         }
-        store(ARGS, batch, row, {{ start }} + c, {{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }} ? 0 : sum / total);
+        store(ARGS, batch, row, {{ start }} + c, NORMALISED(sum, total));
     }
 {% endfor %}
 }

@@ -1,5 +1,7 @@
+{% from "specs/online_softmax.cl" import online_softmax with context %}
 {% set floats = "float" ~ (width if width > 1 else "") %}
 {% set slices = group_size // parts %}
+{{ online_softmax() }}
 INLINE float lane_sum({{ floats }} x) {
     return {% for lane in range(width) %}{{ " + " if lane }}x{{ ".s%x" % lane if width > 1 }}{% endfor %};
 }
@@ -46,7 +48,7 @@ KERNEL {
     const int cached = cached_positions(ARGS, batch);
     const int end = min(cached + token + 1, (int)visible_positions(ARGS, batch));
     const int start = {{ "max(end - %d, 0)" % task.window if task.window > 0 else 0 }};
-    float largest = -FLT_MAX, total = 0;
+    float largest = -INFINITY, total = 0;
 {% if profile.is_cpu %}
     {{ floats }} queries[{{ parts }}], sums[{{ parts }}];
     for (int part = 0; part < {{ parts }}; part++) {
@@ -58,18 +60,10 @@ KERNEL {
         if (position < cached) KEY_TIMES_QUERY(past_key, position);
         else KEY_TIMES_QUERY(new_key, position - cached);
         const float own = score(ARGS, batch, head, token, position, lane_sum(products));
-        if (own > largest) {
-            const float decay = exp(largest - own);
-            for (int part = 0; part < {{ parts }}; part++) sums[part] *= decay;
-            total *= decay;
-            largest = own;
-        }
-        const float weight = exp(own - largest);
-        total += weight;
-        for (int part = 0; part < {{ parts }}; part++) sums[part] += weight * VALUE(position, part);
+        ADD_KEY(largest, total, sums, {{ parts }}, own, VALUE(position, i))
     }
-    total += exp(sink(ARGS, head) - largest);
-    for (int part = 0; part < {{ parts }}; part++) store(ARGS, batch, head, token, part, sums[part] / total);
+    total += WEIGHT(sink(ARGS, head), largest);
+    for (int part = 0; part < {{ parts }}; part++) store(ARGS, batch, head, token, part, NORMALISED(sums[part], total));
 {% else %}
 {% set turns = group_size // slices %}
     // Each work-item scores one key of a chunk. Then each slice of the group weighs its share of the chunk's values.
@@ -89,9 +83,9 @@ KERNEL {
         scores[item] = own;
         barrier(CLK_LOCAL_MEM_FENCE);
         if (slice < {{ slices }}) {
-            const float before = largest;
-            UNROLL for (int turn = 0; turn < {{ turns }}; turn++) largest = fmax(largest, scores[turn * {{ slices }} + slice]);
-            const float decay = exp(before - largest);
+            float grown = largest;
+            UNROLL for (int turn = 0; turn < {{ turns }}; turn++) grown = fmax(grown, scores[turn * {{ slices }} + slice]);
+            const float decay = rescale(&largest, grown);
             sum *= decay;
             total *= decay;
             {{ floats }} values[{{ turns }}];
@@ -100,7 +94,7 @@ KERNEL {
                 values[turn] = VALUE(at, part);
             }
             UNROLL for (int turn = 0; turn < {{ turns }}; turn++) {
-                const float weight = exp(scores[turn * {{ slices }} + slice] - largest);
+                const float weight = WEIGHT(scores[turn * {{ slices }} + slice], largest);
                 total += weight;
                 sum += weight * values[turn];
             }
@@ -114,13 +108,13 @@ KERNEL {
     if (slice == 0) {
         for (int other = 1; other < {{ slices }}; other++) largest = fmax(largest, largests[other]);
         sum = 0;
-        total = exp(sink(ARGS, head) - largest);
+        total = WEIGHT(sink(ARGS, head), largest);
         for (int other = 0; other < {{ slices }}; other++) {
-            const float weight = exp(largests[other] - largest);
+            const float weight = WEIGHT(largests[other], largest);
             total += weight * totals[other];
             sum += weight * sums[other][part];
         }
-        store(ARGS, batch, head, token, part, sum / total);
+        store(ARGS, batch, head, token, part, NORMALISED(sum, total));
     }
 {% endif %}
 }

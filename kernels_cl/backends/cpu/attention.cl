@@ -1,11 +1,12 @@
+{% from "specs/online_softmax.cl" import online_softmax with context %}
 {% set floats, block_keys = "float%d" % lanes, key_vectors * lanes %}
 {% set depth, columns = attention.head_dim, attention.value_dim %}
 {% set padded = (columns / (column_vectors * lanes)) | round(method="ceil") | int * column_vectors %}
 {% set each_row = "UNROLL for (int r = 0; r < %d; r++)" % tile_rows %}
+{{ online_softmax(attention, floats, "exp_" ~ floats) }}
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 // One work-item takes {{ block_rows }} rows, and walks over the keys {{ block_keys }} at a time, with a key in each lane.
-// Each row keeps its largest score so far, and scales what it has summed whenever that grows.
 KERNEL {
     const int batch = get_group_id(0) / {{ size(blocks) }}, first_row = get_group_id(0) % {{ size(blocks) }} * {{ block_rows }};
     const int rows = min({{ block_rows }}, {{ size(attention.queries) }} - first_row), keys = {{ size(attention.keys) }};
@@ -36,7 +37,7 @@ KERNEL {
                 {{ each_row }} UNROLL for (int v = 0; v < {{ key_vectors }}; v++) products[r][v] += queries[row + r][d] * turned_keys[d][v];
             {{ each_row }} UNROLL for (int v = 0; v < {{ key_vectors }}; v++) weights[r][v] = products[r][v];
 
-            float shifts[{{ tile_rows }}];
+            float maxima[{{ tile_rows }}];
             NO_UNROLL for (int r = 0; r < {{ tile_rows }}; r++) {
                 const int own_row = first_row + min(row + r, rows - 1);
 {% if has_whole_vectors %}
@@ -51,15 +52,13 @@ KERNEL {
 {% for half in [8, 4, 2, 1] if half < lanes %}
                 const float{{ half if half > 1 }} grown{{ half }} = LARGER(grown{{ 2 * half }}.lo, grown{{ 2 * half }}.hi);
 {% endfor %}
-                shifts[r] = grown1;
+                maxima[r] = grown1;
             }
             {{ floats }} scales[{{ tile_rows }}];
             NO_UNROLL for (int r = 0; r < {{ tile_rows }}; r++) {
-                const float shift = shifts[r] == -INFINITY ? 0 : shifts[r];
-                scales[r] = exp_{{ floats }}(largest[row + r] - shift);
-                largest[row + r] = shifts[r];
+                scales[r] = rescale(largest + row + r, maxima[r]);
                 {{ floats }} total = totals[row + r] * scales[r];
-                UNROLL for (int v = 0; v < {{ key_vectors }}; v++) total += weights[r][v] = exp_{{ floats }}(weights[r][v] - shift);
+                UNROLL for (int v = 0; v < {{ key_vectors }}; v++) total += weights[r][v] = WEIGHT(weights[r][v], largest[row + r]);
                 totals[row + r] = total;
             }
 
@@ -76,8 +75,7 @@ KERNEL {
     for (int row = 0; row < rows; row++) {
         float total = 0;
         for (int lane = 0; lane < {{ lanes }}; lane++) total += ((float *)&totals[row])[lane];
-        const bool is_zero = {{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }};
-        for (int c = 0; c < {{ padded }}; c++) sums[row][c] = is_zero ? 0 : sums[row][c] / total;
+        for (int c = 0; c < {{ padded }}; c++) sums[row][c] = NORMALISED(sums[row][c], total);
         for (int c = 0; c < {{ columns // width }}; c++) store(ARGS, batch, first_row + row, c, ((float{{ width if width > 1 }} *)sums[row])[c]);
     }
 }

@@ -35,8 +35,8 @@ INLINE void multiply_{{ name }}(local Fragment *exchange, float4 *results, const
 {{ mma("multiply_values", 1, 4) }}
 {% endif %}
 #define KEYS {{ size(attention.keys) }}
-#define NORMALISED(sum, total) ({{ "!(total > 0)" if attention.zero_if_undefined else "KEYS == 0" }} ? 0 : (sum) * (1 / (total)))
-
+{% from "specs/online_softmax.cl" import online_softmax with context %}
+{{ online_softmax(attention) }}
 INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
     const float4 scores = score(ARGS, batch, row, min(quad, (KEYS - 1) / 4), products);
     return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? scores : -INFINITY;
@@ -64,16 +64,12 @@ INLINE float4 plain_result(PARAMS, int batch, int row, int quad) {
         NO_UNROLL for (int d = 0; d < {{ 4 * chunks }}; d++) product += dot(query(ARGS, batch, row, d), key(ARGS, batch, at, d));
         const float4 scores = score(ARGS, batch, row, at / 4, product);
         const float own = at % 4 == 0 ? scores.x : at % 4 == 1 ? scores.y : at % 4 == 2 ? scores.z : scores.w;
-        const float grown = fmax(largest, own), shift = grown == -INFINITY ? 0 : grown;
-        const float scale = exp(largest - shift), weight = exp(own - shift);
-        largest = grown;
-        total = total * scale + weight;
-        sum = sum * scale + weight * value(ARGS, batch, at, quad);
+        ADD_KEY(largest, total, &sum, 1, own, value(ARGS, batch, at, quad))
     }
     return NORMALISED(sum, total);
 }
 
-// A warp holds 16 rows and walks over the keys {{ 16 * key_chunks }} at a time, scaling its sums whenever a row's largest score grows.
+// A warp holds 16 rows and walks over the keys {{ 16 * key_chunks }} at a time.
 // Keys and columns are dealt out so that each work-item ends up with four neighbours of either, and needs no exchange.
 KERNEL {
     EXCHANGE({{ 8 if shares_keys else 6 }});
@@ -137,12 +133,10 @@ KERNEL {
                 grown = fmax(fmax(grown, fmax(scores[h][c].x, scores[h][c].y)), fmax(scores[h][c].z, scores[h][c].w));
             grown = fmax(grown, neighbour(exchange, grown, 1));
             grown = fmax(grown, neighbour(exchange, grown, 2));
-            const float shift = grown == -INFINITY ? 0 : grown;
-            scale[h] = exp(largest[h] - shift);
-            largest[h] = grown;
+            scale[h] = rescale(largest + h, grown);
             total[h] *= scale[h];
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
-                const float4 weight = exp(scores[h][c] - shift);
+                const float4 weight = WEIGHT(scores[h][c], largest[h]);
                 total[h] += (weight.x + weight.y) + (weight.z + weight.w);
                 weights[c][h] = to_fragment(weight, true);
             }
@@ -174,12 +168,11 @@ KERNEL {
     UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) shared[i + 1][get_local_id(0)] = sums[i / 4][i % 4];
     barrier(CLK_LOCAL_MEM_FENCE);
     if (key_slice) return;
-    float2 shift = -INFINITY, totals = 0;
-    UNROLL for (int other = 0; other < {{ key_slices }}; other++) shift = fmax(shift, shared[0][get_local_id(0) + 32 * other].xy);
-    shift = shift == -INFINITY ? 0 : shift;
+    float2 overall = -INFINITY, totals = 0;
+    UNROLL for (int other = 0; other < {{ key_slices }}; other++) overall = fmax(overall, shared[0][get_local_id(0) + 32 * other].xy);
     UNROLL for (int other = 0; other < {{ key_slices }}; other++) {
         const int from = get_local_id(0) + 32 * other;
-        const float2 scale = exp(shared[0][from].xy - shift);
+        const float2 scale = WEIGHT(shared[0][from].xy, overall);
         totals += shared[0][from].zw * scale;
         UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = (other ? sums[i / 4][i % 4] : 0) + shared[i + 1][from] * scale.xxyy;
     }

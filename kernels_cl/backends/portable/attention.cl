@@ -1,3 +1,4 @@
+{% from "specs/online_softmax.cl" import online_softmax with context %}
 {% with M = attention.queries, N = attention.value_dim %}
 {% include "codegen/store_quad.cl" %}
 {% endwith %}
@@ -19,11 +20,12 @@ UNROLL for (uint turn = 0; turn < {{ -(-lines * quads // group_size) }}; turn++)
             {{ caller() | trim }}
         }
 {% endmacro %}
+{{ online_softmax(attention) }}
 #define EACH_ROW UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++)
 #define ROW (r * {{ down }} + y)
 
 // A group takes {{ tile.rows }} rows, and walks over the keys {{ tile.keys }} at a time. A work-item holds {{ tile.item_rows }} of the rows, with
-// {{ 4 * key_quads }} scores and {{ 4 * column_quads }} results of each. Whenever a row's largest score grows, what has been summed is scaled down.
+// {{ 4 * key_quads }} scores and {{ 4 * column_quads }} results of each.
 KERNEL {
     local float4 queries[{{ layout.queries }}], values[{{ layout.values }}];
     local float4 keys_or_weights[{{ layout.keys_or_weights }}];
@@ -83,12 +85,11 @@ KERNEL {
         EACH_ROW {
             float grown = of_row[ROW][0];
             UNROLL for (int other = 1; other < {{ across }}; other++) grown = fmax(grown, of_row[ROW][other]);
-            const float shift = grown == -INFINITY ? 0 : grown, scale = exp(largest[r] - shift);
-            largest[r] = grown;
+            const float scale = rescale(largest + r, grown);
             totals[r] *= scale;
             UNROLL for (int c = 0; c < {{ column_quads }}; c++) sums[r][c] *= scale;
             UNROLL for (int j = 0; j < {{ key_quads }}; j++) {
-                const float4 weights = exp(scores[r][j] - shift);
+                const float4 weights = WEIGHT(scores[r][j], largest[r]);
                 totals[r] += (weights.x + weights.y) + (weights.z + weights.w);
                 keys_or_weights[ROW * {{ weight_pitch }} + j * {{ across }} + x] = weights;
             }
@@ -113,8 +114,7 @@ KERNEL {
     EACH_ROW {
         float total = 0;
         UNROLL for (int other = 0; other < {{ across }}; other++) total += of_row[ROW][other];
-        const bool is_zero = {{ "!(total > 0)" if attention.zero_if_undefined else "keys == 0" }};
         UNROLL for (int c = 0; c < {{ column_quads }}; c++)
-            store_quad(ARGS, batch, first_row + ROW, c * {{ across }} + x, is_zero ? 0 : sums[r][c] * (1 / total));
+            store_quad(ARGS, batch, first_row + ROW, c * {{ across }} + x, NORMALISED(sums[r][c], total));
     }
 }

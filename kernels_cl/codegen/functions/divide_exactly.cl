@@ -5,6 +5,6 @@ INLINE {{ type }} divide_exactly_{{ type }}({{ type }} dividend, {{ type }} divi
 {% else %}
     // A GPU's quotient may be off in its last digits, which Floor or Cast would turn into a whole unit.
     const {{ type }} correction = fma(-rough, divisor, dividend) / divisor;
-    return isfinite(correction) && correction != 0 ? rough + correction : rough;  // two fabs() crash Intel's compiler
+    return isfinite(correction) && correction != 0 ? rough + correction : rough;  // two fabs() crash one CPU driver's compiler
 {% endif %}
 }
