@@ -1,4 +1,4 @@
-"""Where buffers lie on a device. NVIDIA's driver launches a fifth sooner with addresses, which it need not track."""
+"""Where buffers lie on a device. Some drivers launch a fifth sooner with addresses, which they need not track."""
 
 from __future__ import annotations
 
