@@ -14,6 +14,7 @@ from onnxruntime_ep_opencl.common.messages import one_line
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.watching import watching
 from onnxruntime_ep_opencl.device.devices import open_device
+from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 
@@ -32,7 +33,7 @@ def capture_graph(model: ir.Model, provider_options: Mapping[str, Any], optimize
 
     def keep(offered: ir.Model, groups: list[list[ir.Node]], reasons: object) -> None:
         if not seen:
-            detach_weights([offered])
+            detach_weights(weights(offered))
             seen.append(CapturedGraph(offered, groups))
 
     options = session_options(cpu_options(), **{**provider_options, "on_error": "raise"})

@@ -19,7 +19,7 @@ from onnxruntime_ep_opencl.common.messages import one_line
 from onnxruntime_ep_opencl.common.watching import watching
 from onnxruntime_ep_opencl.partition.graph.ep_context import Part, is_context_node, unpack
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.graph.extract import extract
+from onnxruntime_ep_opencl.partition.graph.extract import extract, weights
 from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
 from onnxruntime_ep_opencl.partition.plan.planner import first_plan
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
@@ -57,7 +57,7 @@ def _find_steps(workload: Workload, shapes: dict[str, tuple[int, ...]]) -> tuple
             _warn_of_unknown_names(model, workload.options.cpu_nodes)
             steps.extend(arrange(groups, reasons, sizes))
             parts.extend(unpack(g[0]) if is_context_node(g[0]) else Part.of(extract(model, g)) for g in groups)
-            detach_weights(part.model for part in parts)
+            detach_weights([weight for part in parts for weight in weights(part.model)])
 
     with watching(observers.on_carved, keep):
         workload.device_session()

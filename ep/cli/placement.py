@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.extract import boundary, is_constant, values_read
+from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY
 
 
 @dataclass
@@ -80,7 +81,7 @@ def _placed(node: ir.Node, reason: str | None = None) -> PlacedNode:
 def _device_step(group: list[ir.Node], sizes: dict[str, int]) -> Step:
     taken, given = boundary(group)
     nodes = list(ep_context.read_subgraph(group[0])[0].graph) if ep_context.is_context_node(group[0]) else group
-    uploads = [_crossing(value, sizes) for value in taken if not is_constant(value)]
+    uploads = [_crossing(value, sizes) for value in taken if not (is_constant(value) or DEFAULT_KEY in value.meta)]
     return Step(True, [_placed(node) for node in nodes], uploads, [_crossing(value, sizes) for value in given])
 
 

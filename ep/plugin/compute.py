@@ -34,6 +34,14 @@ class CustomOp:
         self.table = Table({1: _create_state, 2: _compute, 3: _release_state})
         _custom_ops[self.table.address] = self
 
+    def run(self, context: int) -> None:
+        try:
+            call = self.idle_calls.pop()
+        except IndexError:
+            call = _Call(self)
+        call.run(context)
+        self.idle_calls.append(call)
+
     def release(self) -> None:
         del _custom_ops[self.table.address]
         self.subgraph.release()
@@ -137,13 +145,7 @@ def _refuse_output(tensor: Tensor) -> Tensor:
 
 @callback("! hhh")
 def _compute(this: int, state: int, context: int) -> int:
-    op = _custom_ops[this]
-    try:
-        call = op.idle_calls.pop()
-    except IndexError:
-        call = _Call(op)
-    call.run(context)
-    op.idle_calls.append(call)
+    _custom_ops[this].run(context)
     return 0
 
 

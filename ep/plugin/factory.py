@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, decode, encode, fetch
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text, status_for
 from onnxruntime_ep_opencl.plugin.data_transfer import data_transfer
 from onnxruntime_ep_opencl.plugin.provider import Provider
+from onnxruntime_ep_opencl.plugin.replaced_weights import ReplacedWeights
 
 TENSORS_KEY = "tensors"
 """The metadata that tells the two published devices apart: `host` or `device`."""
@@ -45,7 +46,7 @@ def _get_supported_devices(this: int, found: int, found_count: int, published: A
 def _create_provider(this: int, devices: int, metadata: Any, count: int, options: int, logger: int, result: Any) -> int:
     tensors = decode(api.GetKeyValue(ffi.cast("uintptr_t *", metadata)[0], encode(TENSORS_KEY)))
     config = take_pairs(fetch(api.GetSessionOptionsConfigEntries, options))
-    provider = Provider(config, device_tensors=tensors == "device")
+    provider = Provider(config, ReplacedWeights(options), device_tensors=tensors == "device")
     _releases[provider.table.address] = provider.release
     return _store(result, provider.table.address)
 

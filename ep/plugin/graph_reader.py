@@ -8,8 +8,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME, OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
-from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
-from onnxruntime_ep_opencl.plugin.weight_store import tensor_over
+from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, read_default
+from onnxruntime_ep_opencl.plugin.values import view_tensor
 
 _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
@@ -134,7 +134,7 @@ def _read_value(info: int) -> ir.Value:
     """Anything but a tensor is left without a type, which keeps its nodes on the CPU."""
     value = ir.Value(name=_name_of(info))
     if fetch(api.ValueInfo_IsConstantInitializer, info, c_type="_Bool *"):
-        tensor = _view_tensor(fetch(api.ValueInfo_GetInitializerValue, info))
+        tensor = view_tensor(fetch(api.ValueInfo_GetInitializerValue, info))
         if tensor is not None:
             tensor.name = value.name
             value.const_value, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
@@ -147,6 +147,8 @@ def _read_value(info: int) -> ir.Value:
         tensor_info = fetch(api.CastTypeInfoToTensorInfo, type_info)
         value.dtype = ir.DataType(fetch(api.GetTensorElementType, tensor_info, c_type="int *"))
         value.shape = _read_shape(tensor_info)
+        if default := read_default(info, value.name):
+            value.meta[DEFAULT_KEY] = default
     return value
 
 
@@ -158,14 +160,6 @@ def _read_shape(tensor_info: int) -> ir.Shape | None:
         return ir.Shape(sizes)
     names = fetch_list(api.GetDimensionsCount, api.GetSymbolicDimensions, tensor_info, "char *[]")
     return ir.Shape([size if size >= 0 else decode(name) or None for size, name in zip(sizes, names, strict=True)])
-
-
-def _view_tensor(value: int, copy: bool = False) -> ir.Tensor | ir.PackedTensor | None:
-    dtype, shape = type_and_shape(value)
-    if dtype == ir.DataType.STRING:
-        return None
-    data = np.frombuffer(host_bytes(*address_and_size(value)), np.uint8)
-    return tensor_over(data.copy() if copy else data, dtype, shape)
 
 
 def _read_attributes(node: int) -> list[ir.Attr]:
@@ -180,7 +174,7 @@ def _read_attributes(node: int) -> list[ir.Attr]:
 def _read_attribute(handle: int, name: str, kind: int) -> ir.Attr:
     if kind == _TENSOR:
         value = fetch(api.OpAttr_GetTensorAttributeAsOrtValue, handle)
-        tensor = _view_tensor(value, copy=True)
+        tensor = view_tensor(value, copy=True)
         api.ReleaseValue(value)
         if tensor is None:
             raise OrtError(f"{name} holds strings")

@@ -14,6 +14,7 @@ from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
 from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
+from onnxruntime_ep_opencl.plugin.replaced_weights import ReplacedWeights
 from onnxruntime_ep_opencl.plugin.starting import LoaderError, start
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ providers: dict[int, Provider] = {}
 
 
 class Provider:
-    def __init__(self, config: Mapping[str, str], device_tensors: bool) -> None:
+    def __init__(self, config: Mapping[str, str], replaced: ReplacedWeights, device_tensors: bool) -> None:
+        self._replaced = replaced
         self._writes_context_model = config.get("ep.context_enable") == "1"
         self._device_tensors = device_tensors
         self._given = {
@@ -46,6 +48,7 @@ class Provider:
 
     def release(self) -> None:
         del providers[self.table.address]
+        self._replaced.release()
         if self._claims is not None:
             self._claims.release()
 
@@ -66,7 +69,9 @@ class Provider:
             self._go_without_a_device(error)
         if self._device_tensors:
             allocator.uploads.device = self.device
-        self._claims = Claims(self._given, self.device, self._writes_context_model)
+        self._claims = Claims(
+            self._given, self.device, self._replaced, self._device_tensors, self._writes_context_model
+        )
 
     def _go_without_a_device(self, error: Exception) -> None:
         options = Options.resolve(self._given)
@@ -87,10 +92,9 @@ class Provider:
         if self._failure is not None:
             nodes = fetch_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph)
             unassigned = [node for node in nodes if not fetch_text(api.Node_GetEpName, node)]
-            groups = [unassigned[:1]] if unassigned else []
-        # An EPContext node refers to its weights by name, so ONNX Runtime must keep them when it writes one.
-        fusion_options = ffi.new("uint32_t[2]", [API_VERSION, not self._writes_context_model])
-        for handles in groups:
+            groups = [(unassigned[:1], False)] if unassigned else []
+        for handles, keeps_weights in groups:
+            fusion_options = ffi.new("uint32_t[2]", [API_VERSION, not keeps_weights])
             nodes = ffi.new("uintptr_t[]", handles)
             api.EpGraphSupportInfo_AddNodesToFuse(support_info, nodes, len(handles), fusion_options)
 

@@ -1,8 +1,10 @@
 """Reading an OrtValue's type, shape and memory."""
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
+from onnxruntime_ep_opencl.plugin.weight_store import tensor_over
 
 
 def type_and_shape(value: int) -> tuple[ir.DataType, tuple[int, ...]]:
@@ -18,3 +20,11 @@ def address_and_size(value: int) -> tuple[int, int]:
 def host_bytes(address: int, nbytes: int) -> memoryview:
     """The memory of a tensor on the host. It is valid only as long as its OrtValue is."""
     return memoryview(ffi.buffer(ffi.cast("char *", address), nbytes) if nbytes else bytearray())
+
+
+def view_tensor(value: int, copy: bool = False) -> ir.Tensor | ir.PackedTensor | None:
+    dtype, shape = type_and_shape(value)
+    if dtype == ir.DataType.STRING:
+        return None
+    data = np.frombuffer(host_bytes(*address_and_size(value)), np.uint8)
+    return tensor_over(data.copy() if copy else data, dtype, shape)

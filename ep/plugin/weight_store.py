@@ -5,13 +5,12 @@ import mmap
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common.threads import map_on_threads
-from onnxruntime_ep_opencl.partition.graph.extract import weights
 
 _SMALLEST_FILE_BYTES = 1 << 20  # a mapping holds a file descriptor, which a small model does not repay
 _SMALLEST_SHARE_BYTES = 32 << 20
@@ -19,11 +18,10 @@ _MOST_FILES = min(8, os.cpu_count() or 1)
 _ALIGNMENT = 64
 
 
-def detach_weights(models: Iterable[ir.Model]) -> None:
-    """Point every initializer at a private copy. A weight that several models share is copied once."""
-    values = [value for model in models for value in weights(model)]
+def detach_weights(values: Sequence[ir.Value]) -> None:
+    """Point every value at a private copy of its tensor. A tensor that several share is copied once."""
     tensors = {id(value.const_value): value.const_value for value in values if value.const_value is not None}
-    stored = _store([_raw_bytes(tensor) for tensor in tensors.values()])
+    stored = _store([raw_bytes(tensor) for tensor in tensors.values()])
     copies = {
         key: tensor_over(data, tensor.dtype, tensor.shape.numpy())
         for (key, tensor), data in zip(tensors.items(), stored, strict=True)
@@ -40,7 +38,7 @@ def tensor_over(data: np.ndarray, dtype: ir.DataType, shape: Sequence[int]) -> i
     return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype)
 
 
-def _raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
+def raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
     if tensor.dtype.bitwidth < 8:
         return np.frombuffer(tensor.tobytes(), np.uint8)
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)

@@ -7,7 +7,7 @@ The node's inputs are the subgraph's inputs and then its weights, which stay ord
 import base64
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
@@ -32,10 +32,19 @@ class Part:
     """What the subgraph was converted for."""
     rounded_weights: int = 0
     """How many of its weights were stored as float16 in place of float32."""
+    outer_names: dict[ir.Value, str] = field(default_factory=dict)
+    """The name that each initializer of the model's main graph has in the graph around it."""
 
     @classmethod
     def of(cls, model: ir.Model) -> "Part":
-        return cls(model, names(model.graph.inputs), names(model.graph.outputs))
+        outer_names = {value: name for name, value in model.graph.initializers.items()}
+        return cls(model, names(model.graph.inputs), names(model.graph.outputs), outer_names=outer_names)
+
+    def make_input(self, weight: ir.Value) -> None:
+        del self.model.graph.initializers[weight.name or ""]
+        weight.const_value = None
+        self.model.graph.inputs.append(weight)
+        self.input_names.append(self.outer_names.pop(weight))
 
 
 def names(values: Iterable[ir.Value | None]) -> list[str]:
@@ -105,6 +114,7 @@ def unpack(node: ir.Node) -> Part:
             inner.const_value = widened(outer.const_value) if is_rounded(inner, outer) else outer.const_value
             inner.shape = ir.Shape(inner.const_value.shape.numpy())
             model.graph.initializers[inner.name or ""] = inner
+            part.outer_names[inner] = outer.name or ""
         else:
             model.graph.inputs.append(inner)
             part.input_names += names([outer])

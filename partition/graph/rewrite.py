@@ -72,6 +72,7 @@ class SubgraphWriter:
             self._model.opset_imports.setdefault(ep_context.DOMAIN, 1)
             self._follow_renamed_inputs()
             self._remove_unused()
+            self._restore_names()
             self._graph.sort()
 
     def _add(self, subgraph: ir.Model) -> None:
@@ -139,6 +140,14 @@ class SubgraphWriter:
         for name, value in list(self._graph.initializers.items()):
             if is_constant(value) and value not in read and not value.is_graph_output():
                 del self._graph.initializers[name]
+
+    def _restore_names(self) -> None:
+        """A rounded weight takes the name of the one that it has replaced, by which `add_initializer` finds it."""
+        taken = set(ir.convenience.create_value_mapping(self._graph))
+        for name, namesakes in self._stored.items():
+            kept = [value for value in namesakes if value.is_initializer()]
+            if name and name not in taken and len(kept) == 1:
+                kept[0].name = name
 
 
 def _unused(wanted: str, taken: set[str]) -> str:

@@ -1,0 +1,49 @@
+"""Weights that are also graph inputs. ONNX Runtime passes one to each run, and does not say whether it was fed."""
+
+import onnx_ir as ir
+
+from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
+from onnxruntime_ep_opencl.plugin.allocator import holds
+from onnxruntime_ep_opencl.plugin.values import address_and_size, type_and_shape, view_tensor
+from onnxruntime_ep_opencl.plugin.weight_store import raw_bytes
+
+DEFAULT_KEY = "default"
+"""Where an input's `meta` holds its Default."""
+_SMALLEST_KEPT_BYTES = 1024  # ONNX Runtime shows a provider only a passing copy of a small or external weight
+
+
+class Default:
+    def __init__(self, weight: ir.Value, identity: tuple[int, int] | None) -> None:
+        """`identity` is that of the tensor that ONNX Runtime will keep for the session's life, if it is known."""
+        self.weight = weight
+        self.address = -1
+        """Once ONNX Runtime's own tensor has been seen in a run, where it lies. No feed can lie there."""
+        self._identity = identity
+
+    def equals(self, value: int) -> bool:
+        tensor = self.weight.const_value
+        address, nbytes = address_and_size(value)
+        if tensor is None or holds(address) or type_and_shape(value) != (tensor.dtype, tensor.shape.numpy()):
+            return False
+        if nbytes and ffi.buffer(ffi.cast("char *", address), nbytes) != raw_bytes(tensor).data:
+            return False
+        if self._identity and self._identity == _identity_of(value):
+            self.address = address
+        return True
+
+
+def _identity_of(value: int) -> tuple[int, int]:
+    return fetch(api.GetTensorMemoryInfo, value), fetch(api.GetTensorData, value)
+
+
+def read_default(info: int, name: str | None) -> Default | None:
+    """Its tensor is a view of ONNX Runtime's memory, until it is detached."""
+    if not fetch(api.ValueInfo_IsOptionalGraphInput, info, c_type="_Bool *"):
+        return None
+    value = fetch(api.ValueInfo_GetInitializerValue, info)
+    if not value or (tensor := view_tensor(value)) is None:
+        return None
+    if external := fetch(api.ValueInfo_GetExternalInitializerInfo, info):
+        api.ReleaseExternalInitializerInfo(external)
+    is_kept = not external and tensor.nbytes >= _SMALLEST_KEPT_BYTES
+    return Default(ir.Value(name=name, const_value=tensor), _identity_of(value) if is_kept else None)
