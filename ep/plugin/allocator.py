@@ -1,37 +1,45 @@
 """The allocator behind device tensors.
 
-ONNX Runtime adds offsets to the addresses it is given, so an address here is an allocation's number and an offset.
-All OpenCL devices share one address space: an allocation gets its buffer from the device that first uses it.
+ONNX Runtime adds offsets to the addresses it is given, so each allocation gets a range of them. The range is reserved
+in the host's address space, with no memory behind it. An allocation gets its buffer from the device that first uses it.
 """
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING
 
+from onnxruntime_ep_opencl.common import pages
 from onnxruntime_ep_opencl.common.immortal import immortal
 from onnxruntime_ep_opencl.plugin.abi import api, fetch
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from onnxruntime_ep_opencl.device.device import Device
     from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
 
 VENDOR_ID = 0x4F434C  # "OCL"; larger than any PCI vendor's
 _GPU_MEMORY = 1
-_OFFSET_BITS = 40
-_FIRST_NUMBER = 1 << 18  # puts every address above the host's, so a stray access faults instead of corrupting
+_SMALLEST_RANGE_BITS = 12
 
 
-@dataclass
-class _Allocation:
+@dataclass(eq=False)
+class Allocation:
+    address: int
     nbytes: int
     buffer: DeviceBuffer | None = None
+    form: tuple[np.dtype, tuple[int, ...]] | None = None
+    """The type and shape of the tensor in it, once that has been used."""
+    owners: list[bool] = field(default_factory=lambda: [True])
+    """An entry for ONNX Runtime and for each `retain`, the last of which to go is True. Lists need no lock."""
 
 
 class _Uploads(threading.local):
@@ -39,11 +47,14 @@ class _Uploads(threading.local):
     """Where this thread's uploads into new tensors go."""
 
 
-_allocations: dict[int, _Allocation] = {}
+allocations: dict[int, Allocation] = {}
+"""By address."""
 recent: dict[int, DeviceTensor] = {}
 """By address, the tensor that last began an allocation. Bound tensors come back on every run."""
-_new_numbers = itertools.count(_FIRST_NUMBER)
-_free_numbers: list[int] = []
+_ranges: list[int] = []
+"""The starts of all that were ever reserved, in order. They are reused, and never given back."""
+_free_ranges: defaultdict[int, list[int]] = defaultdict(list)
+"""By the bits of their size."""
 uploads = _Uploads()
 
 
@@ -56,18 +67,47 @@ def uploading_to(device: Device) -> Iterator[None]:
         uploads.device = previous
 
 
-def is_in_use() -> bool:
-    return bool(_allocations)
-
-
 def holds(address: int) -> bool:
-    return address >> _OFFSET_BITS in _allocations
+    return bool(allocations) and _find(address) is not None
 
 
-def locate(address: int) -> tuple[_Allocation, int]:
+def locate(address: int) -> tuple[Allocation, int]:
     """The allocation that holds an address, and the offset into it."""
-    number, offset = divmod(address, 1 << _OFFSET_BITS)
-    return _allocations[number], offset
+    allocation = _find(address)
+    assert allocation is not None
+    return allocation, address - allocation.address
+
+
+def _find(address: int) -> Allocation | None:
+    if allocation := allocations.get(address):
+        return allocation
+    while True:
+        count = len(_ranges)
+        start = _ranges[bisect.bisect(_ranges, address) - 1]
+        if count == len(_ranges):  # or another thread has inserted one meanwhile
+            allocation = allocations.get(start)
+            return allocation if allocation and start <= address < start + allocation.nbytes else None
+
+
+def retain(allocation: Allocation) -> bool:
+    """Keep an allocation until `release`, unless it has been freed already."""
+    allocation.owners.append(False)
+    if allocations.get(allocation.address) is allocation:
+        return True
+    release(allocation)
+    return False
+
+
+def release(allocation: Allocation) -> None:
+    if allocation.owners.pop():
+        recent.pop(allocation.address, None)
+        if allocation.buffer is not None:
+            allocation.buffer.release()
+        _free_ranges[_range_bits(allocation.nbytes)].append(allocation.address)
+
+
+def _range_bits(nbytes: int) -> int:
+    return max((nbytes - 1).bit_length(), _SMALLEST_RANGE_BITS)
 
 
 @cache
@@ -77,23 +117,21 @@ def memory_info() -> int:
 
 @callback("h hn")
 def _allocate(this: int, nbytes: int) -> int:
-    if not 0 < nbytes < 1 << _OFFSET_BITS:
-        return 0
+    bits = _range_bits(nbytes)
     try:
-        number = _free_numbers.pop()
+        address = _free_ranges[bits].pop()
     except IndexError:
-        number = next(_new_numbers)
-    _allocations[number] = _Allocation(nbytes)
-    return number << _OFFSET_BITS
+        if not (address := pages.reserve(1 << bits)):
+            return 0
+        bisect.insort(_ranges, address)
+    allocations[address] = Allocation(address, nbytes)
+    return address
 
 
 @callback("v hh")
 def _free(this: int, address: int) -> None:
-    if allocation := _allocations.pop(address >> _OFFSET_BITS, None):
-        recent.pop(address, None)
-        _free_numbers.append(address >> _OFFSET_BITS)
-        if allocation.buffer is not None:
-            allocation.buffer.release()
+    if allocation := allocations.pop(address, None):
+        release(allocation)
 
 
 @cache

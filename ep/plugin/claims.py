@@ -1,6 +1,6 @@
 """The nodes that one session's provider takes: it carves them into groups, and turns each into a custom op."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,12 +17,14 @@ from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.ep_context import Part
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, boundary, extract, values_read, weights
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
-from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, encode, fetch, fetch_text, ffi
+from onnxruntime_ep_opencl.plugin.abi import api, encode, fetch, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, Default
 from onnxruntime_ep_opencl.plugin.graph_reader import GraphReader, input_names, output_names
 from onnxruntime_ep_opencl.plugin.late_weights import LateWeightsOp
+from onnxruntime_ep_opencl.plugin.mirrors import CpuPorts, MirroredOp
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
+from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 from onnxruntime_ep_opencl.runtime.subgraph import Subgraph
 
 _INT_ATTRIBUTE, _STRING_ATTRIBUTE = 1, 5
@@ -48,8 +50,8 @@ class Claims:
         self._device_tensors, self._writes_context_model = device_tensors, writes_context_model
         self._options = Options.resolve(given)
         self._claimed: dict[str, _Claim] = {}
-        self._custom_ops: list[CustomOp | LateWeightsOp] = []
-        self.inputs_read_on_cpu: set[str] = set()
+        self._custom_ops: list[CustomOp | WrappingOp] = []
+        self.cpu_ports = CpuPorts()
 
     def release(self) -> None:
         while self._custom_ops:
@@ -57,32 +59,35 @@ class Claims:
 
     def groups_in(self, graph: int) -> list[tuple[list[int], bool]]:
         """The nodes of each group, and whether ONNX Runtime must keep its weights and pass them to each run."""
+        parent = fetch(api.Graph_GetParentNode, graph)
+        reader, groups = None, []
         try:
+            if parent and self._runs_whole(parent, graph):
+                return []  # bodies are offered first, and their If or Loop can be claimed only if they are left alone
             with collector_paused():
-                return self._choose_groups(graph)
+                reader = GraphReader(graph)
+                groups = self._choose_groups(reader, bool(parent))
         except Exception as error:
             if self._options.on_error == "raise" or isinstance(error, ModelFileError):
                 raise
             warn_of_fallback("the model could not be carved", f"{type(error).__name__}: {error}")
+        if reader is None:
             return []
+        if not (parent or self._device_tensors):
+            self.cpu_ports = CpuPorts.of(reader.model.graph, {node for nodes, _ in groups for node in nodes})
+        return [([reader.handles[node] for node in nodes], keeps_weights) for nodes, keeps_weights in groups]
 
-    def _choose_groups(self, graph: int) -> list[tuple[list[int], bool]]:
-        parent = fetch(api.Graph_GetParentNode, graph)
-        if parent and self._runs_whole(parent, graph):
-            return []  # bodies are offered first, and their If or Loop can be claimed only if they are left alone
-        reader = GraphReader(graph)
+    def _choose_groups(self, reader: GraphReader, is_body: bool) -> list[tuple[list[ir.Node], bool]]:
         model, refused = reader.model, self._refused(reader)
         converted = [node for node in model.graph if ep_context.is_context_node(node) and node not in reader.refused]
         carving = Carving([], dict.fromkeys(model.graph, "no OpenCL device works"))
         if self._device is not None:
-            carving = carve(model.graph, self._device.profile, self._options.cpu_nodes, refused, is_body=bool(parent))
+            carving = carve(model.graph, self._device.profile, self._options.cpu_nodes, refused, is_body)
         groups = [group for group in carving.groups if boundary(group)[1]]
         parts = [Part.of(extract(model, group)) for group in groups] + [self._unpack(node) for node in converted]
         groups += [[node] for node in converted]
-        if not parent:
+        if not is_body:
             reasons = {node: why for node, why in carving.reasons.items() if node not in converted}
-            # A custom op of an earlier offer has the provider's name as its domain.
-            self.inputs_read_on_cpu = _inputs_read_by(node for node in reasons if node.domain != EP_NAME)
             for observer in observers.on_carved.copy():
                 observer(model, groups, reasons)
         claims = [self._claim(part, model.graph) for part in parts]
@@ -91,7 +96,7 @@ class Claims:
         self._claimed = {name: claim for claim in claims for name in claim.part.output_names}
         # An EPContext node refers to its weights by name, so ONNX Runtime must keep them when it writes one.
         return [
-            ([reader.handles[node] for node in group], self._writes_context_model or bool(claim.replaced))
+            (group, self._writes_context_model or bool(claim.replaced))
             for group, claim in zip(groups, claims, strict=True)
         ]
 
@@ -151,12 +156,14 @@ class Claims:
             options = replace(options, precision=part.precision)  # type: ignore[arg-type]
         slot_of = {name: slot for slot, name in enumerate(inputs)}
         slots, make_op = [slot_of[name] for name in part.input_names], partial(_make_op, self._device, options)
-        op: CustomOp | LateWeightsOp
+        op: CustomOp | WrappingOp
         if replaced or defaults:
             by_slot = {slot_of[name]: default for name, default in defaults.items()}
             op = LateWeightsOp(part.model, slots, {slot_of[name]: name for name in replaced}, by_slot, make_op)
         else:
             op = make_op(part.model, slots)
+        if self.cpu_ports.shares_outputs:
+            op = MirroredOp(op)
         self._custom_ops.append(op)
         if not self._writes_context_model:
             return op.table.address, 0
@@ -165,11 +172,6 @@ class Claims:
 
 def _make_op(device: Device | None, options: Options, model: ir.Model, slots: Sequence[int]) -> CustomOp:
     return CustomOp(Subgraph(model, device, options), slots)
-
-
-def _inputs_read_by(nodes: Iterable[ir.Node]) -> set[str]:
-    readers = (node for node in nodes if node.op_type not in ("Shape", "Size"))
-    return {value.name for node in readers for value in values_read(node) if value.name and value.is_graph_input()}
 
 
 def _keep_outputs(part: Part, names: list[str]) -> None:

@@ -118,15 +118,15 @@ class _Call:
         known = device_memory.recent.get(address)
         if known and known.shape == shape and known.dtype is dtype and known.buffer.device is self._subgraph.device:
             return known
-        view = self._views.get((address, shape, dtype))
-        if view is not None:
-            return view
         if 0 in shape:
             return np.empty(shape, dtype)
         if device_memory.holds(address):
             device = self._subgraph.device
             tensor = device_memory.tensor_at(address, shape, dtype, device)
             return tensor if device is None or tensor.buffer.device is device else if_elsewhere(tensor)
+        view = self._views.get((address, shape, dtype))
+        if view is not None:
+            return view
         if len(self._views) >= _MOST_REMEMBERED_VIEWS:
             self._views.clear()
         memory = ffi.buffer(ffi.cast("char *", address), math.prod(shape) * dtype.itemsize)

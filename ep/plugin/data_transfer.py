@@ -20,10 +20,13 @@ def _can_copy(this: int, source: int, target: int) -> bool:
 
 @callback("! hpphn")
 def _copy_tensors(this: int, sources: object, targets: object, streams: int, count: int) -> int:
-    from onnxruntime_ep_opencl.plugin import device_memory  # too slow to import for every `register()`
+    from onnxruntime_ep_opencl.plugin import device_memory, mirrors  # too slow to import for every `register()`
 
     for index in range(count):
-        device_memory.copy_value(ffi.cast("uintptr_t *", sources)[index], ffi.cast("uintptr_t *", targets)[index])
+        source, target = ffi.cast("uintptr_t *", sources)[index], ffi.cast("uintptr_t *", targets)[index]
+        mirrors.note_form(source)
+        mirrors.note_form(target)
+        device_memory.copy_value(source, target)
     return 0
 
 

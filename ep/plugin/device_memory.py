@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, copy_bytes
-from onnxruntime_ep_opencl.plugin.allocator import holds, locate, recent, uploads
+from onnxruntime_ep_opencl.plugin.allocator import Allocation, holds, locate, recent, uploads
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
 from onnxruntime_ep_opencl.runtime.subgraph import read_into, to_array, write_into
 
@@ -23,16 +23,21 @@ def _upload_device() -> Device:
     return open_device(options.device, options.cache_dir)
 
 
-def tensor_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None) -> DeviceTensor:
-    """The tensor at an address. If its allocation has not been used yet, it comes to live on `device`."""
-    allocation, offset = locate(address)
+def buffer_of(allocation: Allocation, device: Device | None) -> DeviceBuffer:
+    """If the allocation has not been used yet, it comes to live on `device`."""
     if allocation.buffer is None:
         buffer = DeviceBuffer(device or _upload_device(), allocation.nbytes, recycled=True)
         with _binding:
             allocation.buffer = allocation.buffer or buffer
-    tensor = DeviceTensor(allocation.buffer, offset, shape, dtype)
+    return allocation.buffer
+
+
+def tensor_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None) -> DeviceTensor:
+    allocation, offset = locate(address)
+    tensor = DeviceTensor(allocation.buffer or buffer_of(allocation, device), offset, shape, dtype)
     if not offset:
         recent[address] = tensor
+        allocation.form = allocation.form or (dtype, shape)
     return tensor
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from onnxruntime_ep_opencl.common.threads import Background
 from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
-from onnxruntime_ep_opencl.plugin.feed_check import refuse_device_feeds
 from onnxruntime_ep_opencl.plugin.replaced_weights import ReplacedWeights
 from onnxruntime_ep_opencl.plugin.starting import LoaderError, start
 
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.plugin.claims import Claims
 
 _OPTION_PREFIX = f"ep.{EP_NAME.lower()}."
-_ON_RUN_START = 8
+_ON_RUN_START, _ON_RUN_END = 8, 9
 providers: dict[int, Provider] = {}
 
 
@@ -37,7 +35,7 @@ class Provider:
         self._given.pop("device_id", None)  # ONNX Runtime's own option
         self._starting: Background[Background[Device]] | None = Background(partial(start, self._given))
         self.device: Device | None = None
-        self._claims: Claims | None = None
+        self.claims: Claims | None = None
         # ONNX Runtime hides a failure to create a provider or to claim nodes, so it is kept and raised by `compile`.
         self._failure: Exception | None = None
         functions = {1: _name, 2: _get_capability, 3: _compile, 4: _release_compute_infos}
@@ -49,8 +47,8 @@ class Provider:
     def release(self) -> None:
         del providers[self.table.address]
         self._replaced.release()
-        if self._claims is not None:
-            self._claims.release()
+        if self.claims is not None:
+            self.claims.release()
 
     def _finish_starting(self) -> None:
         starting, self._starting = self._starting, None
@@ -69,9 +67,7 @@ class Provider:
             self._go_without_a_device(error)
         if self._device_tensors:
             allocator.uploads.device = self.device
-        self._claims = Claims(
-            self._given, self.device, self._replaced, self._device_tensors, self._writes_context_model
-        )
+        self.claims = Claims(self._given, self.device, self._replaced, self._device_tensors, self._writes_context_model)
 
     def _go_without_a_device(self, error: Exception) -> None:
         options = Options.resolve(self._given)
@@ -84,11 +80,12 @@ class Provider:
         if self._failure is None:
             try:
                 self._finish_starting()
-                groups = self._claims.groups_in(graph) if self._claims else []
+                groups = self.claims.groups_in(graph) if self.claims else []
             except Exception as error:
                 self._failure = error
-            if self.inputs_read_on_cpu and not self._device_tensors:
-                self.table.set(_ON_RUN_START, _check_feeds)
+            if self.claims and self.claims.cpu_ports.ports:
+                self.table.set(_ON_RUN_START, _open_mirrors)
+                self.table.set(_ON_RUN_END, _close_mirrors)
         if self._failure is not None:
             nodes = fetch_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph)
             unassigned = [node for node in nodes if not fetch_text(api.Node_GetEpName, node)]
@@ -98,15 +95,11 @@ class Provider:
             nodes = ffi.new("uintptr_t[]", handles)
             api.EpGraphSupportInfo_AddNodesToFuse(support_info, nodes, len(handles), fusion_options)
 
-    @property
-    def inputs_read_on_cpu(self) -> Collection[str]:
-        return self._claims.inputs_read_on_cpu if self._claims else ()
-
     def compile(self, fused_node: int) -> tuple[int, int]:
         if self._failure is not None:
             raise self._failure
-        assert self._claims is not None
-        return self._claims.compile(fused_node)
+        assert self.claims is not None
+        return self.claims.compile(fused_node)
 
 
 @callback("! hhh")
@@ -130,8 +123,16 @@ def _on_run_start(this: int, run_options: int) -> int:
 
 
 @callback("! hh")
-def _check_feeds(this: int, run_options: int) -> int:
-    refuse_device_feeds(sys._getframe().f_back, providers[this].inputs_read_on_cpu)
+def _open_mirrors(this: int, run_options: int) -> int:
+    if allocator.allocations and (claims := providers[this].claims):
+        claims.cpu_ports.start_run()
+    return 0
+
+
+@callback("! hhb")
+def _close_mirrors(this: int, run_options: int, waits: bool) -> int:
+    if claims := providers[this].claims:
+        claims.cpu_ports.end_run()
     return 0
 
 

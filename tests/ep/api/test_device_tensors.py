@@ -1,11 +1,14 @@
 import gc
+import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from support.helpers import assert_same, cpu_session, device_session, layer_model, random_array
+from onnxruntime_ep_opencl.plugin.allocator import VENDOR_ID
+from support.helpers import assert_same, cpu_session, device_session, layer_model, parse_model, random_array
 
 X = random_array(3, 8)
 
@@ -87,14 +90,65 @@ def test_cpu_nodes_get_copies_of_device_tensors(on_cpu):
     assert_same([opencl.to_host(step(session, step(session, opencl.to_device(X))))], [after_steps(2)])
 
 
-@pytest.mark.parametrize("method", ["run", "run_with_ort_values"])
+def run_async(session, value):
+    answers = queue.Queue()
+    session.run_async(["y"], {"x": value}, lambda results, _, error: answers.put(error or results), None)
+    return answers.get(timeout=60)
+
+
+RUNS = {
+    "run": lambda session, value: session.run(None, {"x": value}),
+    "ort values": lambda session, value: [session.run_with_ort_values(None, {"x": value})[0].numpy()],
+    "binding": lambda session, value: [opencl.to_host(step(session, value))],
+    "async": run_async,
+}
+
+
+@pytest.mark.parametrize("method", RUNS)
 @pytest.mark.parametrize("on_cpu", ["MatMul", "MatMul,Tanh"])
-def test_an_ordinary_session_refuses_a_device_tensor_that_a_cpu_node_would_read(on_cpu, method):
-    session, value = warm_session(whole=False, cpu_nodes=on_cpu, device_tensors=False), opencl.to_device(X)
-    with pytest.raises(Exception, match=r"'x' is a device tensor.*device_tensors=True"):
-        getattr(session, method)(None, {"x": value})
-    assert_same(session.run(None, {"x": ort.OrtValue.ortvalue_from_numpy(X)}), [after_steps(1)])
-    assert_same([opencl.to_host(step(session, value))], [after_steps(1)])
+def test_cpu_nodes_of_an_ordinary_session_read_device_tensors(on_cpu, method):
+    options = opencl.session_options(on_error="raise", cpu_nodes=on_cpu)
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(layer_model().SerializeToString(), options)
+    assert_same(RUNS[method](session, opencl.to_device(X)), [after_steps(1)])
+    assert_same(RUNS[method](session, step(warm_session(), opencl.to_device(X))), [after_steps(2)])
+
+
+@pytest.mark.parametrize("on_cpu", ["Tanh", "Neg", "Tanh,Neg"])
+def test_cpu_nodes_of_an_ordinary_session_write_and_read_bound_outputs(on_cpu):
+    model = parse_model("g (float[N,8] x) => (float[N,8] y, float[N,8] z) { y = Tanh(x)  a = Neg(y)  z = Exp(a) }")
+    session = device_session(model, whole=False, optimize=False, cpu_nodes=on_cpu)
+    y = opencl.to_device(X)
+    z = ort.OrtValue.ortvalue_from_shape_and_type(X.shape, np.float32, "gpu", 0, VENDOR_ID)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_ortvalue_output("y", y)
+    binding.bind_ortvalue_output("z", z)
+    with opencl.trace() as counters:
+        session.run_with_iobinding(binding)
+    assert counters.dispatches > 0
+    assert_same([opencl.to_host(y), opencl.to_host(z)], [np.tanh(X), np.exp(-np.tanh(X))])
+
+
+def test_only_tensors_that_fit_a_cpu_node_are_copied_for_it():
+    session = warm_session(whole=False, cpu_nodes="MatMul,Tanh", device_tensors=False)
+    gc.collect()
+    values = [opencl.to_device(array) for array in (X, X.T, X.astype(np.int32), X[None])]
+    with opencl.trace() as counters:
+        assert_same(session.run(None, {"x": values[0]}), [after_steps(1)])
+    assert (counters.downloads, counters.uploads) == (1, 0)
+
+
+def test_threads_pass_their_own_device_tensors_to_cpu_nodes():
+    session = warm_session(whole=False, cpu_nodes="MatMul", device_tensors=False)
+    weight = random_array(8, 8)
+
+    def work(seed):
+        x = random_array(3, 8, seed=seed)
+        assert_same(session.run(None, {"x": opencl.to_device(x)}), [np.tanh(x @ weight)])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(400)))
 
 
 def test_cpu_nodes_that_do_not_read_a_device_tensor_are_no_obstacle():
