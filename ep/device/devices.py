@@ -15,6 +15,7 @@ import pyopencl as cl
 
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.signal_handlers import signal_handlers_kept
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device, DeviceError, ListedDevice, refuse_after_fork
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo, vendor_fields
@@ -76,9 +77,10 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
             if device and not device.closed:
                 return device
             try:
-                device = Device(listed, profile_name)
-                _check_builds(device, cache_dir or Options.resolve().cache_dir)
-                device.prepare()
+                with signal_handlers_kept():
+                    device = Device(listed, profile_name)
+                    _check_builds(device, cache_dir or Options.resolve().cache_dir)
+                    device.prepare()
             except (cl.Error, RuntimeError, MemoryError, UnicodeError) as error:
                 faults[str(listed)] = _summary(error)
                 continue
@@ -89,6 +91,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
 
 
 @cache
+@signal_handlers_kept()
 def _enumerate() -> Listing:
     """A driver or a device that fails to answer is noted, and hides no other."""
     listing = Listing()
