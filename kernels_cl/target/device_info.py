@@ -23,6 +23,13 @@ class DeviceInfo:
     """Whether float32 division and square root are correctly rounded."""
     has_ieee_half: bool = False
     """Whether it has float16 arithmetic that rounds to nearest, overflows to infinity and keeps subnormal numbers."""
+    has_flushing_half: bool = False
+    """The same, but subnormal numbers may become zero."""
+    has_fma: bool = True
+    """Whether `fma` is an instruction. Otherwise it is a long routine."""
+    sub_group_sizes: tuple[int, ...] = ()
+    """Those that its compiler may choose, if it says."""
+    platform: str = ""
     has_images: bool = False
     has_unified_memory: bool = False
     """Whether its memory is the host's."""
