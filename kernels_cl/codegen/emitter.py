@@ -14,10 +14,12 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 
 _C_TYPES = {"f2": "half", "f4": "float", "f8": "double", "b1": "uchar"}
 _C_TYPES |= {f"i{size}": name for size, name in {1: "char", 2: "short", 4: "int", 8: "long"}.items()}
 _C_TYPES |= {f"u{size}": "u" + _C_TYPES[f"i{size}"] for size in (1, 2, 4, 8)}
+_NESTED_NODES, _SPELLED_LEVELS = 12, 4
 _VECTOR = -1  # in place of a lane's number
 _HALF_BITS = np.dtype(np.uint16)  # halves move as integers, because some drivers move them one by one otherwise
 
@@ -39,12 +41,12 @@ def c_literal(value: np.generic) -> str:
     return f"({text})" if text[0] == "-" else text
 
 
-def _spelling(atom: ix.Atom) -> tuple:
+def _spelling(atom: ix.Atom, levels: int = _SPELLED_LEVELS) -> tuple:
     """Orders terms alike in every process. An operation's serial would not: it is made anew once it was collected."""
     if not isinstance(atom, ix.Op):
         return "", atom.serial
-    sides = (ix.terms_of(side).items() for side in (atom.left, atom.right))
-    return atom.kind, *(sorted((sorted(map(_spelling, key)), count) for key, count in side) for side in sides)
+    sides = [ix.terms_of(side).items() for side in atom.operands] if levels else []
+    return atom.kind, *(sorted((sorted(_spelling(a, levels - 1) for a in key), n) for key, n in side) for side in sides)
 
 
 class Declarations(Protocol):
@@ -73,6 +75,9 @@ class Emitter:
         self.width: int = lane.extent if isinstance(lane, ix.Var) and isinstance(lane.extent, int) else 1
         self._lines: list[str] = []
         self._known: dict[Any, str] = {}
+        self._fill = Trampoline(_NESTED_NODES).fill
+        self._vectors: dict[Expr, bool] = {}
+        self._fill_vectors = Trampoline(_NESTED_NODES).fill
         self._numbers = itertools.count()
         self._depth = 0
         self._one_lane = False  # inside a block that a single lane entered, where a vector load may be out of range
@@ -88,12 +93,13 @@ class Emitter:
     @contextmanager
     def block(self, opening: str, one_lane: bool = False) -> Iterator[None]:
         self.line(f"{opening} {{")
-        outer = (self._known, self._one_lane)
+        outer = (self._known, self._one_lane, self._fill)
+        self._fill = Trampoline(_NESTED_NODES).fill  # what a block computes must stay inside it
         self._known, self._one_lane = dict(self._known), self._one_lane or one_lane
         self._depth += 1
         yield
         self._depth -= 1
-        self._known, self._one_lane = outer
+        self._known, self._one_lane, self._fill = outer
         self.line("}")
 
     def _temporary(self, type_name: str, code: str) -> str:
@@ -132,10 +138,11 @@ class Emitter:
         if isinstance(atom, ix.Var):
             return self._known.get(atom) or atom.name
         key = (atom, lane if self.varies(atom) else 0)
-        if key not in self._known:
-            code = self.scalar(atom.expr, lane) if isinstance(atom, ix.Value) else self._operation(atom, lane)
-            self._known[key] = self._temporary("int", code)
-        return self._known[key]
+        return self._known.get(key) or self._fill(self._known, key, self._new_atom, atom, lane)
+
+    def _new_atom(self, atom: ix.Atom, lane: int) -> str:
+        code = self.scalar(atom.expr, lane) if isinstance(atom, ix.Value) else self._operation(atom, lane)
+        return self._temporary("int", code)
 
     def _operation(self, atom: Any, lane: int) -> str:
         left = self.index(atom.left, lane)
@@ -159,7 +166,7 @@ class Emitter:
         key = (expr, _VECTOR)
         if key not in self._known:
             if self._is_vector(expr):
-                self._known[key] = self._emit(expr, _VECTOR)
+                self._fill(self._known, key, self._emit, expr, _VECTOR)
             else:
                 lanes = ", ".join(self.scalar(expr, lane) for lane in range(self.width))
                 self._known[key] = self._temporary(type_name, f"{'-' * (expr.dtype == BOOL)}({type_name})({lanes})")
@@ -178,10 +185,14 @@ class Emitter:
             if varies and as_vector and self._is_vector(expr):
                 component = f"{self.value(expr)}.s{lane:x}"
                 return f"({component} != 0)" if expr.dtype == BOOL else component
-            self._known[key] = self._emit(expr, lane)
+            self._fill(self._known, key, self._emit, expr, lane)
         return self._known[key]
 
     def _is_vector(self, expr: Expr) -> bool:
+        known = self._vectors.get(expr)
+        return self._fill_vectors(self._vectors, expr, self._can_be_vector, expr) if known is None else known
+
+    def _can_be_vector(self, expr: Expr) -> bool:
         if expr.op == "load":
             return self._is_dense(expr.args[0]) and expr.dtype != BOOL
         if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):

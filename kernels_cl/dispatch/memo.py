@@ -12,10 +12,13 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+_NESTED_NODES = 32
 
 
 class _Form:
@@ -25,6 +28,7 @@ class _Form:
         self.buffers: list[Buffer] = []
         self._numbers: dict[Any, tuple[int]] = {}
         self._parts: list[Hashable] = []
+        self._fill = Trampoline(_NESTED_NODES).fill
         self.add(*description)
 
     def add(self, *description: Any) -> None:
@@ -39,10 +43,11 @@ class _Form:
             return "list", *map(self._spell, node)
         if not (isinstance(node, Expr | Buffer | Store) or (isinstance(node, ix.Poly) and node.free)):
             return node
-        if node not in self._numbers:
-            self._parts.append(self._parts_of(node))
-            self._numbers[node] = (len(self._parts),)
-        return self._numbers[node]
+        return self._numbers.get(node) or self._fill(self._numbers, node, self._numbered, node)
+
+    def _numbered(self, node: Expr | Buffer | Store | ix.Poly) -> tuple[int]:
+        self._parts.append(self._parts_of(node))
+        return (len(self._parts),)
 
     def _parts_of(self, node: Expr | Buffer | Store | ix.Poly) -> Hashable:
         match node:

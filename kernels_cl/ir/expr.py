@@ -11,6 +11,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
@@ -20,6 +21,7 @@ Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 READS = "reads"
 """In `free` of everything that contains a read."""
 _DEVICE_ONLY = {"read": frozenset((READS,)), **{op: frozenset((op,)) for op in ("load", "fold", "check")}}
+_NESTED_NODES = 12
 
 
 @dataclass(eq=False)
@@ -74,6 +76,10 @@ class Expr:
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value: use where()")
+
+    def indices(self) -> list[Index]:
+        """The indices that it is computed from."""
+        return [arg for node in walk(self) for arg in node.args if isinstance(arg, ix.Poly)]
 
 
 @dataclass(frozen=True)
@@ -258,53 +264,63 @@ class Rewriter:
         self._affected = frozenset("load" if isinstance(key, Expr) else key for key in self._done)
         if on_read:
             self._affected |= {READS}
-
-    def _skips(self, node: Expr | ix.Poly) -> bool:
-        return self._affected.isdisjoint(node.free)
+        self._fill = Trampoline(_NESTED_NODES).fill
 
     def index(self, index: Index) -> Index:
-        if not isinstance(index, ix.Poly) or self._skips(index):
+        if not isinstance(index, ix.Poly) or self._affected.isdisjoint(index.free):
             return index
         return self._atom(index) if isinstance(index, ix.Atom) else ix.recombined(ix.map_atoms(index, self._atom))
 
     def _atom(self, atom: ix.Atom) -> Index:
-        if atom not in self._done:
-            if self._skips(atom):
-                return atom
-            if isinstance(atom, ix.Op):
-                self._done[atom] = ix.rebuilt(atom, self.index(atom.left), self.index(atom.right))
-            elif isinstance(atom, ix.Value):
-                self._done[atom] = to_index(self.expr(atom.expr), atom.extent)
-        return self._done.get(atom, atom)
+        if atom in self._done:
+            return self._done[atom]
+        return atom if self._affected.isdisjoint(atom.free) else self._fill(self._done, atom, self._new_atom, atom)
+
+    def _new_atom(self, atom: ix.Atom) -> Index:
+        if isinstance(atom, ix.Op):
+            return ix.rebuilt(atom, self.index(atom.left), self.index(atom.right))
+        return to_index(self.expr(atom.expr), atom.extent) if isinstance(atom, ix.Value) else atom
 
     def expr(self, expr: Expr) -> Expr:
-        if self._skips(expr):
+        if self._affected.isdisjoint(expr.free):
             return expr
-        if expr in self._done:
-            return self._done[expr]
+        return self._done[expr] if expr in self._done else self._fill(self._done, expr, self._new_expr, expr)
+
+    def _new_expr(self, expr: Expr) -> Expr:
         if expr.op == "guard":
             condition = self.expr(expr.args[0])
             if condition.op == "const":
-                result = self.expr(expr.args[1 if condition.attr else 2])
-            else:
-                result = guarded(condition, self.expr(expr.args[1]), self.expr(expr.args[2]))
-        else:
-            args: list[Any] = [self.expr(arg) if isinstance(arg, Expr) else self.index(arg) for arg in expr.args]
-            reads = expr.op == "read" and self._on_read
-            result = reads(expr.attr, tuple(args)) if reads else rebuilt(expr, args)
-        self._done[expr] = result
-        return result
+                return self.expr(expr.args[1 if condition.attr else 2])
+            return guarded(condition, self.expr(expr.args[1]), self.expr(expr.args[2]))
+        args: list[Any] = [self.expr(arg) if isinstance(arg, Expr) else self.index(arg) for arg in expr.args]
+        return self._on_read(expr.attr, tuple(args)) if expr.op == "read" and self._on_read else rebuilt(expr, args)
 
 
 class HostRewriter(Rewriter):
-    """Also looks inside what the host can evaluate, in order to replace symbols."""
+    """Also rewrites the nodes that the host can evaluate."""
 
-    def _skips(self, node: Expr | ix.Poly) -> bool:
-        return False
+    def expr(self, expr: Expr) -> Expr:
+        if expr.op == "const":
+            return expr
+        return self._done[expr] if expr in self._done else self._fill(self._done, expr, self._new_expr, expr)
+
+
+class _Evaluator(HostRewriter):
+    def __init__(self, value_of: Callable[[Index], int]) -> None:
+        super().__init__({})
+        self._value_of = value_of
+
+    def index(self, index: Index) -> Index:
+        return (self._value_of(index) + 2**63) % 2**64 - 2**63 if isinstance(index, ix.Poly) else index
+
+
+def evaluated(expr: Expr, value_of: Callable[[Index], int]) -> Expr:
+    """The constant that a host expression is, given the value of each of its indices."""
+    return _Evaluator(value_of).expr(expr)
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node under `roots` once, those inside indices included."""
+    """Every node under `roots` once, those inside indices included. An index that the host computes is a leaf."""
     seen: set[Any] = set()
     pending: list[Any] = list(roots)
     while pending:
@@ -315,9 +331,11 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         if isinstance(node, Expr):
             yield node
             pending.extend(node.args)
+        elif not node.free:
+            continue
         elif isinstance(node, ix.Value):
             pending.append(node.expr)
         elif isinstance(node, ix.Op):
             pending += [node.left, node.right]
-        elif node.free and not isinstance(node, ix.Atom):
+        elif not isinstance(node, ix.Atom):
             pending.extend(atom for key in node.terms for atom in key)

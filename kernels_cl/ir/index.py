@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -133,6 +133,10 @@ class Value(Atom):
         super().__init__(expr.free, *((None, None) if extent is None else (0, extent - 1)))
         self.expr, self.extent = expr, extent
 
+    @property
+    def operands(self) -> Sequence[Index]:
+        return self.expr.indices()
+
 
 class Op(Atom):
     """div and mod (rounding down), min, max; `size` is its left operand, promised not to be negative."""
@@ -141,9 +145,13 @@ class Op(Atom):
 
     def __init__(self, kind: str, left: Index, right: Index) -> None:
         self.kind, self.left, self.right = kind, left, right
-        self.least: float | None = None
         free = free_in(left) | free_in(right)
+        self.least = -math.inf if free else _least_result(kind, left, right)
         super().__init__(free, *(_op_bounds(kind, left, right) if free else (None, None)))
+
+    @property
+    def operands(self) -> Sequence[Index]:
+        return self.left, self.right
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.left}, {self.right})"
@@ -257,15 +265,18 @@ def _least(index: Index) -> float:
 def _least_atom(atom: Atom) -> float:
     if isinstance(atom, Symbol):
         return -math.inf if atom.signed else 0
-    if not isinstance(atom, Op):
-        return 0 if isinstance(atom, Value) and atom.extent is not None else -math.inf
-    if atom.least is None:
-        left, right = _least(atom.left), _least(atom.right)
-        if atom.kind == "div":
-            atom.least = left // right if isinstance(atom.right, int) and left > -math.inf else min(left, 0)
-        else:
-            atom.least = 0 if atom.kind == "mod" else min(left, right) if atom.kind == "min" else max(left, right)
-    return atom.least
+    if isinstance(atom, Op):
+        return atom.least
+    return 0 if isinstance(atom, Value) and atom.extent is not None else -math.inf
+
+
+def _least_result(kind: str, left: Index, right: Index) -> float:
+    if kind == "mod":
+        return 0
+    least = _least(left)
+    if kind == "div":
+        return least // right if isinstance(right, int) and least > -math.inf else min(least, 0)
+    return min(least, _least(right)) if kind == "min" else max(least, _least(right))
 
 
 def never_negative(index: Index) -> bool:
@@ -414,16 +425,41 @@ def rebuilt(atom: Op, left: Index, right: Index) -> Index:
     return left
 
 
+def atoms_under(index: Index, known: Container[Index] = ()) -> Iterator[Atom]:
+    """Each atom that `index` is computed from, once. Those that are `known` are left out, with what is under them."""
+    seen: set[Atom] = set()
+    pending = [index]
+    while pending:
+        for key in terms_of(pending.pop()):
+            for atom in key:
+                if atom not in seen and atom not in known:
+                    seen.add(atom)
+                    yield atom
+                    if isinstance(atom, Op | Value):
+                        pending += atom.operands
+
+
+def in_order(atoms: Iterable[Atom]) -> list[Atom]:
+    """Operands first. Sizes can be nested as deeply as a graph is long, so nothing follows them by recursion."""
+    return sorted(atoms, key=_serial)
+
+
 def evaluate(index: Index, leaf: Callable[[Atom], int], known: MutableMapping[Atom, Any] | None = None) -> int:
-    """The value of `index`, given those of its symbols, variables and values. `known` remembers those of operations."""
+    """The value of `index`, given those of its symbols, variables and values. `known` remembers what was computed."""
     values = {} if known is None else known
 
     def value(atom: Atom) -> int:
-        if isinstance(atom, Op) and atom not in values:
-            values[atom] = rebuilt(atom, evaluate(atom.left, leaf, values), evaluate(atom.right, leaf, values))
-        return values[atom] if isinstance(atom, Op) else leaf(atom)
+        if not isinstance(atom, Op | Value):
+            return leaf(atom)
+        if atom not in values:
+            for part in in_order(atoms_under(atom, values)):
+                values[part] = rebuilt(part, *map(summed, part.operands)) if isinstance(part, Op) else leaf(part)
+        return values[atom]
 
-    return sum(count * math.prod(map(value, key)) for key, count in terms_of(index).items())
+    def summed(index: Index) -> int:
+        return sum(count * math.prod(map(value, key)) for key, count in terms_of(index).items())
+
+    return summed(index)
 
 
 def size_hint(index: Index) -> int:

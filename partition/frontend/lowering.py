@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -75,12 +75,16 @@ class _AwaitsLoop(Exception):
     """A step is lowered again once its loop has run."""
 
 
-def _read_through(tensor: Tensor) -> list[Tensor]:
-    """What the readers of `tensor` really read."""
-    if isinstance(tensor, TensorSequence | Formula):
-        parts = tensor.parts if isinstance(tensor, TensorSequence) else tensor.sources
-        return [source for part in parts for source in _read_through(part)]
-    return [tensor]
+def _read_through(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """What the readers of `tensors` really read."""
+    found: dict[Tensor, bool] = {}
+    pending = list(tensors)[::-1]
+    while pending:
+        if (tensor := pending.pop()) not in found:
+            is_open = isinstance(tensor, TensorSequence) or (isinstance(tensor, Formula) and tensor.is_open)
+            found[tensor] = not is_open
+            pending += reversed(tensor.sources) if is_open else ()
+    return [tensor for tensor, is_read in found.items() if is_read]
 
 
 def operator_for(node: ir.Node) -> Operator:
@@ -113,6 +117,8 @@ class Lowering:
         self.guards = ShapeGuards({})
         self.pattern: list[Index] = []
         """What each number of a run (dimensions first) must be, or else the symbol that it binds."""
+        self.checked = 0
+        """How much of the pattern earlier plans of the run have checked."""
         self.value_inputs: list[int | None] = []
         """The inputs whose elements follow in `pattern`; None stands for the number of the run."""
         self.errors: list[str] = []
@@ -128,6 +134,7 @@ class Lowering:
         self._input_count = 0
         self._tensors: dict[tuple[Scope, ir.Value], Tensor | None] = {}
         self._host_copies: dict[Tensor, Tensor] = {}
+        self._on_host = host_values.HostElements(self.guards)
         self._run_number: Index | None = None
         self._input_value: Callable[[int], np.ndarray] | None = None
         self._outputs: list[tuple[Scope, ir.Value]] = []
@@ -197,7 +204,8 @@ class Lowering:
         later = copy.copy(self)
         bound = zip(self.pattern, numbers, strict=True)
         later.guards = ShapeGuards({key: number for key, number in bound if isinstance(key, ix.Symbol)})
-        later.pattern, later.errors = list(self.pattern), list(self.errors)
+        later.pattern, later.checked, later.errors = list(self.pattern), len(self.pattern), list(self.errors)
+        later._on_host = self._on_host.resumed(later.guards)
         later._tensors, later._host_copies = dict(self._tensors), dict(self._host_copies)
         later.value_inputs, later.needed, later.shared = [], [], {}
         for tensor, array in zip(self.needed, values, strict=False):
@@ -238,7 +246,7 @@ class Lowering:
         keys = chain(self._outputs, *(step.awaited for step in self.pending))
         kept = [tensor for step in self.pending if step.finishes for tensor in step.finishes[0].keep]
         tensors = [*kept, *filter(None, map(self._tensors.get, keys))]
-        return list(dict.fromkeys(part for tensor in tensors for part in _read_through(tensor)))
+        return _read_through(tensors)
 
     def _tensor(self, key: tuple[Scope, ir.Value]) -> Tensor | None:
         if key not in self._tensors:
@@ -266,7 +274,7 @@ class Lowering:
         results = [result] if isinstance(result, Tensor) else result
         for value, tensor in zip(source.outputs, results, strict=False):
             if tensor is not None:
-                tensor = self._tensors[scope, value] = host_values.folded(tensor)
+                tensor = self._tensors[scope, value] = host_values.folded(tensor, self.guards)
                 for made in dependencies([tensor], lambda part: part.node is not None):
                     made.node = "" if isinstance(made, Input | Constant) else node.name
         missing = [value.name for value in source.outputs if value.name and (scope, value) not in self._tensors]
@@ -294,7 +302,7 @@ class Lowering:
             return []
         on_host = self._host_copy(tensor, any_size=True)
         if on_host is not None or tensor.is_small:
-            elements = host_values.elements_of(on_host or tensor, self._host_copy)
+            elements = self._on_host.of(on_host or tensor, self._host_copy)
             if elements is not None:
                 return elements
         raise NotOnHost(tensor)

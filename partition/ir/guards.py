@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Expr, HostRewriter, cast, to_index, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Expr, cast, evaluated, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 
@@ -27,7 +27,7 @@ class ShapeGuards:
 
     def _leaf(self, atom: ix.Atom) -> int:
         if isinstance(atom, ix.Value):
-            return int(HostRewriter(self.values).expr(atom.expr).attr)
+            return int(evaluated(atom.expr, self.peek).attr)
         assert isinstance(atom, ix.Symbol)
         return self.values[atom]
 
@@ -68,7 +68,6 @@ class ShapeGuards:
 
     def fixed_expr(self, expr: Expr) -> Expr:
         """Like `fixed`, for a host expression of any type; the result is a constant."""
-        for node in walk(expr):
-            if node.op in ("index", "test"):
-                self.fixed(node.args[0])
-        return HostRewriter(self.values).expr(expr)
+        for index in expr.indices():
+            self.fixed(index)
+        return evaluated(expr, self.peek)

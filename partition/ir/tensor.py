@@ -32,6 +32,7 @@ Shape: TypeAlias = tuple[Index, ...]
 Read: TypeAlias = "tuple[Tensor, Position]"
 SMALL = 64
 """Tensors of at most so many elements can be computed while planning."""
+_LARGEST_FORMULA = 256
 _serials = itertools.count()
 
 
@@ -68,7 +69,7 @@ class Tensor:
 
     @property
     def is_small(self) -> bool:
-        return all(isinstance(extent, int) for extent in self.shape) and ix.size_hint(self.size) <= SMALL
+        return all(isinstance(extent, int) for extent in self.shape) and ix.static(self.size) <= SMALL
 
     def __getitem__(self, position: Index | Sequence[Index]) -> Expr:
         coordinates = (position,) if isinstance(position, int | ix.Poly) else tuple(position)
@@ -93,6 +94,10 @@ class Tensor:
 
 def reads_in(*expressions: Expr) -> list[Read]:
     return list(dict.fromkeys((node.attr, node.args) for node in walk(*expressions) if node.op == "read"))
+
+
+def is_larger(expr: Expr, nodes: int) -> bool:
+    return next(itertools.islice(walk(expr), nodes, None), None) is not None
 
 
 class Input(Tensor):
@@ -209,7 +214,14 @@ class Pointwise(Tensor):
 class Formula(Pointwise):
     """A pointwise tensor that every reader computes for itself, because what it reads is smaller than what it gives."""
 
+    @cached_property
+    def is_open(self) -> bool:
+        """False where formulas of formulas have grown too large. It is then an ordinary pointwise tensor."""
+        return not is_larger(self.body, _LARGEST_FORMULA)
+
     def _element(self, position: Position) -> Expr:
+        if not self.is_open:
+            return super()._element(position)
         return Rewriter(dict(zip(self.vars, position, strict=True))).expr(self.body)
 
 
@@ -227,6 +239,7 @@ class TensorSequence(Tensor):
     def __init__(self, parts: Sequence[Tensor]) -> None:
         super().__init__((), FLOAT32)
         self.parts = list(parts)
+        self.sources = self.parts
 
 
 class Reduction(Tensor):

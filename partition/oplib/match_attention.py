@@ -20,6 +20,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
 
 _DEEPEST = 16
 """Maps between the two products and the softmax."""
+_MOST_READS = 256
 
 
 def _opened(expr: Expr, is_goal: Callable[[Tensor, Position], bool], depth: int = _DEEPEST) -> Expr:
@@ -29,7 +30,7 @@ def _opened(expr: Expr, is_goal: Callable[[Tensor, Position], bool], depth: int 
     def expand(tensor: Tensor, position: Position, left: int) -> tuple[Expr, bool]:
         if (tensor, position) not in done:
             done[tensor, position] = tensor[position], is_goal(tensor, position)
-            if isinstance(tensor, Pointwise) and not isinstance(tensor, Softmax) and left:
+            if isinstance(tensor, Pointwise) and not isinstance(tensor, Softmax) and left and len(done) < _MOST_READS:
                 body, leads = through(tensor.body, dict(zip(tensor.vars, position, strict=True)), left - 1)
                 if leads:
                     done[tensor, position] = body, True

@@ -7,17 +7,18 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise
 
 _LONGEST_SAFE_SUM = 2**31 // 255**2
+_MOST_VIEWS = 16
 
 
-def _factors(operand: Expr) -> tuple[Expr, Expr] | None:
+def _factors(operand: Expr, views: int = _MOST_VIEWS) -> tuple[Expr, Expr] | None:
     """The integer and its scale, seen through views and zero padding."""
     while operand.op == "read" and isinstance(operand.attr, Pointwise) and operand.attr.body.op in ("read", "call"):
-        view = operand.attr
-        if view.body.op == "call" and view.body.attr != "scaled_byte":
+        view, views = operand.attr, views - 1
+        if views < 0 or (view.body.op == "call" and view.body.attr != "scaled_byte"):
             return None
         operand = Rewriter(dict(zip(view.vars, operand.args, strict=True))).expr(view.body)
     if operand.op == "guard" and operand.args[2].op == "const" and operand.args[2].attr == 0:
-        inner = _factors(operand.args[1])
+        inner = _factors(operand.args[1], views)
         if inner is None or not inner[1].free.isdisjoint(operand.args[0].free):  # there is no scale for the padding
             return None
         return guarded(operand.args[0], inner[0], 0), inner[1]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import within_argument_limit
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer
@@ -20,11 +20,10 @@ from onnxruntime_ep_opencl.partition.plan.size_function import size_function
 from onnxruntime_ep_opencl.partition.scheduler.constant_pool import pooled
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
 from onnxruntime_ep_opencl.partition.scheduler.memory_plan import assign_slots
-from onnxruntime_ep_opencl.partition.scheduler.schedule import Schedule
+from onnxruntime_ep_opencl.partition.scheduler.schedule import Launch, Schedule
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import upload_overlap_of
-from onnxruntime_ep_opencl.partition.scheduler.weights import PrepackedWeight
+from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, PrepackedWeight
 
-_RECURSION_LIMIT = 10_000  # fused expressions are walked recursively, and are bounded well below this
 _FEW_USERS = 3
 InputValue = Callable[[int], np.ndarray]
 
@@ -62,7 +61,6 @@ class Planner:
 def _plan(
     lowering: Lowering, input_value: InputValue, output_types: list[np.dtype], ready: Mapping[Tensor, Storage]
 ) -> tuple[Plan, Planner | None]:
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     lowering.advance(input_value)
     profile, loop, is_last = lowering.profile, lowering.loop, not lowering.pending
     wanted = lowering.outputs() if is_last else [*lowering.needed, *(loop.operands if loop else ())]
@@ -72,10 +70,8 @@ def _plan(
     later = [tensor for tensor in alive if not isinstance(tensor, Constant | HostTensor | Input) and _has_data(tensor)]
     schedule = Schedule(dict(zip(exported, types, strict=True)), later, ready, profile)
 
-    launches = [launch for launch in schedule.launches if launch[0].groups != 0]
-    kernels, weights = [kernel for kernel, _, _ in launches], schedule.weights.by_buffer
-    if not profile.is_cpu:
-        kernels, weights = pooled(kernels, weights)
+    launches, weights = _finished(schedule, profile)
+    kernels = [launch.kernel for launch in launches]
     exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
     used = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers)
     weights = {buffer: weight for buffer, weight in weights.items() if buffer in used}
@@ -106,9 +102,9 @@ def _plan(
     ]
     plan = Plan(
         kernels=kernels,
-        launches=[(kernel, nodes) for kernel, (_, nodes, _) in zip(kernels, launches, strict=True)],
+        launches=[(launch.kernel, launch.nodes) for launch in launches],
         takes_addresses=profile.takes_addresses,
-        sizes=size_function(lowering.pattern, lowering.guards.recorded, sizes),
+        sizes=size_function(lowering.pattern, lowering.checked, lowering.guards.recorded, sizes),
         value_inputs=tuple(lowering.value_inputs),
         inputs=[(tensor.number, storage.buffer) for tensor, storage in inputs.items()],
         exports=exports,
@@ -127,6 +123,16 @@ def _plan(
         loop=loop,
     )
     return plan, None if is_last else Planner(lowering, output_types, kept)
+
+
+def _finished(schedule: Schedule, profile: Profile) -> tuple[list[Launch], dict[Buffer, AnyWeight]]:
+    """The launches and their weights, after the passes that rearrange the kernels' arguments."""
+    launches = [launch for launch in schedule.launches if launch.kernel.groups != 0]
+    kernels, weights = [launch.kernel for launch in launches], schedule.weights.by_buffer
+    if not profile.is_cpu:
+        kernels, weights = pooled(kernels, weights)
+    parts = [within_argument_limit(kernel, profile) for kernel in kernels]
+    return [launch._replace(kernel=part) for launch, own in zip(launches, parts, strict=True) for part in own], weights
 
 
 def _streamed(kernels: Sequence[Kernel], exports: Sequence[Export]) -> set[Buffer]:

@@ -1,10 +1,10 @@
 """Generates the Python function that checks a plan's shape guards and computes its sizes for one run."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import HostRewriter
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import evaluated
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 _OPERATIONS = {
@@ -14,38 +14,42 @@ _OPERATIONS = {
     "max": "max({0}, {1})",
     "size": "{0}",
 }
+_LONGEST_CHAIN = 16  # Python's compiler follows a + b + ... by recursion
 
 
 class _Writer:
     """Only numbers and generated names reach the source."""
 
-    def __init__(self) -> None:
+    def __init__(self, places: Mapping[ix.Atom, int]) -> None:
         self.lines: list[str] = []
-        self.names: dict[Index, str] = {}
         self.namespace: dict[str, Any] = {}
+        self._places = places
+        self._names: dict[Index, str] = {}
         self._tuples: dict[str, str] = {}
 
     def name(self, index: Index) -> str:
         if not isinstance(index, ix.Poly):
             return f"({int(index)})"
-        if index not in self.names:
-            code = self._code(index)
-            self.names[index] = f"t{len(self.names)}"
-            self.lines.append(f"{self.names[index]} = {code}")
-        return self.names[index]
+        if index not in self._names:
+            for part in dict.fromkeys([*ix.in_order(ix.atoms_under(index, self._names)), index]):
+                code = self._code(part)
+                self._names[part] = f"t{len(self._names)}"
+                self.lines.append(f"{self._names[part]} = {code}")
+        return self._names[index]
 
     def _code(self, index: ix.Poly) -> str:
         if isinstance(index, ix.Op):
             return _OPERATIONS[index.kind].format(self.name(index.left), self.name(index.right))
         if isinstance(index, ix.Value):
-            symbols = [symbol for symbol in self.names if isinstance(symbol, ix.Symbol)]
-            function = f"value{len(self.namespace)}"
+            operands, function = index.operands, f"value{len(self.namespace)}"
             self.namespace[function] = lambda *values: int(
-                HostRewriter(dict(zip(symbols, values, strict=True))).expr(index.expr).attr
+                evaluated(index.expr, (dict(zip(operands, values, strict=True)).__getitem__)).attr
             )
-            return f"{function}({', '.join(map(self.name, symbols))})"
-        assert not isinstance(index, ix.Atom), f"{index} is not known to the host"
-        return " + ".join("*".join([str(count), *map(self.name, key)]) for key, count in index.terms.items())
+            return f"{function}({', '.join(map(self.name, operands))})"
+        if isinstance(index, ix.Atom):
+            return f"numbers[{self._places[index]}]"
+        terms = ["*".join([str(count), *map(self.name, key)]) for key, count in index.terms.items()]
+        return " + ".join(terms) if len(terms) <= _LONGEST_CHAIN else f"sum(({', '.join(terms)}))"
 
     def nested(self, results: Any) -> str:
         if isinstance(results, list | tuple):
@@ -58,16 +62,20 @@ class _Writer:
 
 
 def size_function(
-    pattern: Sequence[Index], guards: Iterable[tuple[Index, str]], results: Sequence[Any]
+    pattern: Sequence[Index], checked: int, guards: Iterable[tuple[Index, str]], results: Sequence[Any]
 ) -> Callable[[Sequence[int]], Any]:
-    """The function gives `results`, nested indices, as nested tuples of numbers; or None if the run does not fit."""
-    writer = _Writer()
-    writer.lines += [f"if len(numbers) != {len(pattern)}: return None"]
+    """The function gives `results`, nested indices, as nested tuples of numbers; or None if the run does not fit.
+
+    Earlier plans have `checked` so many of the numbers against the pattern.
+    """
+    places: dict[ix.Atom, int] = {}
     for place, expected in enumerate(pattern):
-        if isinstance(expected, ix.Symbol) and expected not in writer.names:
-            writer.names[expected] = f"t{len(writer.names)}"
-            writer.lines.append(f"{writer.names[expected]} = numbers[{place}]")
-        else:
+        if isinstance(expected, ix.Symbol):
+            places.setdefault(expected, place)
+    writer = _Writer(places)
+    writer.lines += [f"if len(numbers) != {len(pattern)}: return None"]
+    for place, expected in enumerate(pattern[checked:], checked):
+        if not isinstance(expected, ix.Symbol) or places[expected] != place:
             writer.lines.append(f"if numbers[{place}] != {writer.name(expected)}: return None")
     for index, relation in guards:
         writer.lines.append(f"if not {writer.name(index)} {relation} 0: return None")

@@ -1,8 +1,10 @@
 """Estimates of what it costs to compute an element again instead of storing it, in simple instructions."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, MutableMapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
@@ -28,25 +30,47 @@ DEAREST_ROW_ELEMENT = 160
 DEAREST_UNLAUNCHED, LAUNCH = 80, 20_000_000
 """On a GPU, a map up to this dear is inlined into its only reader if all of it then costs less than a launch."""
 MOST_INDEX_WORK = 64
+MOST_NESTING = 16
+"""Of maps that divide or branch, each inside the next. Simplifying an index takes longer the deeper it is."""
+LONGEST_CHAIN = 256
+"""Of inlined maps, even if they cost nothing."""
 _TILE, _CPU_BLOCK = 64, 256
 _LOOP = 50
 
 
-def own_cost(tensor: Pointwise) -> float:
-    cost = 0
+class Work(NamedTuple):
+    """What one element of a map takes, without its sources."""
+
+    cost: int
+    branches: int
+    """Its guards and loops."""
+    divisions: int
+    """In its indices. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
+
+
+_work: MutableMapping[Tensor, Work] = WeakKeyDictionary()
+
+
+def own_work(tensor: Pointwise | Reduction) -> Work:
+    if tensor not in _work:
+        _work[tensor] = _measured(tensor) if isinstance(tensor, Pointwise) else Work(0, 0, 0)
+    return _work[tensor]
+
+
+def _measured(tensor: Pointwise) -> Work:
+    cost = branches = 0
     for node in walk(tensor.body):
         if node.op == "call":
             cost += FUNCTIONS[node.attr].cost
         elif node.op in ("where", "cast", "fold"):
             cost += _LOOP if node.op == "fold" else 1
-    return cost
+        branches += node.op in ("guard", "fold")
+    atoms = {atom for _, read in tensor.reads for at in read for key in ix.terms_of(at) for atom in key}
+    return Work(cost, branches, sum(isinstance(atom, ix.Op | ix.Value) and bool(atom.free) for atom in atoms))
 
 
-def index_work(tensor: Pointwise) -> int:
-    """Its branches and divisions. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
-    divisions = {atom for _, read in tensor.reads for at in read for key in ix.terms_of(at) for atom in key}
-    branches = sum(node.op == "guard" for node in walk(tensor.body))
-    return branches + sum(isinstance(atom, ix.Op) and bool(atom.free) for atom in divisions)
+def own_cost(tensor: Pointwise) -> float:
+    return own_work(tensor).cost
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Rewriter
@@ -29,8 +30,9 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
 from onnxruntime_ep_opencl.partition.scheduler import costs
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, ranked
 
-_MOST_BUFFERS = 56  # with as many sizes again, a kernel stays under OpenCL's 1,024 bytes of arguments
+_MOST_BUFFERS = 56  # a kernel may hold two template ops and their scratch, and has room for 128 arguments
 _MOST_MEMBERS = 200
+_JOINED_BRANCH = 3
 _LONGEST_FUSED_ROW = 8192
 
 
@@ -54,6 +56,31 @@ class Group:
     open_ends: set[Tensor] = field(default_factory=set)
     index_work: int = 0
     """Of the members that joined."""
+    nesting: dict[Tensor, int] = field(default_factory=dict)
+    """Of each member that joined."""
+
+
+class _Inlined(NamedTuple):
+    """A map together with all the maps that are inlined into it."""
+
+    latest: int
+    """The last kernel that it reads."""
+    leaves: frozenset[Tensor]
+    """The stored tensors that it reads."""
+    cost: float
+    index_work: int
+    nesting: int
+    chain: int
+    has_branches: bool
+
+    @property
+    def is_huge(self) -> bool:
+        return (
+            self.cost > costs.DEAREST_INLINED
+            or self.index_work > costs.MOST_INDEX_WORK
+            or self.nesting >= costs.MOST_NESTING
+            or self.chain >= costs.LONGEST_CHAIN
+        )
 
 
 def _only_vars(position: Sequence[ix.Index]) -> list[ix.Var]:
@@ -74,25 +101,22 @@ class Fusion:
         self.readers = Counter(source for tensor in tensors for source in tensor.sources)
         self._unplaced_readers = Counter(self.readers)
         self._repeats = costs.repeats(tensors, is_cpu)
-        # For each inlined map: the latest kernel it reads, the stored tensors it reads, and its cost.
-        self._latest: dict[Tensor, int] = {}
-        self._leaves: dict[Tensor, frozenset[Tensor]] = {}
-        self._costs: dict[Tensor, float] = {}
-        self._index_work: dict[Tensor, int] = {}
+        self._roots = roots
+        self._inlined: dict[Tensor, _Inlined] = {}
         self._read: set[Tensor] = set()
         self._without_twin: dict[Hashable, TemplateOp] = {}
         self.is_settled = True
         """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
         for tensor in tensors:
             if isinstance(tensor, Pointwise | Reduction | Product | TemplateOp | OpaqueOp):
-                self._place(tensor, tensor in roots)
+                self._place(tensor)
                 self._read.update(tensor.sources)
             elif isinstance(tensor, Result):
                 self.homes[tensor] = self.homes[tensor.launch]
 
-    def _place(self, tensor: Pointwise | Reduction | Product | TemplateOp | OpaqueOp, is_root: bool) -> None:
+    def _place(self, tensor: Pointwise | Reduction | Product | TemplateOp | OpaqueOp) -> None:
         if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
-            self._store_inlined([source for source in tensor.sources if len(self._leaves.get(source, ())) > 1])
+            self._store_inlined([source for source in tensor.sources if len(self._leaves(source)) > 1])
         if not isinstance(tensor, Pointwise | Reduction):
             self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.DEAREST_OPERAND)])
         elif self._join(tensor):
@@ -104,27 +128,34 @@ class Fusion:
             self._without_twin[tensor.kin] = tensor
         if isinstance(tensor, Pointwise):
             self.layouts.follow_inputs(tensor)
-            self._latest[tensor] = self._latest_read(tensor)
-            self._leaves[tensor] = self._leaves_of(tensor)
-            self._costs[tensor] = costs.own_cost(tensor) + sum(self._cost_of(source) for source, _ in tensor.reads)
+            self._inlined[tensor] = inlined = self._with_sources(tensor)
             repeated = self._repeats[tensor] > costs.REPEATED and self._is_costly(tensor, costs.DEAREST_REPEATED)
-            self._index_work[tensor] = work = self._work_with_sources(tensor)
-            is_huge = self._costs[tensor] > costs.DEAREST_INLINED or work > costs.MOST_INDEX_WORK
-            if not (is_root or tensor.stored or repeated or is_huge):
+            if not (tensor in self._roots or tensor.stored or repeated or inlined.is_huge):
                 return
         self._start(tensor)
 
-    def _work_with_sources(self, tensor: Pointwise | Reduction) -> int:
-        own = costs.index_work(tensor) if isinstance(tensor, Pointwise) else 0
-        return own + sum(self._index_work.get(source, 0) for source, _ in tensor.reads)
+    def _with_sources(self, tensor: Pointwise | Reduction) -> _Inlined:
+        cost, branches, divisions = costs.own_work(tensor)
+        inlined = [self._inlined[source] for source, _ in tensor.reads if source in self._inlined]
+        return _Inlined(
+            self._latest_read(tensor),
+            self._leaves_of(tensor),
+            cost + sum(self._cost_of(source) for source, _ in tensor.reads),
+            branches + divisions + sum(each.index_work for each in inlined),
+            bool(branches) + bool(divisions) + max((each.nesting for each in inlined), default=0),
+            1 + max((each.chain for each in inlined), default=0),
+            branches > 0 or any(each.has_branches for each in inlined),
+        )
 
     def _cost_of(self, source: Tensor) -> float:
-        return self._costs.get(source, 1 if isinstance(source, Constant | HostTensor) else costs.LOAD)
+        if source in self._inlined:
+            return self._inlined[source].cost
+        return 1 if isinstance(source, Constant | HostTensor) else costs.LOAD
 
     def _is_costly(self, tensor: Tensor, limit: float) -> bool:
         """Weights are never expanded into a buffer: they stay as small as in the file."""
-        cost = self._costs.get(tensor, 0)
-        if cost <= limit or all(isinstance(leaf, Constant) for leaf in self._leaves[tensor]):
+        cost = self._inlined[tensor].cost if tensor in self._inlined else 0
+        if cost <= limit or all(isinstance(leaf, Constant) for leaf in self._leaves(tensor)):
             return False
         if cost > costs.DEAREST_UNLAUNCHED or self.readers[tensor] > 1:
             return True
@@ -138,17 +169,23 @@ class Fusion:
                 tensor.stored, self.is_settled = True, False
             self._start(tensor)
 
+    def _leaves(self, tensor: Tensor) -> frozenset[Tensor]:
+        return self._inlined[tensor].leaves if tensor in self._inlined else frozenset((tensor,))
+
     def _leaves_of(self, tensor: Tensor) -> frozenset[Tensor]:
-        return frozenset().union(*(self._leaves.get(source, (source,)) for source in tensor.sources))
+        return frozenset().union(*map(self._leaves, tensor.sources))
 
     def _latest_of(self, tensor: Tensor) -> int:
-        return self.homes[tensor].number if tensor in self.homes else self._latest.get(tensor, -1)
+        if tensor in self.homes:
+            return self.homes[tensor].number
+        return self._inlined[tensor].latest if tensor in self._inlined else -1
 
     def _latest_read(self, tensor: Tensor) -> int:
         return max(map(self._latest_of, tensor.sources), default=-1)
 
     def _start(self, tensor: Tensor) -> None:
-        group = Group(len(self.groups), tensor, [], cost=self._costs.get(tensor, 0))
+        inlined = self._inlined.pop(tensor, None)
+        group = Group(len(self.groups), tensor, [], cost=inlined.cost if inlined else 0)
         self.groups.append(group)
         position: Position = ()
         if isinstance(tensor, Pointwise | Reduction):
@@ -159,8 +196,6 @@ class Fusion:
         elif isinstance(tensor, TemplateOp):
             position = variables(tensor.shape)
             group.vars = _only_vars([position[axis] for axis in tensor.order])
-        for table in (self._latest, self._leaves, self._costs, self._index_work):
-            table.pop(tensor, None)  # type: ignore[attr-defined]
         self._add(group, tensor, position, per_row=False)
 
     def _add(self, group: Group, tensor: Tensor, position: Position, per_row: bool) -> None:
@@ -175,7 +210,7 @@ class Fusion:
         group.open_ends.add(tensor)
         for source in tensor.sources:
             self._unplaced_readers[source] -= 1
-            if not self._unplaced_readers[source]:
+            if not self._unplaced_readers[source] and source not in self._roots:
                 group.open_ends.discard(source)
         self.layouts.orders[tensor] = ranked(position, group.vars)
 
@@ -190,8 +225,11 @@ class Fusion:
         buffers = len(group.leaves | self._leaves_of(tensor)) + len(group.open_ends)
         if buffers > _MOST_BUFFERS or len(group.members) >= _MOST_MEMBERS:
             return False
-        work = self._work_with_sources(tensor)
-        if work and group.index_work > costs.MOST_INDEX_WORK:
+        whole = self._with_sources(tensor)
+        # What is read inside a branch is computed there again, so each level can double the code.
+        step = whole.nesting + _JOINED_BRANCH * whole.has_branches
+        nesting = step + max((group.nesting.get(leaf, 0) for leaf in whole.leaves), default=0)
+        if whole.index_work and (group.index_work > costs.MOST_INDEX_WORK or nesting > costs.MOST_NESTING):
             return False
         for position, per_row in self._candidates(tensor, group):
             if isinstance(tensor, Reduction) and (per_row or not self._reduces_rows(tensor, position, group)):
@@ -199,7 +237,8 @@ class Fusion:
             is_view = isinstance(tensor, Pointwise) and tensor.inverse is not None
             if is_view or self._reads_in_place(tensor, position, group):
                 self._add(group, tensor, position, per_row)
-                group.index_work += work
+                group.index_work += whole.index_work
+                group.nesting[tensor] = nesting
                 return True
         return False
 
@@ -220,14 +259,17 @@ class Fusion:
             yield from ((at, False) for first, at in group.frames.items() if extents(first.vars) == shape)
 
     def _reads_in_place(self, tensor: Pointwise | Reduction, position: Position, group: Group) -> bool:
-        for source, read in tensor.reads:
-            if self._latest_of(source) == group.number:
-                at = substituted(read, tensor.vars, position)
-                if source in self.homes:
-                    if group.members.get(source) != at:
+        pending = [(tensor, position)]
+        while pending:
+            tensor, position = pending.pop()
+            for source, read in tensor.reads:
+                if self._latest_of(source) == group.number:
+                    at = substituted(read, tensor.vars, position)
+                    if source not in self.homes:
+                        assert isinstance(source, Pointwise)
+                        pending.append((source, at))
+                    elif group.members.get(source) != at:
                         return False
-                elif not (isinstance(source, Pointwise) and self._reads_in_place(source, at, group)):
-                    return False
         return True
 
     def _reduces_rows(self, tensor: Reduction, position: Position, group: Group) -> bool:

@@ -31,7 +31,9 @@ _OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16}
 
 
 def _through_views(expr: Expr) -> Expr:
-    while expr.op == "read" and isinstance(expr.attr, Pointwise) and costs.is_view(expr.attr):
+    for _ in range(costs.MOST_NESTING):
+        if not (expr.op == "read" and isinstance(expr.attr, Pointwise) and costs.is_view(expr.attr)):
+            break
         expr = Rewriter(dict(zip(expr.attr.vars, expr.args, strict=True))).expr(expr.attr.body)
     return expr
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, Buffer, Expr, Rewriter, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+from onnxruntime_ep_opencl.partition.ir.inliner import Inliner
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     HostTensor,
@@ -40,7 +40,31 @@ from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import Sweep
 from onnxruntime_ep_opencl.partition.scheduler.weights import Weights
 
 _CHEAP = 3
-_MOST_TAIL_ARGUMENTS = 12
+_MOST_FUSED_REDUCTION_ARGUMENTS = 12
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    nodes: list[str]
+    """Those that it computes."""
+    sweep: Sweep | None = None
+
+
+def _launches(kernels: Iterable[Kernel], computed: Iterable[Tensor], sweep: Sweep | None = None) -> list[Launch]:
+    nodes = dict.fromkeys(tensor.node for tensor in sorted(computed, key=lambda tensor: tensor.serial))
+    return [Launch(kernel, [node for node in nodes if node], sweep) for kernel in kernels]
+
+
+def _stages(fusion: Fusion) -> list[tuple[list[Group], Group | None]]:
+    """The groups in launch order. Products come with the reduction right after them, which they may take on."""
+    stages: list[tuple[list[Group], Group | None]] = []
+    for groups in merged_groups(fusion):
+        before, reduction = stages[-1] if stages else ([], None)
+        if groups[0].frames and before and isinstance(before[0].first, Product) and reduction is None:
+            stages[-1] = before, groups[0]
+        else:
+            stages.append((groups, None))
+    return stages
 
 
 class Schedule:
@@ -70,22 +94,10 @@ class Schedule:
             )
         for tensor in kept:
             self.storage(tensor)
-        self.launches: list[tuple[Kernel, list[str], Sweep | None]] = []
-        """Each kernel with the nodes behind it."""
-        self._sweep: Sweep | None = None
-        self._nodes: dict[Tensor, None] = {}
-        self._next_rows: Rows | None = None
-        """What the launch after the current one does, if it is a row reduction."""
-        for groups in reversed(merged_groups(self._fusion)):
-            later_nodes, self._nodes = self._nodes, {}
-            rows, self._next_rows, self._sweep = self._next_rows, None, None
-            is_product = isinstance(groups[0].first, Product)
-            kernels = (
-                self._products(groups, rows, later_nodes if rows else ()) if is_product else self._generate(groups[0])
-            )
-            nodes = dict.fromkeys(tensor.node for tensor in sorted(self._nodes, key=lambda tensor: tensor.serial))
-            self.launches += [(kernel, [node for node in nodes if node], self._sweep) for kernel in reversed(kernels)]
-        self.launches.reverse()
+        self._computed: set[Tensor] = set()
+        """By the kernel that is being generated."""
+        stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion))]
+        self.launches = [launch for stage in reversed(stages) for launch in stage]
 
     def storage(self, tensor: Tensor) -> Storage:
         if isinstance(tensor, Constant):
@@ -106,20 +118,17 @@ class Schedule:
         is_trifle = len(tensor.reads) == 1 and costs.own_cost(tensor) <= _CHEAP
         return costs.is_view(tensor) or (is_trifle and self._fusion.readers[tensor.sources[0]] > 1)
 
-    def reader(self, special: Callable[[Tensor, Position], Expr | None] | None = None) -> Callable[..., Expr]:
+    def reader(self, special: Callable[[Tensor, Position], Expr | None] | None = None) -> Inliner:
         """Gives elements as expressions of loads. `special` is asked first."""
-        done: dict[tuple[Tensor, Position], Expr] = {}
 
-        def read(tensor: Tensor, coordinates: Sequence[Index]) -> Expr:
-            position = tuple(0 if n == 1 else at for at, n in zip(coordinates, tensor.shape, strict=True))
-            if (tensor, position) not in done:
-                value = special(tensor, position) if special else None
-                done[tensor, position] = self._element(tensor, position, read) if value is None else value
-            return done[tensor, position]
+        def element(tensor: Tensor, position: Position) -> Expr:
+            value = special(tensor, position) if special else None
+            return self._element(tensor, position, read) if value is None else value
 
+        read = Inliner(element)
         return read
 
-    def _element(self, tensor: Tensor, position: Position, read: Callable[..., Expr]) -> Expr:
+    def _element(self, tensor: Tensor, position: Position, read: Inliner) -> Expr:
         if isinstance(tensor, HostTensor):
             return tensor.pick(position)
         if isinstance(tensor, Constant) and (value := tensor[position]).op == "const":
@@ -129,13 +138,11 @@ class Schedule:
         storage = self.storage(tensor)
         return load(storage.buffer, storage.offset(position))
 
-    def _body(self, tensor: Pointwise | Reduction, position: Position, read: Callable[..., Expr]) -> Expr:
-        self._nodes[tensor] = None
-        return Rewriter(dict(zip(tensor.vars, position, strict=True)), read).expr(tensor.body)
+    def _body(self, tensor: Pointwise | Reduction, position: Position, read: Inliner) -> Expr:
+        self._computed.add(tensor)
+        return read.body(tensor, position)
 
-    def _member_reader(
-        self, group: Group, at: Mapping[Index, Index], given: Mapping[Tensor, Expr]
-    ) -> Callable[..., Expr]:
+    def _member_reader(self, group: Group, at: Mapping[Index, Index], given: Mapping[Tensor, Expr]) -> Inliner:
         """A reader for one step of a kernel, where members are at hand."""
         values, place = dict(given), Rewriter(at).index
 
@@ -161,55 +168,63 @@ class Schedule:
     def _wanted(self, group: Group) -> list[Tensor]:
         return [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
 
-    def _products(self, groups: Sequence[Group], rows: Rows | None, rows_nodes: Collection[Tensor]) -> list[Kernel]:
+    def _stage(self, groups: Sequence[Group], reduction: Group | None) -> list[Launch]:
+        group, first = groups[0], groups[0].first
+        if isinstance(first, Product):
+            return self._products(groups, reduction)
+        self._computed = {first}
+        if isinstance(first, OpaqueOp):
+            is_wanted = any(result in self.storages for result in first.results)
+            return _launches(self._opaque_op(first) if is_wanted else [], self._computed)
+        if not (wanted := self._wanted(group)):
+            return []
+        if isinstance(first, TemplateOp):
+            return _launches(self._template_op(first, group, wanted), self._computed)
+        if group.frames:
+            return _launches([self._memo.row_kernel(self._rows(group, wanted))], self._computed)
+        shape = extents(group.vars)
+
+        def stores(position: Sequence[Index]) -> list[Store]:
+            return self._stores(group, wanted, dict(zip(group.vars, position, strict=True)), {})
+
+        sweep = Sweep(ix.product(shape), lambda element: ([], stores(ix.unflatten(element, shape))))
+        return _launches([pointwise_kernel(shape, stores, self.profile)], self._computed, sweep)
+
+    def _products(self, groups: Sequence[Group], reduction: Group | None) -> list[Launch]:
+        """The reduction keeps a kernel of its own for the sizes at which the matmul does not cover it."""
+        rows, separate, reduced = None, [], set[Tensor]()
+        if reduction and (wanted := self._wanted(reduction)):
+            self._computed = reduced = {reduction.first}
+            rows = self._rows(reduction, wanted)
+            separate = [kernel := self._memo.row_kernel(rows)]
+            if len(kernel.buffers) + len(kernel.scalars) > _MOST_FUSED_REDUCTION_ARGUMENTS:
+                rows = None
         products: list[Any] = [
             (group.first, partial(self._stores, group, wanted)) for group in groups if (wanted := self._wanted(group))
         ]
-        self._nodes |= dict.fromkeys(product for product, _ in products)
         if not products:
-            return []
+            return _launches(separate, reduced)
+        self._computed = {product for product, _ in products}
         matmul = matmul_of(products, self.reader, self.weights)
         kernels, covered = self._memo.kernels_with_reduction(matmul, rows)
-        self._sweep = Sweep(matmul.M, matmul.accesses)
-        if covered != 0:
-            later, names, _ = self.launches[-1]
-            self.launches[-1] = replace(later, groups=later.groups * (1 - covered)), names, None
-        self._nodes = {tensor: None for tensor in self._nodes if tensor not in rows_nodes}
-        self._nodes |= dict.fromkeys(rows_nodes if covered == 1 else ())
-        return kernels
+        computed = self._computed | reduced if covered == 1 else self._computed - (reduced if rows else set())
+        return [
+            *_launches(kernels, computed, Sweep(matmul.M, matmul.accesses)),
+            *_launches([kernel.only_if(1 - covered) for kernel in separate], reduced),
+        ]
 
-    def _generate(self, group: Group) -> list[Kernel]:
-        first = group.first
-        self._nodes[first] = None
-        if isinstance(first, OpaqueOp):
-            return self._launch(first) if any(result in self.storages for result in first.results) else []
-        wanted = self._wanted(group)
-        if not wanted:
-            return []
-        stores = partial(self._stores, group, wanted)
-        if isinstance(first, TemplateOp):
-            names, template_ops = (
-                group.members[first],
-                [member for member in group.members if isinstance(member, TemplateOp)],
-            )
-            self._nodes.update(dict.fromkeys(template_ops))
+    def _template_op(self, first: TemplateOp, group: Group, wanted: Sequence[Tensor]) -> list[Kernel]:
+        template_ops = [member for member in group.members if isinstance(member, TemplateOp)]
+        self._computed.update(template_ops)
 
-            def stores_at(at: Sequence[Index], *values: Expr) -> list[Store]:
-                return stores(dict(zip(names, at, strict=True)), dict(zip(template_ops, values, strict=True)))
+        def stores(at: Sequence[Index], *values: Expr) -> list[Store]:
+            place, given = zip(group.members[first], at, strict=True), zip(template_ops, values, strict=True)
+            return self._stores(group, wanted, dict(place), dict(given))
 
-            made = first.generate(self.reader(), stores_at, *template_ops[1:])
-            return made if isinstance(made, list) else self._memo.attention_kernels(made)
-        if group.frames:
-            return [self._rows(group, wanted)]
-        shape = extents(group.vars)
+        made = first.generate(self.reader(), stores, *template_ops[1:])
+        return made if isinstance(made, list) else self._memo.attention_kernels(made)
 
-        def stores_of(position: Sequence[Index]) -> list[Store]:
-            return stores(dict(zip(group.vars, position, strict=True)), {})
-
-        self._sweep = Sweep(ix.product(shape), lambda element: ([], stores_of(ix.unflatten(element, shape))))
-        return [pointwise_kernel(shape, stores_of, self.profile)]
-
-    def _launch(self, launch: OpaqueOp) -> list[Kernel]:
+    def _opaque_op(self, launch: OpaqueOp) -> list[Kernel]:
         storages = [self.storage(result) for result in launch.results]
 
         def copy(storage: Storage, source: Tensor) -> Kernel:
@@ -221,7 +236,7 @@ class Schedule:
         copies = [copy(storages[number], source) for number, source in launch.initial.items()]
         return copies + launch.generate(self.reader(), [storage.buffer for storage in storages])
 
-    def _rows(self, group: Group, wanted: Sequence[Tensor]) -> Kernel:
+    def _rows(self, group: Group, wanted: Sequence[Tensor]) -> Rows:
         outer = [var for var in group.vars if var not in group.inner]
         inner = [var for var in group.vars if var in group.inner]
         loops = [*outer, *inner]
@@ -235,7 +250,7 @@ class Schedule:
             read = self._member_reader(group, at, given)  # type: ignore[arg-type]
             return self._body(reduction, substituted(group.frames[reduction], loops, position), read)
 
-        rows = Rows(
+        return Rows(
             extents(outer),
             extents(inner),
             [(reduction.combine, partial(term, reduction)) for reduction in group.frames],
@@ -243,6 +258,3 @@ class Schedule:
             partial(stores, [tensor for tensor in wanted if tensor in group.per_row]),
             interleaved=bool(outer) and group.vars[-1] not in group.inner,
         )
-        kernel = self._memo.row_kernel(rows)
-        self._next_rows = rows if len(kernel.buffers) + len(kernel.scalars) <= _MOST_TAIL_ARGUMENTS else None
-        return kernel

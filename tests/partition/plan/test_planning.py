@@ -3,11 +3,15 @@
 import gc
 
 import numpy as np
+import onnx_ir as ir
+import pytest
 from onnx.helper import make_node
 
 import onnxruntime_ep_opencl as opencl
+from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import argument_bytes
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FALSE, below
+from onnxruntime_ep_opencl.partition.plan.planner import first_plan
 from support.helpers import assert_matches_cpu, build_model, device_session, parse_model, random_array
 from support.operator_cases import ints
 
@@ -57,3 +61,30 @@ def test_the_weights_of_a_dropped_plan_leave_the_device(monkeypatch):
 def test_a_comparison_that_only_rounding_settles_is_a_constant():
     size = ix.Symbol()
     assert below(3, ix.Var(4 * size) // size) is FALSE
+
+
+@pytest.mark.parametrize("change", ["n = Cast<to=6>(end)  last = Cast<to=7>(n)", "last = Add(end, one)"])
+def test_integers_wrap_on_the_host_as_on_the_device(change):
+    text = f"g (float[N] x, int64[1] end) => (float[?] y) {{ {change}  y = Slice(x, one, last) }}"
+    feeds = [{"x": random_array(9), "end": ints(end)} for end in (5, 2**63 - 1, 2**32 + 4, 3)]
+    assert_matches_cpu(parse_model(text, {"one": ints(1)}), feeds)
+
+
+def test_a_product_of_sizes_wraps_in_32_bits():
+    text = """g (float[N] x) => (float[N] y, int64[1] wide) {
+        shape = Shape(x)  n = Cast<to=6>(shape)  square = Mul(n, n)  wide = Cast<to=7>(square)  y = Neg(x) }"""
+    assert_matches_cpu(parse_model(text), [{"x": random_array(length)} for length in (9, 70_000)])
+
+
+def test_values_that_a_later_plan_needs_are_not_all_stored_by_one_kernel(device):
+    steps = " ".join(f"v{n + 1} = Tanh(v{n})" for n in range(150))
+    total = f"Sum(nothing, {', '.join(f'w{n}' for n in range(150))})"
+    cuts = " ".join(f"w{n} = Slice(v{n}, zero, count)" for n in range(150))
+    model = parse_model(
+        f"""g (float[N] v0) => (float[?] y) {{ {steps} found = NonZero(v150)  count = Shape<start=1>(found)
+            nothing = Slice(v0, zero, count) {cuts} y = {total} }}""",
+        {"zero": ints(0)},
+    )
+    plan, _ = first_plan(ir.from_proto(model), [(5,)], None, device.profile, "fp32")
+    assert not plan.is_last
+    assert max(map(argument_bytes, plan.kernels)) <= 1024

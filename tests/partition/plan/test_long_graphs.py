@@ -1,0 +1,65 @@
+"""Planning takes work in proportion to the graph, a few frames of the stack, and gives kernels of bounded size."""
+
+import cProfile
+import inspect
+import sys
+
+import onnx_ir as ir
+import pytest
+
+from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import argument_bytes
+from onnxruntime_ep_opencl.partition.plan.planner import first_plan
+from support.helpers import assert_matches_cpu, run_python
+from support.long_graphs import LONG_GRAPHS
+
+FRAMES = 350
+QUICK = {"reflect_pads", "shuffles_of_unknown_size", "newton_steps_on_an_input", "joined_inputs", "gathers"}
+every_graph = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LONG_GRAPHS]
+)
+
+
+def planned(model, feeds, profile):
+    """The first plan, and how many calls it took."""
+    model, arrays, limit = ir.from_proto(model), list(feeds.values()), sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + FRAMES)
+    try:
+        with cProfile.Profile() as profiler:
+            plan, _ = first_plan(model, [array.shape for array in arrays], arrays.__getitem__, profile, "fp32")
+    finally:
+        sys.setrecursionlimit(limit)
+    return plan, sum(entry.callcount for entry in profiler.getstats())
+
+
+@every_graph
+def test_planning_grows_linearly(name, device):
+    make, count = LONG_GRAPHS[name]
+    _, calls = planned(*make(2 * count), device.profile)
+    plan, more_calls = planned(*make(10 * count), device.profile)
+    assert more_calls < 6.5 * calls
+    assert max(len(kernel.source) for kernel in plan.kernels) < 300_000
+    assert max(map(argument_bytes, plan.kernels)) <= 1024
+    assert len({kernel.source for kernel in plan.kernels}) <= 12
+
+
+@every_graph
+def test_the_result_is_right(name):
+    make, count = LONG_GRAPHS[name]
+    assert_matches_cpu(*make(count), optimize=False, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_deep_caller_keeps_its_recursion_limit():
+    run_python("""
+        import sys
+        from support.helpers import assert_matches_cpu
+        from support.long_graphs import activations, slices
+
+        def deep(frames, make):
+            return deep(frames - 1, make) if frames else assert_matches_cpu(*make(100))
+
+        deep(0, slices)
+        sys.setrecursionlimit = None
+        deep(650, activations)
+        assert sys.getrecursionlimit() == 1000
+    """)
