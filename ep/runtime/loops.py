@@ -1,4 +1,4 @@
-"""Runs the iterations of a loop whose body has plans of its own."""
+"""Runs the nodes that have plans of their own: the iterations of a loop, or an If."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.partition.ir.loop import Loop, empty_stack
+from onnxruntime_ep_opencl.partition.ir.loop import Loop, Region, empty_stack
 
 Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
 """Gives the destination of an output, by its number, shape and type."""
+RunBody = Callable[[list[Tensor], Place], None]
 _MOST_HOST_ELEMENTS = 8
 
 
@@ -51,9 +52,21 @@ class _Stack:
         return _slice(self.tensor, iterations)
 
 
-def iterate(
-    loop: Loop, operands: Sequence[Tensor], device: Device, run_body: Callable[[list[Tensor], Place], None]
-) -> list[Tensor]:
+def iterate(region: Region, operands: Sequence[Tensor], device: Device, run_body: RunBody) -> list[Tensor]:
+    """Its results."""
+    if isinstance(region, Loop):
+        return _iterate(region, operands, device, run_body)
+    results: list[Tensor] = []
+
+    def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        results.append(new_tensor(device, shape, dtype))
+        return results[-1]
+
+    run_body(list(operands), place)
+    return results
+
+
+def _iterate(loop: Loop, operands: Sequence[Tensor], device: Device, run_body: RunBody) -> list[Tensor]:
     count, *given = operands
     assert isinstance(count, np.ndarray)
     carried, slices_end = len(loop.carried), len(loop.carried) + len(loop.sliced)

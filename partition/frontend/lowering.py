@@ -13,16 +13,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Arithmetic, Expr, const
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Expr, const
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition import ops
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
-from onnxruntime_ep_opencl.partition.graph.extract import is_constant, values_captured, values_read
+from onnxruntime_ep_opencl.partition.graph.extract import is_constant, values_read
 from onnxruntime_ep_opencl.partition.ir import host_values
 from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.host_values import NotOnHost
-from onnxruntime_ep_opencl.partition.ir.loop import Loop
+from onnxruntime_ep_opencl.partition.ir.loop import Call, Region
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Formula,
@@ -32,7 +32,6 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     TensorSequence,
     dependencies,
 )
-from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import OPERATORS, Inline, Lowered, Node, Operator
 
 ops.register_all()
@@ -123,11 +122,15 @@ class Lowering:
         """The inputs whose elements follow in `pattern`; None stands for the number of the run."""
         self.errors: list[str] = []
         self.draws = 0
+        self.called: ir.Node | None = None
+        """The node that this walk is a `Call` of."""
+        self.forks: frozenset[Hashable] = frozenset()
+        """The questions that have chosen a branch so far, and that another run may answer otherwise."""
         self.shared: dict[Hashable, Tensor] = {}
         self.pending: list[Step] = []
         self.needed: list[Tensor] = []
         """What must be read back before the pending steps can go on."""
-        self.loop: Loop | None = None
+        self.loop: Region | None = None
         """What must run then."""
         self._looping: Step | None = None
         self._loop_results: dict[Step | None, list[Tensor]] = {}
@@ -151,20 +154,20 @@ class Lowering:
         self._outputs = [(scope, value) for value in model.graph.outputs]
         self._input_count = len(shapes)
 
-    def start_iteration(self, loop: Loop, shapes: Sequence[Sequence[int]]) -> None:
+    def start_iteration(self, loop: Region, shapes: Sequence[Sequence[int]]) -> None:
         """Sizes that are compiled in around the loop are compiled into its body, where they prove true."""
-        scope = Scope(loop.body, dict(loop.opsets))
+        scope = Scope(loop.graph, dict(loop.opsets))
         symbols: dict[Index, Index] = {}
         self._tensors = {(scope, value): tensor for value, tensor in loop.constants.items()}
-        given = {**loop.given, **({loop.counter: algebra.scalar(0, INT64)} if loop.counter else {})}
-        for (value, outer), shape in zip(given.items(), shapes, strict=True):
+        self.called = loop.node if isinstance(loop, Call) else None
+        for (value, (outer, dtype)), shape in zip(loop.likely_inputs.items(), shapes, strict=True):
             likely: list[Index | None] = []
-            for size, extent in zip(outer.shape[value in loop.sliced :], shape, strict=False):
+            for size, extent in zip(outer, shape, strict=False):
                 if not isinstance(size, int) and size not in symbols:
                     symbols[size] = self.guards.symbol(extent, ix.size_hint(size))
                 likely.append(symbols.get(size, size))
-            self._tensors[scope, value] = self._next_input(shape, outer.dtype, likely)
-        self.pending = [Step(node, scope) for node in loop.body]
+            self._tensors[scope, value] = self._next_input(shape, dtype, likely)
+        self.pending = [Step(node, scope) for node in loop.nodes]
         self._outputs = [(scope, value) for value in loop.outputs]
 
     def _next_input(self, shape: Sequence[int], dtype: np.dtype, likely: Sequence[Index | None]) -> Input:
@@ -264,8 +267,8 @@ class Lowering:
         else:
             inputs = [None if value is None else self._tensor(scope.key(value)) for value in source.inputs]
             result = operator_for(source).lower(node, *inputs, **attributes_of(source))
-        if isinstance(result, Loop):
-            result = result.then(self._results_of(result, step))
+        if isinstance(result, Region):
+            result = result.finished(self._results_of(result, step))
         if isinstance(result, Inline):
             inner = Scope(result.graph, scope.opsets | result.graph.opset_imports, scope)
             given = [*result.inputs, *[None] * len(result.graph.inputs)]
@@ -282,13 +285,13 @@ class Lowering:
             raise Unsupported(f"the output {missing[0]!r} of {source.op_type} is not implemented")
         return []
 
-    def _results_of(self, loop: Loop, step: Step) -> list[Tensor]:
+    def _results_of(self, loop: Region, step: Step) -> list[Tensor]:
         if step in self._loop_results:
             return self._loop_results[step]
         if self.loop is None:
-            outside = {value: self._tensor(step.scope.key(value)) for value in values_captured(loop.body)}
+            outside = {value: self._tensor(step.scope.key(value)) for value in loop.captured}
             fixed = {**loop.fixed, **{value: tensor for value, tensor in outside.items() if tensor}}
-            self.loop = replace(loop, fixed=fixed, opsets=step.scope.opsets | loop.body.opset_imports)
+            self.loop = replace(loop, fixed=fixed, opsets=step.scope.opsets | loop.graph.opset_imports)
             self._looping = step
         raise _AwaitsLoop
 

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, is_constant
 from onnxruntime_ep_opencl.partition.graph.sequences import is_inner_sequence, sequences_of
 from onnxruntime_ep_opencl.partition.ir.host_values import NotOnHost
-from onnxruntime_ep_opencl.partition.ir.loop import Loop
+from onnxruntime_ep_opencl.partition.ir.loop import Region
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Tensor
 from onnxruntime_ep_opencl.partition.oplib.registry import OPERATORS, Inline, Node
 
@@ -121,7 +121,7 @@ def _try_lowering(node: ir.Node, opsets: dict[str, int], profile: Profile) -> No
     # Guessed shapes may not fit, and values are not known yet. Neither says anything about the real run.
     with contextlib.suppress(InputError, NotOnHost, ValueError, IndexError):
         result = operator.lower(Node(node, opsets.get(node.domain, 1), lowering), *inputs, **attributes_of(node))
-        if isinstance(result, Loop):
+        if isinstance(result, Region):
             return
         if isinstance(result, Inline):
             for inner in () if bodies(node) else result.graph:

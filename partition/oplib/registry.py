@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index, opaque
-from onnxruntime_ep_opencl.partition.ir.loop import Loop
+from onnxruntime_ep_opencl.partition.ir.loop import Region
 from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
 
 
@@ -38,6 +38,7 @@ class Inline:
     keep: Sequence[Tensor] = ()
 
 
+_MOST_FORKS = 5
 _NO_NODES = ir.Graph([], [], nodes=[])
 
 
@@ -46,7 +47,7 @@ def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
     return Inline(_NO_NODES, then=lambda node, _: then(node), keep=keep)
 
 
-Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Loop"
+Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Region"
 InPlace: TypeAlias = Callable[[ir.Node], Mapping[int, int]]
 
 
@@ -95,6 +96,8 @@ class LoweringState(Protocol):
     shared: dict[Hashable, Tensor]
     errors: list[str]
     draws: int
+    called: ir.Node | None
+    forks: frozenset[Hashable]
 
     def host_elements(self, tensor: Tensor) -> list[Expr]: ...
 
@@ -195,6 +198,19 @@ class Node:
         """`value` if it is in [0, extent). Otherwise 0, and the run raises an error."""
         self._lowering.errors.append(f"{self.title}: {message}")
         return checked(value, extent, len(self._lowering.errors))
+
+    def may_fork(self, question: Hashable) -> bool:
+        """Whether all that follows may be planned again for each answer. Every new question doubles the plans."""
+        lowering = self._lowering
+        if question not in lowering.forks and len(lowering.forks) >= _MOST_FORKS:
+            return False
+        lowering.forks |= {question}
+        return True
+
+    @property
+    def is_called(self) -> bool:
+        """Whether it has plans of its own already."""
+        return self._lowering.called is self.source
 
     def next_draw(self) -> Index:
         """For random operators: a number that is new for each call and in each run of the session."""

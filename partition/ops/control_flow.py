@@ -1,8 +1,8 @@
-"""If, Loop and Scan. A plan holds the branch that was taken, and the iterations of a loop if they are few and fixed."""
+"""If, Loop and Scan. Few branches, and few and fixed iterations, are inlined. The rest get plans of their own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 
 import numpy as np
 import onnx_ir as ir
@@ -10,22 +10,50 @@ import onnx_ir as ir
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT64, Buffer, Expr, Store, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT64, Buffer, Expr, Store, from_index, walk, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.graph.conditions import conditions_of, data_behind, depends_on_data
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import nodes_behind, values_read
 from onnxruntime_ep_opencl.partition.ir.host_values import host_sizes, opaque
-from onnxruntime_ep_opencl.partition.ir.loop import Carried, Loop, empty_stack
+from onnxruntime_ep_opencl.partition.ir.loop import Call, Carried, Loop, empty_stack
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Inline, Lowered, Node, lowers
 
 _MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_NODES = 256, 4096
+_MOST_INLINED_CONDITIONS = 2
 
 
 @lowers("If")
-def branch(node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> Inline:
+def branch(node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> Inline | Call:
+    """An inlined branch fuses with its surroundings, but what follows it is planned once for each path."""
+    if not (node.is_called or _is_fixed(condition)):
+        assert node.source.graph is not None
+        if _is_one_of_many(node.source, node.source.graph) or not node.may_fork(_question(condition)):
+            return Call(graph=node.source.graph, node=node.source)
     return Inline(then_branch if node.guards.holds(node.value(condition)) else else_branch)
+
+
+def _is_fixed(condition: Tensor) -> bool:
+    """Whether it is the same in every run, as a test of an unrolled loop's counter is."""
+    if not isinstance(condition, HostTensor):
+        return isinstance(condition, Constant)
+    indices = (index for element in condition.elements for index in element.indices())
+    return not any(isinstance(atom, ix.Symbol) for index in indices for atom in ix.atoms_under(index))
+
+
+def _is_one_of_many(node: ir.Node, graph: ir.Graph) -> bool:
+    """Sizes lead to few paths, whatever is asked about them. Data may take any."""
+    beyond_the_few = islice(filter(depends_on_data, conditions_of(graph)), _MOST_INLINED_CONDITIONS, None)
+    return any(map(depends_on_data, conditions_of([node]))) and next(beyond_the_few, None) is not None
+
+
+def _question(condition: Tensor) -> Hashable:
+    """The same for layers that each make the same test of a size."""
+    if not isinstance(condition, HostTensor):
+        return condition
+    return tuple((part.op, part.args[0] if part.op == "index" else part.attr) for part in walk(*condition.elements))
 
 
 def _stacks(node: Node, history: Sequence[Sequence[Tensor]], declared: Sequence[ir.Value]) -> list[Tensor]:
@@ -65,7 +93,7 @@ def _carried(tensor: Tensor) -> Tensor:
 def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: Tensor, body: ir.Graph) -> Lowered:
     condition = condition or algebra.scalar(True, BOOL)
     limit = node.numbers(count)[0] if isinstance(count, Constant) and count.size == 1 else np.iinfo(INT64).max
-    if not (_is_short(limit, body) and _stops_by_counting(body)):
+    if not (_is_short(limit, body) and _stops_by_counting(body) and not _may_diverge(body, body.inputs[0])):
         return _as_loop(node, count or algebra.scalar(np.iinfo(INT64).max, INT64), [condition, *initial], body)
 
     def iterate(node: Node, going: Tensor, state: Sequence[Tensor], history: Sequence[Sequence[Tensor]]) -> Lowered:
@@ -87,6 +115,12 @@ def loop(node: Node, count: Tensor | None, condition: Tensor | None, *initial: T
 
 def _is_short(iterations: int, body: ir.Graph) -> bool:
     return iterations <= _MOST_UNROLLED_ITERATIONS and iterations * len(body) <= _MOST_UNROLLED_NODES
+
+
+def _may_diverge(body: ir.Graph, counter: ir.Value | None = None) -> bool:
+    """Whether data may choose another branch in each iteration."""
+    origins = (set(data_behind(condition)) for condition in conditions_of(body.all_nodes()))
+    return any(inputs - {counter} and not inputs.isdisjoint(body.inputs) for inputs in origins)
 
 
 def _stops_by_counting(body: ir.Graph) -> bool:
@@ -117,12 +151,12 @@ def _as_loop(node: Node, count: Tensor, initial: Sequence[Tensor], body: ir.Grap
         return [*(last.get(each, each.initial) for each in state[1:]), *results[len(carried) :]]
 
     return Loop(
-        body,
-        node.title,
-        count,
-        carried,
-        body.outputs[len(state) :],
-        outputs,
+        graph=body,
+        title=node.title,
+        count=count,
+        carried=carried,
+        stacked=body.outputs[len(state) :],
+        then=outputs,
         has_condition=state[0] in carried,
         counter=counter,
         fixed={each.input: each.initial for each in state if each not in carried},
@@ -163,10 +197,13 @@ def scan(
         stacks = [_moved(_directed(x, direction), 0, node.axis(axis, x.rank)) for x, axis, direction in settings]
         return [*results[:states], *stacks]
 
-    if not (isinstance(iterations, int) and _is_short(iterations, body)):
+    if not (isinstance(iterations, int) and _is_short(iterations, body) and not _may_diverge(body)):
         carried = list(map(Carried, body.inputs, body.outputs, inputs[:states]))
         sliced = dict(zip(body.inputs[states:], sequences, strict=True))
-        return Loop(body, node.title, host_sizes([iterations]), carried, declared, outputs, sliced=sliced)
+        count = host_sizes([iterations])
+        return Loop(
+            graph=body, title=node.title, count=count, carried=carried, stacked=declared, then=outputs, sliced=sliced
+        )
 
     def slice_of(x: Tensor, iteration: int) -> Tensor:
         return Pointwise(x.shape[1:], lambda *at: x[(opaque(iteration), *at)])

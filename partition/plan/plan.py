@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
-from onnxruntime_ep_opencl.partition.ir.loop import Loop
+from onnxruntime_ep_opencl.partition.ir.loop import Region
 from onnxruntime_ep_opencl.partition.ir.tensor import Shape
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import UploadOverlap
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight
@@ -57,4 +57,4 @@ class Plan:
     """What each value of the error flag means, from 1."""
     is_last: bool
     read_backs: int
-    loop: Loop | None
+    loop: Region | None

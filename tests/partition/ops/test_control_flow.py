@@ -4,6 +4,7 @@ import pytest
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from support.helpers import assert_matches_cpu, assert_same, cpu_session, device_session, parse_model, random_array
+from support.long_graphs import branches, repeated
 
 X = random_array(6, 8)
 
@@ -103,3 +104,58 @@ def test_an_error_in_one_turn_names_its_node_and_leaves_the_session_usable():
     with pytest.raises(Exception, match=r"Gather node .* out of range"):
         session.run(None, feeds | {"count": np.array(7)})
     assert_same(session.run(None, feeds), cpu_session(model).run(None, feeds))
+
+
+def assert_other_paths_need_no_plans(monkeypatch, model, first_runs, other_runs):
+    session, reference = device_session(model), cpu_session(model)
+    for feeds in first_runs:
+        assert_same(session.run(None, feeds), reference.run(None, feeds))
+    monkeypatch.setattr(Plan, "__init__", None)
+    for feeds in other_runs:
+        assert_same(session.run(None, feeds), reference.run(None, feeds))
+
+
+def test_ifs_in_a_row_are_planned_by_branch_and_not_by_path(monkeypatch):
+    model, _ = branches(16)
+    extremes = [{"x": sign * np.abs(random_array(16, 16))} for sign in (1, -1)]
+    assert_other_paths_need_no_plans(monkeypatch, model, extremes, [{"x": random_array(16 + n, 16)} for n in range(20)])
+
+
+def test_ifs_on_inputs_may_change_the_shape(monkeypatch):
+    step = """v# = If(c#) <then_branch = a () => (float[?,8] t#) { t# = Concat<axis=0>(v@, x) },
+                          else_branch = b () => (float[?,8] e#) { e# = Tanh(v@) }>"""
+    names = [f"c{n + 1}" for n in range(8)]
+    model = repeated(step, 8, ", ".join(["float[N,8] x", *(f"bool {name}" for name in names)]))
+    paths = [[True] * 8, [False] * 8, *(random_array(20, 8) > 0)]
+    runs = [{"x": X, **dict(zip(names, map(np.array, path), strict=True))} for path in paths]
+    assert_other_paths_need_no_plans(monkeypatch, model, runs[:2], runs[2:])
+
+
+def test_an_if_in_a_short_loop_is_planned_by_branch(monkeypatch):
+    text = """g (float[12,8] x, float[8] start) => (float[8] y) {
+        y = Scan(start, x) <num_scan_inputs=1, body = b (float[8] state, float[8] row) => (float[8] next) {
+            total = ReduceSum<keepdims=0>(row)  positive = Greater(total, zero)
+            next = If(positive) <then_branch = p () => (float[8] t) { t = Tanh(state) },
+                                 else_branch = q () => (float[8] e) { e = Add(state, row) }> }> }"""
+    runs = [{"x": random_array(12, 8, seed=seed), "start": X[0]} for seed in range(10)]
+    assert_other_paths_need_no_plans(monkeypatch, parse_model(text, {"zero": np.float32(0)}), runs[:1], runs[1:])
+
+
+def test_ifs_that_ask_the_same_question_are_one_plan():
+    step = """s# = Shape<end=1>(v@)  c# = Equal(s#, one)
+              a# = If(c#) <then_branch = a () => (float[N,8] t#) { t# = Neg(v@) },
+                           else_branch = b () => (float[N,8] e#) { e# = Tanh(v@) }>
+              v# = If(flag) <then_branch = c () => (float[N,8] p#) { p# = Add(a#, x) },
+                             else_branch = d () => (float[N,8] q#) { q# = Abs(a#) }>"""
+    model = repeated(step, 10, "float[N,8] x, bool flag", one=np.array([1]))
+    counters = assert_matches_cpu(model, [{"x": X[:rows], "flag": np.array(rows > 2)} for rows in (1, 2, 3)])
+    assert (counters.dispatches, counters.waits) == (1, 1)
+
+
+def test_many_questions_about_a_size_lead_to_few_plans(monkeypatch):
+    step = """n# = Div(n@, two)  m# = Mod(n@, two)  c# = Cast<to=9>(m#)
+              v# = If(c#) <then_branch = a () => (float[N] t#) { t# = Neg(v@) },
+                           else_branch = b () => (float[N] e#) { e# = Tanh(v@) }>"""
+    model = repeated(step, 9, "float[N] x", "v0 = Abs(x)  n0 = Shape(x)", two=np.array([2]))
+    runs = [{"x": random_array(3 + 32 * high)} for high in (0, 15, *range(1, 15))]
+    assert_other_paths_need_no_plans(monkeypatch, model, runs[:2], runs[2:])
