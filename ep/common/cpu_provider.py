@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.partition.graph.model_file import needs_external_data, write_model
+from onnxruntime_ep_opencl.partition.graph.model_file import needs_external_data, serialized, write_model
 
 LOG_ID = "opencl-cpu-provider"
 """Marks the provider's own sessions, which must stay on the CPU whatever else is moved to the device."""
@@ -32,7 +32,7 @@ def open_session(
 ) -> ort.InferenceSession:
     """A session of a model of any size."""
     if not needs_external_data(model):
-        return _open(ir.to_proto(model).SerializeToString(), options, providers)
+        return _open(serialized(model), options, providers)
     with tempfile.TemporaryDirectory(prefix="ort-opencl-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         write_model(model, path)

@@ -1,9 +1,12 @@
-"""Address ranges with no memory behind them until it is asked for, which Python's `mmap` does not offer."""
+"""What Python's `mmap` does not offer: addresses with no memory behind them, and maps that hold no file descriptor."""
 
 import ctypes
 import mmap
+import os
 import sys
+import weakref
 from ctypes import c_int, c_size_t, c_ssize_t, c_uint32, c_void_p
+from typing import Any, BinaryIO
 
 if sys.platform == "win32":
     _COMMIT, _RESERVE, _DECOMMIT, _NO_ACCESS, _READ_WRITE = 0x1000, 0x2000, 0x4000, 1, 4
@@ -20,11 +23,21 @@ if sys.platform == "win32":
     def decommit(address: int, nbytes: int) -> None:
         _system.VirtualFree(address, nbytes, _DECOMMIT)
 
+    def map_file(file: BinaryIO) -> Any:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def evict(address: int, nbytes: int) -> None:
+        _system.VirtualUnlock(c_void_p(address), c_size_t(nbytes))  # pages that are not locked leave the working set
+
+    def trim_heap() -> None:
+        pass
+
 else:
     _FIXED, _ANONYMOUS = 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    _system = ctypes.CDLL(None)
+    _system = ctypes.CDLL(None, use_errno=True)
     _system.mmap.argtypes, _system.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_ssize_t), c_ssize_t
-    _system.mprotect.argtypes = (c_void_p, c_size_t, c_int)
+    _system.mprotect.argtypes = _system.madvise.argtypes = (c_void_p, c_size_t, c_int)
+    _system.munmap.argtypes = (c_void_p, c_size_t)
 
     def reserve(nbytes: int) -> int:
         """The start of a range in which any access faults, or 0."""
@@ -36,3 +49,23 @@ else:
 
     def decommit(address: int, nbytes: int) -> None:
         _system.mmap(address, nbytes, 0, _ANONYMOUS | _FIXED, -1, 0)
+
+    def map_file(file: BinaryIO) -> Any:
+        """A read-only buffer of the whole file, which may then be closed."""
+        nbytes = os.fstat(file.fileno()).st_size
+        address = _system.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        memory = (ctypes.c_char * nbytes).from_address(address)
+        weakref.finalize(memory, _system.munmap, address, nbytes).atexit = False
+        return memoryview(memory).toreadonly()
+
+    def evict(address: int, nbytes: int) -> None:
+        """Take a part of a mapped file out of the process's memory until it is read again."""
+        skew = address % mmap.PAGESIZE
+        _system.madvise(address - skew, nbytes + skew, mmap.MADV_DONTNEED)
+
+    def trim_heap() -> None:
+        """Give freed memory back to the system, which glibc seldom does by itself."""
+        if hasattr(_system, "malloc_trim"):
+            _system.malloc_trim(0)

@@ -1,5 +1,6 @@
 """The functions of ONNX Runtime's C interface that the provider calls. Handles are plain integers."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ _C_TYPES = {
     "s": "const char *",
     "n": "size_t",
     "i": "int",
+    "l": "int64_t",
     "b": "_Bool",
     "v": "void",
 }
@@ -56,6 +58,7 @@ _CORE = {
     "ValueInfo_GetExternalInitializerInfo": (327, "! hp"),
     "ValueInfo_IsOptionalGraphInput": (329, "! hp"),
     "ValueInfo_IsConstantInitializer": (331, "! hp"),
+    "Graph_GetModelPath": (334, "! hp"),
     "Graph_GetOnnxIRVersion": (335, "! hp"),
     "Graph_GetNumOperatorSets": (336, "! hp"),
     "Graph_GetOperatorSets": (337, "! hppn"),
@@ -84,6 +87,8 @@ _CORE = {
     "Node_GetSubgraphs": (366, "! hpnp"),
     "Node_GetEpName": (368, "! hp"),
     "ReleaseExternalInitializerInfo": (369, "v h"),
+    "ExternalInitializerInfo_GetFilePath": (370, "p h"),
+    "ExternalInitializerInfo_GetFileOffset": (371, "l h"),
     "GetTensorData": (378, "! hp"),
     "GetSessionOptionsConfigEntries": (379, "! hp"),
     "TensorTypeAndShape_HasShape": (390, "b h"),
@@ -150,6 +155,10 @@ def _checked(function: Callable[..., int]) -> Callable[..., None]:
 
 def decode(pointer: Any) -> str:
     return ffi.string(pointer).decode(errors="surrogateescape") if pointer else ""
+
+
+def decode_path(pointer: Any) -> str:
+    return os.fsdecode(ffi.string(ffi.cast("wchar_t *" if os.name == "nt" else "char *", pointer))) if pointer else ""
 
 
 def encode(text: str) -> bytes:

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
 from onnxruntime_ep_opencl.plugin.allocator import holds
-from onnxruntime_ep_opencl.plugin.values import address_and_size, type_and_shape, view_tensor
-from onnxruntime_ep_opencl.plugin.weight_store import raw_bytes
+from onnxruntime_ep_opencl.plugin.values import address_and_size, type_and_shape, view_weight
+from onnxruntime_ep_opencl.plugin.weight_store import FILE_KEY, raw_bytes
 
 DEFAULT_KEY = "default"
 """Where an input's `meta` holds its Default."""
@@ -19,16 +19,18 @@ class Default:
         self.address = -1
         """Once ONNX Runtime's own tensor has been seen in a run, where it lies. No feed can lie there."""
         self._identity = identity
+        self._bytes: memoryview | None = None
 
     def equals(self, value: int) -> bool:
         tensor = self.weight.const_value
         address, nbytes = address_and_size(value)
         if tensor is None or holds(address) or type_and_shape(value) != (tensor.dtype, tensor.shape.numpy()):
             return False
-        if nbytes and ffi.buffer(ffi.cast("char *", address), nbytes) != raw_bytes(tensor).data:
+        expected = self._bytes = self._bytes or raw_bytes(tensor).data
+        if nbytes and ffi.buffer(ffi.cast("char *", address), nbytes) != expected:
             return False
         if self._identity and self._identity == _identity_of(value):
-            self.address = address
+            self.address, self._bytes = address, None
         return True
 
 
@@ -36,14 +38,12 @@ def _identity_of(value: int) -> tuple[int, int]:
     return fetch(api.GetTensorMemoryInfo, value), fetch(api.GetTensorData, value)
 
 
-def read_default(info: int, name: str | None) -> Default | None:
+def read_default(info: int, name: str | None, folder: str) -> Default | None:
     """Its tensor is a view of ONNX Runtime's memory, until it is detached."""
     if not fetch(api.ValueInfo_IsOptionalGraphInput, info, c_type="_Bool *"):
         return None
-    value = fetch(api.ValueInfo_GetInitializerValue, info)
-    if not value or (tensor := view_tensor(value)) is None:
+    if (tensor := view_weight(info, folder)) is None:
         return None
-    if external := fetch(api.ValueInfo_GetExternalInitializerInfo, info):
-        api.ReleaseExternalInitializerInfo(external)
-    is_kept = not external and tensor.nbytes >= _SMALLEST_KEPT_BYTES
-    return Default(ir.Value(name=name, const_value=tensor), _identity_of(value) if is_kept else None)
+    is_kept = FILE_KEY not in tensor.meta and tensor.nbytes >= _SMALLEST_KEPT_BYTES
+    identity = _identity_of(fetch(api.ValueInfo_GetInitializerValue, info)) if is_kept else None
+    return Default(ir.Value(name=name, const_value=tensor), identity)

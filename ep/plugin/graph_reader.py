@@ -1,5 +1,6 @@
 """Reads ONNX Runtime's graph into onnx-ir. Weights are views of its memory, valid until the callback returns."""
 
+import os
 from collections import ChainMap
 from typing import Any
 
@@ -7,9 +8,19 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxruntime_ep_opencl.plugin.abi import EP_NAME, OrtError, api, decode, fetch, fetch_list, fetch_text, ffi
+from onnxruntime_ep_opencl.plugin.abi import (
+    EP_NAME,
+    OrtError,
+    api,
+    decode,
+    decode_path,
+    fetch,
+    fetch_list,
+    fetch_text,
+    ffi,
+)
 from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, read_default
-from onnxruntime_ep_opencl.plugin.values import view_tensor
+from onnxruntime_ep_opencl.plugin.values import view_tensor, view_weight
 
 _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
@@ -27,6 +38,8 @@ class GraphReader:
         self.handles: dict[ir.Node, int] = {}
         self.refused: dict[ir.Node, str] = {}
         """Nodes that this provider must leave alone, whatever their operator."""
+        path = decode_path(fetch(api.Graph_GetModelPath, graph))
+        self._folder = path and os.path.dirname(os.path.abspath(path))
         self._opsets = _read_opsets(graph)
         self._outer: dict[str, ir.Value] = {}
         if only_node is None:
@@ -43,10 +56,10 @@ class GraphReader:
 
     def _read_graph(self, graph: int, enclosing: Scope) -> ir.Graph:
         scope = enclosing.new_child()
-        inputs = [_define(info, scope) for info in fetch_list(api.Graph_GetNumInputs, api.Graph_GetInputs, graph)]
+        inputs = [self._define(info, scope) for info in fetch_list(api.Graph_GetNumInputs, api.Graph_GetInputs, graph)]
         for info in fetch_list(api.Graph_GetNumInitializers, api.Graph_GetInitializers, graph):
             if _name_of(info) not in scope.maps[0]:
-                _define(info, scope)
+                self._define(info, scope)
         initializers = [value for value in scope.maps[0].values() if value.const_value is not None]
         inputs = [value for value in inputs if value.const_value is None]  # old models list their weights as inputs
         nodes = [self._read_node(node, scope) for node in fetch_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph)]
@@ -63,10 +76,14 @@ class GraphReader:
             inputs, outputs, nodes=nodes, initializers=initializers, opset_imports=dict(self._opsets), name="graph"
         )
 
+    def _define(self, info: int, scope: Scope) -> ir.Value:
+        value = scope[_name_of(info)] = _read_value(info, self._folder)
+        return value
+
     def _look_up(self, info: int, scope: Scope) -> ir.Value:
         name = _name_of(info)
         if name not in scope:
-            self._outer[name] = _read_value(info)
+            self._outer[name] = _read_value(info, self._folder)
         return scope[name]
 
     def _read_node(self, handle: int, scope: Scope) -> ir.Node:
@@ -88,7 +105,7 @@ class GraphReader:
             fetch_text(api.Node_GetOperatorType, handle),
             inputs,
             attributes,
-            outputs=[_define(info, scope) if info else ir.Value(name="") for info in output_infos],
+            outputs=[self._define(info, scope) if info else ir.Value(name="") for info in output_infos],
             name=fetch_text(api.Node_GetName, handle),
         )
         self.handles[node] = handle
@@ -125,16 +142,11 @@ def _subgraphs(node: int) -> list[tuple[str, int]]:
     return sorted((decode(name), graph) for name, graph in zip(names, graphs, strict=True))
 
 
-def _define(info: int, scope: Scope) -> ir.Value:
-    value = scope[_name_of(info)] = _read_value(info)
-    return value
-
-
-def _read_value(info: int) -> ir.Value:
+def _read_value(info: int, folder: str) -> ir.Value:
     """Anything but a tensor is left without a type, which keeps its nodes on the CPU."""
     value = ir.Value(name=_name_of(info))
     if fetch(api.ValueInfo_IsConstantInitializer, info, c_type="_Bool *"):
-        tensor = view_tensor(fetch(api.ValueInfo_GetInitializerValue, info))
+        tensor = view_weight(info, folder)
         if tensor is not None:
             tensor.name = value.name
             value.const_value, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
@@ -147,7 +159,7 @@ def _read_value(info: int) -> ir.Value:
         tensor_info = fetch(api.CastTypeInfoToTensorInfo, type_info)
         value.dtype = ir.DataType(fetch(api.GetTensorElementType, tensor_info, c_type="int *"))
         value.shape = _read_shape(tensor_info)
-        if default := read_default(info, value.name):
+        if default := read_default(info, value.name, folder):
             value.meta[DEFAULT_KEY] = default
     return value
 

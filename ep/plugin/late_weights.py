@@ -104,7 +104,7 @@ class LateWeightsOp(WrappingOp):
 def _make_constant(graph: ir.Graph, value: ir.Value, weight: ir.Value) -> None:
     tensor = weight.const_value
     if tensor is not None and (value.dtype, tensor.dtype) == (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        tensor = ep_context.widened(tensor)
+        tensor = ep_context.Widened(tensor)
     if tensor is None or tensor.dtype != value.dtype:
         raise InputError(f"the initializer that was added as {weight.name!r} must be of type {value.dtype}")
     value.const_value, value.shape = tensor, ir.Shape(tensor.shape.numpy())

@@ -1,10 +1,12 @@
 """Reading an OrtValue's type, shape and memory."""
 
+import os
+
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.plugin.abi import api, fetch, ffi
-from onnxruntime_ep_opencl.plugin.weight_store import tensor_over
+from onnxruntime_ep_opencl.plugin.abi import api, decode_path, fetch, ffi
+from onnxruntime_ep_opencl.plugin.weight_store import FILE_KEY, tensor_over
 
 
 def type_and_shape(value: int) -> tuple[ir.DataType, tuple[int, ...]]:
@@ -28,3 +30,14 @@ def view_tensor(value: int, copy: bool = False) -> ir.Tensor | ir.PackedTensor |
         return None
     data = np.frombuffer(host_bytes(*address_and_size(value)), np.uint8)
     return tensor_over(data.copy() if copy else data, dtype, shape)
+
+
+def view_weight(info: int, folder: str) -> ir.Tensor | ir.PackedTensor | None:
+    """An initializer's tensor, with its place if it lies in external data. `folder` is the model's."""
+    value = fetch(api.ValueInfo_GetInitializerValue, info)
+    tensor = view_tensor(value) if value else None
+    if tensor is not None and (external := fetch(api.ValueInfo_GetExternalInitializerInfo, info)):
+        path = os.path.join(folder, decode_path(api.ExternalInitializerInfo_GetFilePath(external)))
+        tensor.meta[FILE_KEY] = path if folder else "", api.ExternalInitializerInfo_GetFileOffset(external)
+        api.ReleaseExternalInitializerInfo(external)
+    return tensor

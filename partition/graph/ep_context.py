@@ -111,7 +111,7 @@ def unpack(node: ir.Node) -> Part:
     for inner, outer in zip(inner_inputs, node.inputs, strict=True):
         if outer is not None and outer.const_value is not None and is_constant(outer):
             part.rounded_weights += is_rounded(inner, outer)
-            inner.const_value = widened(outer.const_value) if is_rounded(inner, outer) else outer.const_value
+            inner.const_value = Widened(outer.const_value) if is_rounded(inner, outer) else outer.const_value
             inner.shape = ir.Shape(inner.const_value.shape.numpy())
             model.graph.initializers[inner.name or ""] = inner
             part.outer_names[inner] = outer.name or ""
@@ -125,11 +125,15 @@ def is_rounded(inner: ir.Value, outer: ir.Value) -> bool:
     return is_constant(outer) and (inner.dtype, outer.dtype) == (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def widened(tensor: ir.TensorProtocol) -> ir.LazyTensor:
-    def load() -> ir.Tensor:
-        return ir.Tensor(tensor.numpy().astype("float32"))
+class Widened(ir.LazyTensor):
+    """A float16 tensor, read as float32."""
 
-    return ir.LazyTensor(load, ir.DataType.FLOAT, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    def __init__(self, narrow: ir.TensorProtocol) -> None:
+        shape = ir.Shape(narrow.shape.numpy())
+        super().__init__(
+            lambda: ir.Tensor(narrow.numpy().astype("float32")), ir.DataType.FLOAT, shape, name=narrow.name
+        )
+        self.narrow = narrow
 
 
 def _check_signature(node: ir.Node, graph: ir.Graph) -> None:

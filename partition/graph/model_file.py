@@ -101,6 +101,13 @@ def needs_external_data(model: ir.Model) -> bool:
     return sum(tensor.nbytes for tensor in tensors) > _LARGEST_INLINE_WEIGHTS
 
 
+def serialized(model: ir.Model) -> bytes:
+    try:
+        return ir.to_proto(model).SerializeToString()
+    except ir.serde.SerdeError as error:
+        raise ModelFileError(_root_cause(error)) from None
+
+
 def data_path_for(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
@@ -177,4 +184,4 @@ def _quoted(path: Path) -> str:
 def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).partition("\n")[0][:200]
+    return str(error).partition("\n")[0][:400]

@@ -34,7 +34,7 @@ def inline_subgraphs(model: ir.Model) -> tuple[int, int]:
         copies = {value: outer for value, outer in zip(inner.graph.inputs, node.inputs, strict=True) if outer}
         for value, outer in copies.items():
             if ep_context.is_rounded(value, outer) and outer.const_value is not None:
-                outer.const_value, outer.dtype = ep_context.widened(outer.const_value), ir.DataType.FLOAT
+                outer.const_value, outer.dtype = ep_context.Widened(outer.const_value), ir.DataType.FLOAT
                 rounded.add(outer)
         new_nodes = [copy_node(inner_node, copies) for inner_node in inner.graph]
         results = [copies[value] for value in inner.graph.outputs]
