@@ -5,11 +5,11 @@ import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.device import contexts, scratch, transfers
 from onnxruntime_ep_opencl.device.device import DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import planner
-from onnxruntime_ep_opencl.runtime import arena
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
@@ -45,10 +45,28 @@ def use_profile(device, monkeypatch):
     return use
 
 
+@pytest.fixture
+def pool(device, monkeypatch):
+    """New sessions get execution contexts that no other test has used."""
+    monkeypatch.setattr(device, "on_close", [])
+    monkeypatch.setattr(device, "on_low_memory", [])
+    monkeypatch.setitem(contexts._pools, device, pool := contexts.ContextPool(device))
+    yield pool
+    for context in pool.contexts:
+        context.empty()
+
+
+@pytest.fixture
+def staged(request, monkeypatch):
+    """Copies pass through pinned memory, as a GPU's do."""
+    monkeypatch.setattr(contexts, "Transfers", lambda queue, side, is_staged: transfers.Transfers(queue, side, True))
+    request.getfixturevalue("pool")
+
+
 @pytest.fixture(autouse=True)
 def _expose_overruns(request, monkeypatch):
     """Under Oclgrind, every tensor gets a buffer of its own with no room to spare, so that a stray access is seen."""
     if request.node.get_closest_marker("oclgrind"):
         monkeypatch.setattr(planner, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
         monkeypatch.setattr(planner, "pooled", lambda kernels, weights: (kernels, weights))
-        monkeypatch.setattr(arena, "_HEADROOM", 1)
+        monkeypatch.setattr(scratch, "_HEADROOM", 1)

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from functools import partial
 from typing import Generic, TypeVar
+
+from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_caller_has_left: contextvars.ContextVar[Sequence[None]] = contextvars.ContextVar("caller_has_left", default=())
+
+
+class _Abandoned(BaseException):
+    """Ends work whose caller was interrupted."""
 
 
 def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread_count: int) -> list[Result]:
@@ -21,6 +29,8 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread
 
     def drain() -> None:
         while True:
+            if _caller_has_left.get():
+                raise _Abandoned
             try:
                 place = pending.pop()
             except IndexError:
@@ -38,7 +48,8 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread
     try:
         with contextlib.suppress(RuntimeError):  # no thread starts once the interpreter is exiting
             for lock in busy:
-                threading.Thread(target=assist, args=(lock,), name="opencl", daemon=True).start()
+                run = contextvars.copy_context().run
+                threading.Thread(target=run, args=(assist, lock), name="opencl", daemon=True).start()
         drain()
         _wait_for(busy)
         if failures:
@@ -61,22 +72,81 @@ class Background(Generic[Result]):
     """One job that starts at once, on a thread of its own."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
-        self._outcome: Future[Result] = Future()
-        try:
-            threading.Thread(target=self._run, args=(work,), name="opencl").start()
-        except RuntimeError:  # no thread starts once the interpreter is exiting
-            self._run(work)
+        self._results: list[Result] = []
+        self._failures: list[BaseException] = []
+        self._running = threading.Lock()
+        self._running.acquire()
+        _start(lambda: self._run(work))
 
     def _run(self, work: Callable[[], Result]) -> None:
         try:
-            self._outcome.set_result(work())
+            self._results.append(work())
         except BaseException as failure:
-            self._outcome.set_exception(failure)
+            self._failures.append(failure)
+        finally:
+            self._running.release()
+
+    def wait(self, seconds: float) -> None:
+        if self._running.acquire(timeout=seconds):
+            self._running.release()
 
     def result(self) -> Result:
         """Ctrl-C is raised once the job has ended, unless it is pressed again."""
         try:
-            self._outcome.exception()
+            _wait_for([self._running])
         finally:
-            self._outcome.exception()
-        return self._outcome.result()
+            _wait_for([self._running])
+        if self._failures:
+            raise self._failures[0]
+        return self._results[0]
+
+
+def _start(work: Callable[[], object]) -> None:
+    thread = threading.Thread(target=work, name="opencl")
+    try:
+        thread.start()
+    except RuntimeError as error:  # no thread starts once the interpreter is exiting
+        if interrupt_in(error):
+            raise
+        work()
+
+
+def uninterrupted(work: Callable[[], Result]) -> Result:
+    """Do `work` out of the reach of signal handlers, which run on the main thread.
+
+    There, a library could swallow a handler's exception, or be left half way. It is raised once the work has ended,
+    which `map_on_threads` hastens.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    results: list[Result] = []
+    failures: list[BaseException] = []
+    has_left: list[None] = []
+    working, ended = threading.RLock(), threading.Lock()
+
+    def run() -> None:
+        try:
+            with working:
+                if not has_left:
+                    _caller_has_left.set(has_left)
+                    results.append(work())
+        except BaseException as failure:
+            failures.append(failure)
+        finally:
+            ended.release()
+
+    try:
+        ended.acquire()
+        _start(partial(contextvars.copy_context().run, run))
+        ended.acquire()
+        if failures:
+            raise failures.pop()
+        return results.pop()
+    finally:
+        has_left += [None]
+        while True:  # the work may be using the caller's memory, so later interrupts must wait too
+            try:
+                with working:
+                    break
+            except BaseException:
+                continue

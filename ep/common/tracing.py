@@ -1,6 +1,7 @@
 """Counters for everything the provider does in this process."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,15 +26,16 @@ class Trace:
 
 
 _active: list[Trace] = []
-_lock = threading.RLock()  # re-entrant because a finalizer may report freed memory in the middle of a count
-_device_bytes = 0
+_lock = threading.RLock()  # re-entrant because a signal handler may run a model in the middle of a count
+allocations: dict[weakref.ref, int] = {}
+"""The bytes of device memory in use, by the object whose end frees them."""
 
 
 @contextmanager
 def trace() -> Iterator[Trace]:
     """Count what the provider does, on every thread, inside the block."""
     with _lock:
-        counters = Trace(peak_device_bytes=_device_bytes)
+        counters = Trace(peak_device_bytes=device_bytes())
         _active.append(counters)
     try:
         yield counters
@@ -44,7 +46,7 @@ def trace() -> Iterator[Trace]:
 
 def device_bytes() -> int:
     """Device memory in use now."""
-    return _device_bytes
+    return sum(allocations.copy().values())
 
 
 def count(**amounts: int) -> None:
@@ -61,8 +63,7 @@ def record_peak(name: str, level: int) -> None:
             setattr(counters, name, max(getattr(counters, name), level))
 
 
-def record_allocation(change: int) -> None:
-    global _device_bytes
-    with _lock:
-        _device_bytes += change
-        record_peak("peak_device_bytes", _device_bytes)
+def record_allocation(holder: object, nbytes: int) -> None:
+    allocations[weakref.ref(holder, allocations.pop)] = nbytes  # a finalizer in Python would swallow Ctrl-C
+    if _active:
+        record_peak("peak_device_bytes", device_bytes())

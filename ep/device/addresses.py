@@ -1,53 +1,44 @@
 """Where buffers lie on a device. Some drivers launch a fifth sooner with addresses, which they need not track."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Sequence
+from ctypes import addressof, c_size_t, c_uint64, sizeof
 
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
-
-import numpy as np
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.device import driver
-
-if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.memory import Pointer
+from onnxruntime_ep_opencl.device.queue import Queue
 
 FINDER = "kernel void run(global ulong *found, global char *buffer) { found[get_global_id(0)] = (ulong)buffer; }"
 _AT_ONCE = 1024
+_WORD = sizeof(c_size_t)
 
 
-class Addresses:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._known: dict[int, int] = {}
-        self._finder: tuple[cl.Kernel, cl.Buffer] | None = None
+class AddressFinder:
+    def __init__(self, queue: Queue, program: cl.Program) -> None:
+        """`program` is built from FINDER."""
+        self._queue, self._kernel = queue, driver.kernel_of(program)
+        self._answers = cl.Buffer(queue.device.context, cl.mem_flags.READ_WRITE, _AT_ONCE * sizeof(c_uint64))
+        self._kernel.set_arg(0, self._answers)
 
-    def of(self, handles: Sequence[cl.Buffer], finder: cl.Program) -> list[int]:
-        """`finder` is built from FINDER. Hold the device's lock."""
-        unknown = [handle for handle in handles if handle.int_ptr not in self._known]
+    def look_up(self, pointers: Iterable[Pointer]) -> None:
+        """Give each its `address`."""
+        unknown = [pointer for pointer in pointers if not pointer.address]
         for first in range(0, len(unknown), _AT_ONCE):
-            self._find(unknown[first : first + _AT_ONCE], finder)
-        return [self._known[handle.int_ptr] for handle in handles]
+            self._find(unknown[first : first + _AT_ONCE])
 
-    def _find(self, handles: Sequence[cl.Buffer], finder: cl.Program) -> None:
-        queue, addresses = self._device.side_queue, np.zeros(len(handles), np.uint64)
-        if self._finder is None:
-            answers = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, _AT_ONCE * addresses.itemsize)
-            self._finder = driver.kernel_of(finder), answers
-        kernel, answers = self._finder
-        kernel.set_arg(0, answers)
-        for place, handle in enumerate(handles):
-            kernel.set_arg(1, handle)
-            cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,), (place,))
-        cl.enqueue_copy(queue, addresses, answers)
-        self._known.update(zip((handle.int_ptr for handle in handles), addresses.tolist(), strict=True))
-
-    def release(self, handle: cl.Buffer) -> None:
-        """Queued kernels may still use the address. A last command that names the buffer makes the driver wait."""
-        if self._known.pop(handle.int_ptr, None):
-            with suppress(RuntimeError, cl.Error):  # nothing runs on a device that is closed, lost or inherited
-                self._device.check_usable()
-                cl.enqueue_fill_buffer(self._device.queue, handle, np.zeros(1, np.uint8), 0, 1)
-        handle.release()
+    def _find(self, pointers: Sequence[Pointer]) -> None:
+        queue, kernel, count = self._queue, self._kernel.int_ptr, len(pointers)
+        handles = (c_size_t * count)(*(pointer.handle for pointer in pointers))
+        numbers, addresses = (c_size_t * (count + 1))(*range(count + 1)), (c_uint64 * count)()
+        one = addressof(numbers) + _WORD
+        for offset in range(0, count * _WORD, _WORD):
+            queue.calls += (
+                driver.set_argument_later.call(kernel, 1, _WORD, addressof(handles) + offset),
+                driver.launch.call(queue.handle, kernel, 1, addressof(numbers) + offset, one, one),
+            )
+        answers = self._answers.int_ptr
+        queue.calls.append(driver.read.call(queue.handle, answers, 1, 0, sizeof(addresses), addressof(addresses)))
+        queue.wait()
+        for pointer, address in zip(pointers, addresses, strict=True):
+            pointer.address = address

@@ -1,16 +1,19 @@
 """An open OpenCL device: the context that a process shares on it."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.device import driver, memory
-from onnxruntime_ep_opencl.device.addresses import Addresses
-from onnxruntime_ep_opencl.device.transfers import transfers_for
+from onnxruntime_ep_opencl.common.threads import Background
+from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
+
+_CLEAN_UP_SECONDS = 0.05
 
 
 class DeviceError(RuntimeError):
@@ -20,6 +23,10 @@ class DeviceError(RuntimeError):
         super().__init__(message)
         self.faults = faults
         """What went wrong on each device that was tried."""
+
+
+class DeviceLost(DeviceError):
+    """A command failed, after which OpenCL promises nothing of the context or of its memory."""
 
 
 @dataclass(frozen=True)
@@ -46,44 +53,61 @@ class ListedDevice:
 
 
 class Device:
-    """One context and its in-order queues. Hold `lock` while using them."""
+    """One OpenCL context, which all threads share. Its queues belong to the execution contexts."""
 
     def __init__(self, listed: ListedDevice, profile_name: str | None = None) -> None:
         self.listed = listed
         self.info = listed.info
         self.profile = profile_for(listed.info, profile_name)
         self.context = driver.create_context(listed.handle)
-        self.queue = cl.CommandQueue(self.context)
-        self.side_queue = cl.CommandQueue(self.context)
-        """For what need not wait for the kernels in `queue`."""
-        self.addresses = Addresses(self)
-        self.lock = threading.RLock()
         self.closed = False
+        self.failure: str | None = None
+        """What closed it, unless the program did."""
         self.on_close: list[Callable[[], None]] = []
-
-    def prepare(self) -> None:
-        """Set up now what the first run would wait for."""
-        transfers_for(self)
+        """Called in order. The first waits for the runs in progress."""
+        self.on_low_memory: list[Callable[[], None]] = []
+        self._successor: Device | None = None
+        self._renewing = threading.RLock()
 
     def check_usable(self) -> None:
-        refuse_after_fork()
+        if driver.is_inherited:
+            refuse_after_fork()
         if self.closed:
+            if self.failure:
+                raise DeviceLost(f"{self.failure}; the contents of tensors on the device {self.info.name} were lost")
             raise DeviceError(f"the OpenCL device {self.info.name} was retired; create a new session to open it again")
 
     def close(self) -> None:
         """Release every buffer on the device. The next `open_device` makes a new context."""
-        if self.closed or driver.is_inherited:
-            return
-        with self.lock:
+        if not (self.closed or driver.is_inherited):
             self.closed = True
-            try:
-                self.queue.finish()
-            finally:
-                for buffer in list(memory.live_buffers):
-                    if buffer.device is self:
-                        buffer.release()
-                while self.on_close:
-                    self.on_close.pop()()
+            self._clean_up()
+
+    def lose(self, failure: str) -> None:
+        """Give up the context. `current` makes a fresh one."""
+        if not self.closed:
+            self.failure, self.closed = failure, True
+
+    def current(self) -> Device:
+        """This device, or the one that has taken its place since it was lost."""
+        device = self
+        while device.failure and not driver.is_inherited:
+            device = device._successor or device._renew()
+        return device
+
+    def _renew(self) -> Device:
+        with self._renewing:
+            if self._successor is None:
+                Background(self._clean_up).wait(_CLEAN_UP_SECONDS)  # a run on the old context may be in a long build
+                successor = Device(self.listed)
+                successor.profile = self.profile
+                self._successor = successor
+            return self._successor
+
+    def _clean_up(self) -> None:
+        callbacks, self.on_close, self.on_low_memory = self.on_close, [], []
+        for callback in callbacks:
+            callback()
 
 
 def refuse_after_fork() -> None:

@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.signal_handlers import signal_handlers_kept
 from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.contexts import pool_of
 from onnxruntime_ep_opencl.device.device import Device, DeviceError, ListedDevice, refuse_after_fork
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo, vendor_fields
 
@@ -74,13 +75,13 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
     with _lock:
         for listed in sorted(candidates, key=lambda listed: listing.ranks[listed.index], reverse=True):
             device = _open.get((listed.index, profile_name))
-            if device and not device.closed:
-                return device
             try:
+                if device and not device.current().closed:
+                    return device.current()
                 with signal_handlers_kept():
                     device = Device(listed, profile_name)
                     _check_builds(device, cache_dir or Options.resolve().cache_dir)
-                    device.prepare()
+                    pool_of(device)
             except (cl.Error, RuntimeError, MemoryError, UnicodeError) as error:
                 faults[str(listed)] = _summary(error)
                 continue

@@ -1,43 +1,34 @@
 """The OpenCL calls that are made without pyopencl.
 
-It would create an event for each call of a run, and keep other threads waiting while a driver starts.
+It would create an event for each call, and release Python's lock around each. Beside a busy thread, getting that lock
+back takes 5 ms, so the calls of a run are prepared as bytes, and the shim issues them all in one go.
 """
 
+import ctypes
 import os
+import struct
 import sys
 from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+from importlib.util import find_spec
 from typing import Any
 
-import cffi
 import pyopencl as cl
 from pyopencl import _cl
 
-ffi = cffi.FFI()
-ffi.cdef("""
-    int clEnqueueNDRangeKernel(uintptr_t queue, uintptr_t kernel, unsigned rank, size_t *offset, size_t *items,
-                               size_t *group, unsigned waits, uintptr_t wait_list, uintptr_t event);
-    int clSetKernelArg(uintptr_t kernel, unsigned place, size_t size, const void *value);
-    int clEnqueueWriteBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
-                             uintptr_t source, unsigned waits, uintptr_t wait_list, uintptr_t event);
-    int clEnqueueReadBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
-                            uintptr_t target, unsigned waits, uintptr_t wait_list, uintptr_t *event);
-    int clFinish(uintptr_t queue);
-    int clFlush(uintptr_t queue);
-    int clGetPlatformIDs(unsigned room, uintptr_t platforms, unsigned *count);
-    uintptr_t clCreateContext(uintptr_t properties, unsigned count, uintptr_t *devices, uintptr_t notify,
-                              uintptr_t user_data, int *status);
-    int clBuildProgram(uintptr_t program, unsigned count, uintptr_t devices, const char *flags, uintptr_t notify,
-                       uintptr_t user_data);
-""")
 # These must come from the loader that pyopencl is linked against, which its wheels bring along except on Windows.
-_library: Any = ffi.dlopen("OpenCL" if sys.platform == "win32" else _cl.__file__)
-launch = _library.clEnqueueNDRangeKernel
-set_argument = _library.clSetKernelArg
-write = _library.clEnqueueWriteBuffer
-read = _library.clEnqueueReadBuffer
-finish = _library.clFinish
-flush = _library.clFlush
+_LOADER = "OpenCL" if sys.platform == "win32" else _cl.__file__
+_library = ctypes.CDLL(_LOADER)
+_library.clCreateContext.restype = c_void_p
+_shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
+_issue_calls = ctypes.CDLL(_shim.origin).issue_calls
+_CALL = struct.Struct("10N")
+_SPARE_ARGUMENTS = [(0,) * (9 - count) for count in range(10)]
 _status_name: Any = cl.status_code.to_string
+_actions: dict[int, str] = {}
+
+set_argument = ctypes.PyDLL(_LOADER).clSetKernelArg
+"""It never waits, so it keeps Python's lock. Its handle and size must be ctypes' integers."""
 is_inherited = False
 """Whether this process was forked after a driver was loaded."""
 
@@ -45,6 +36,46 @@ is_inherited = False
 class DriverError(RuntimeError):
     def __init__(self, action: str, status: int, log: str = "") -> None:
         super().__init__(f"{action} failed: {_status_name(status, 'OpenCL status %d')}\n{log}".strip())
+        self.action, self.status = action, status
+
+
+class Function:
+    """A C function of up to nine integers or addresses. It must outlive the calls that are prepared for it."""
+
+    def __init__(self, function: Any, action: str, status_type: Any = ctypes.c_uint32) -> None:
+        """It fails by returning a `status_type` other than 0, or never if that is None."""
+        mask = status_type(-1).value if status_type else 0
+        self.entry = (c_size_t * 2)(ctypes.cast(function, c_void_p).value or 0, mask)
+        self._key = ctypes.addressof(self.entry)
+        _actions[self._key] = action
+
+    def call(self, *arguments: int) -> bytes:
+        """A call for `issue`."""
+        return _CALL.pack(self._key, *arguments, *_SPARE_ARGUMENTS[len(arguments)])
+
+
+WAITING = "a run on the device"
+launch = Function(_library.clEnqueueNDRangeKernel, "a launch")
+write = Function(_library.clEnqueueWriteBuffer, "an upload")
+read = Function(_library.clEnqueueReadBuffer, "a read-back")
+copy = Function(_library.clEnqueueCopyBuffer, "a copy")
+fill = Function(_library.clEnqueueFillBuffer, "clearing memory")
+set_argument_later = Function(_library.clSetKernelArg, "setting a buffer")
+mark = Function(_library.clEnqueueMarkerWithWaitList, WAITING)
+flush = Function(_library.clFlush, WAITING)
+finish = Function(_library.clFinish, WAITING)
+wait_for = Function(_library.clWaitForEvents, WAITING)
+host_copy = Function(ctypes.memmove, "", None)
+host_fill = Function(ctypes.memset, "", None)
+release_event = ctypes.PyDLL(_LOADER).clReleaseEvent
+
+
+def issue(calls: Sequence[bytes]) -> None:
+    """Make the calls in order, up to the first that fails."""
+    data, status = b"".join(calls), c_size_t()
+    done = _issue_calls(data, c_size_t(len(data) // _CALL.size), byref(status))
+    if status:
+        raise DriverError(_actions[_CALL.unpack_from(data, done * _CALL.size)[0]], c_int(status.value).value)
 
 
 def check(status: int, action: str) -> None:
@@ -60,13 +91,13 @@ def _note_fork() -> None:
 def load_drivers() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
-    _library.clGetPlatformIDs(0, 0, ffi.new("unsigned *"))
+    _library.clGetPlatformIDs(0, None, byref(c_int()))
 
 
 def create_context(device: cl.Device) -> cl.Context:
-    status = ffi.new("int *")
-    handle = _library.clCreateContext(0, 1, [device.int_ptr], 0, 0, status)
-    check(status[0], "creating a context")
+    status = c_int()
+    handle = _library.clCreateContext(None, 1, byref(c_void_p(device.int_ptr)), None, None, byref(status))
+    check(status.value, "creating a context")
     return cl.Context.from_int_ptr(handle, retain=False)
 
 
@@ -77,7 +108,7 @@ def build(context: cl.Context, code: str | bytes, flags: Sequence[str] = ()) -> 
         program = cl.Program(_cl._Program(context, code))
     else:
         program = cl.Program(context, [device], [code])
-    if status := _library.clBuildProgram(program.int_ptr, 0, 0, " ".join(flags).encode(), 0, 0):
+    if status := _library.clBuildProgram(c_void_p(program.int_ptr), 0, None, " ".join(flags).encode(), None, None):
         raise DriverError("a build", status, program.get_build_info(device, cl.program_build_info.LOG))
     return program
 

@@ -1,48 +1,70 @@
-"""Device buffers, and tensors that live in them."""
+"""Device buffers, and tensors that live in them.
+
+Nothing here has a finalizer written in Python, in which an exception from a signal handler would be lost.
+"""
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict
+from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.common import tracing
-from onnxruntime_ep_opencl.device.transfers import transfers_for
-
-if TYPE_CHECKING:
-    from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.common.interrupts import pop_or_none
+from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.driver import DriverError
 
 _SMALLEST_BYTES = 64  # OpenCL has no empty buffers, and a clamped index may read element 0 of an empty tensor
 _LARGEST_SPARE, _SPARES_OF_A_SIZE = 1 << 20, 4
-Spares: TypeAlias = dict[int, list[cl.Buffer]]
-_spares: weakref.WeakKeyDictionary[Device, Spares] = weakref.WeakKeyDictionary()
-live_buffers: weakref.WeakSet[DeviceBuffer] = weakref.WeakSet()
-"""Every buffer not yet collected, so that a closing device can release its own."""
+_NO_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+_FULL = 0.75  # of the device's memory; the driver and other programs need some too
 
 
-def _spares_of(device: Device) -> Spares:
-    """Small buffers that wait to be used again: a driver takes longer to make and free one than to run a kernel."""
-    if device not in _spares:
-        _spares[device] = defaultdict(list)
-        device.on_close.append(_spares[device].clear)
-    return _spares[device]
+class Pointer:
+    """Names a buffer without keeping it. Drivers reuse handles, so compare these by identity."""
+
+    __slots__ = ("address", "handle")
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+        self.address = 0
+        """Where it lies on the device, once that has been looked up."""
 
 
-def _free(device: Device, handle: cl.Buffer, nbytes: int, spares: list[cl.Buffer] | None) -> None:
-    if spares is not None and len(spares) < _SPARES_OF_A_SIZE:
-        spares.append(handle)
-    else:
-        device.addresses.release(handle)
-    tracing.record_allocation(-nbytes)
+class Allocation:
+    """An OpenCL buffer. Unfinished commands hold on to it, since they may know it only by its address."""
+
+    __slots__ = ("buffer", "fences", "pointer")
+
+    def __init__(self, buffer: cl.Buffer) -> None:
+        self.buffer, self.pointer = buffer, Pointer(buffer.int_ptr)
+        self.fences: dict[Any, Any] = {}
+        """For each queue that has used it without waiting, the end of that use."""
+
+
+class _Spare(weakref.ref):
+    """Carries an allocation to the spares when its lease ends."""
+
+    allocation: Allocation
+
+
+class _Lease:
+    def __init__(self, device: Device, allocation: Allocation) -> None:
+        self.device, self.allocation = device, allocation
+        self.spare: _Spare | None = None
+
+
+_spares: weakref.WeakKeyDictionary[Device, dict[int, deque[_Spare]]] = weakref.WeakKeyDictionary()
+"""Small buffers that wait to be used again: a driver takes longer to make and free one than to run a kernel."""
 
 
 class DeviceBuffer:
-    """Device memory that counts towards `device_bytes()` until it is released or collected."""
+    """Device memory that counts towards `device_bytes()` until it is released or dropped."""
 
     def __init__(self, device: Device, nbytes: int, recycled: bool = False, host: np.ndarray | None = None) -> None:
         """With `host`, the device may work in that array itself. A download into it is still needed, but is free."""
@@ -52,19 +74,72 @@ class DeviceBuffer:
         limit = device.info.max_allocation_bytes
         if self.nbytes > limit:
             raise MemoryError(f"a tensor of {nbytes:,} bytes is larger than the device's largest allocation, {limit:,}")
-        spares, room = None, self.nbytes
-        if recycled and room <= _LARGEST_SPARE:
-            room = 1 << (room - 1).bit_length()
-            spares = _spares_of(device)[room]
-        try:
-            self.handle = (spares or []).pop()
-        except IndexError:
-            flags = cl.mem_flags.READ_WRITE | (0 if host is None else cl.mem_flags.USE_HOST_PTR)
-            self.handle = cl.Buffer(device.context, flags, room, host)
-        tracing.record_allocation(self.nbytes)
-        self.release = weakref.finalize(self, _free, device, self.handle, self.nbytes, spares)
-        self.release.atexit = False
-        live_buffers.add(self)
+        if recycled and self.nbytes <= _LARGEST_SPARE:
+            lease = _recycle(device, 1 << (self.nbytes - 1).bit_length())
+        else:
+            lease = _Lease(device, _allocate(device, self.nbytes, host))
+        tracing.record_allocation(lease, self.nbytes)
+        self._lease: Any = lease
+
+    @property
+    def allocation(self) -> Allocation:
+        if self.device.closed:
+            self.device.check_usable()
+        return self._lease.allocation
+
+    def release(self) -> None:
+        self._lease = None
+
+
+def _recycle(device: Device, nbytes: int) -> _Lease:
+    by_size = _spares.get(device) or _spares.setdefault(device, {})
+    if (spares := by_size.get(nbytes)) is None:
+        spares = by_size[nbytes] = deque(maxlen=_SPARES_OF_A_SIZE)
+    found = pop_or_none(spares)
+    allocation = found.allocation if found else _allocate(device, nbytes)
+    lease = _Lease(device, allocation)
+    spare = _Spare(lease, spares.append)
+    spare.allocation, lease.spare = allocation, spare
+    return lease
+
+
+def _allocate(device: Device, nbytes: int, host: np.ndarray | None = None) -> Allocation:
+    # Most drivers allocate on first use, and some then page instead of failing.
+    if nbytes > _LARGEST_SPARE and tracing.device_bytes() + nbytes > _FULL * device.info.memory_bytes:
+        _reclaim(device)
+    try:
+        return _create(device, nbytes, host)
+    except DriverError:
+        _reclaim(device)
+        return _create(device, nbytes, host)
+
+
+def _create(device: Device, nbytes: int, host: np.ndarray | None) -> Allocation:
+    flags = cl.mem_flags.READ_WRITE | (0 if host is None else cl.mem_flags.USE_HOST_PTR)
+    try:
+        return Allocation(cl.Buffer(device.context, flags, nbytes, host))
+    except cl.Error as error:
+        raise DriverError(f"allocating {nbytes:,} bytes", _NO_MEMORY, str(error)) from None
+
+
+def _reclaim(device: Device) -> None:
+    _spares.pop(device, None)
+    for give_back in device.on_low_memory:
+        give_back()
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    statuses = (_NO_MEMORY, cl.status_code.OUT_OF_HOST_MEMORY)
+    return isinstance(error, cl.MemoryError) or (isinstance(error, DriverError) and error.status in statuses)
+
+
+def release_all(device: Device) -> None:
+    _spares.pop(device, None)
+    for reference in tracing.allocations.copy():
+        lease = reference()
+        if lease and getattr(lease, "device", None) is device:
+            vars(lease).clear()
+            tracing.allocations[reference] = 0
 
 
 @dataclass(frozen=True)
@@ -82,31 +157,3 @@ class DeviceTensor:
 
 
 Tensor = np.ndarray | DeviceTensor
-
-
-def copy_bytes(source: DeviceBuffer, start: int, target: DeviceBuffer, to: int, nbytes: int) -> None:
-    if nbytes:
-        queue = source.device.queue
-        cl.enqueue_copy(queue, target.handle, source.handle, byte_count=nbytes, src_offset=start, dst_offset=to)
-
-
-def upload(device: Device, array: np.ndarray, tensor: DeviceTensor) -> None:
-    """Copy `array` into `tensor`; the array is free again on return."""
-    device.check_usable()
-    if array.size:
-        transfers_for(device).upload(np.ascontiguousarray(array), tensor.buffer.handle.int_ptr, tensor.offset_bytes)
-        tracing.count(uploads=1)
-
-
-def download(device: Device, tensor: DeviceTensor, array: np.ndarray) -> None:
-    """Copy `tensor` into the contiguous `array`, after all the work queued before."""
-    device.check_usable()
-    if array.size:
-        transfers = transfers_for(device)
-        try:
-            transfers.download(tensor.buffer.handle.int_ptr, array, tensor.offset_bytes)
-            transfers.wait()
-        except BaseException:
-            transfers.abandon()
-            raise
-        tracing.count(downloads=1, waits=1)

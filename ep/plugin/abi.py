@@ -1,5 +1,6 @@
 """The functions of ONNX Runtime's C interface that the provider calls. Handles are plain integers."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,15 @@ _CORE = {
     "GetErrorMessage": (2, "s h"),
     "CloneSessionOptions": (12, "! hp"),
     "CreateTensorWithDataAsOrtValue": (49, "! hpnpnip"),
+    "CreateEnv": (3, "! isp"),
+    "CreateSessionFromArray": (8, "! hsnhp"),
+    "Run": (9, "! hhppnpnp"),
+    "CreateSessionOptions": (10, "! p"),
+    "SetSessionLogSeverityLevel": (22, "! hi"),
+    "SetSessionGraphOptimizationLevel": (23, "! hi"),
+    "SetIntraOpNumThreads": (24, "! hi"),
+    "CreateRunOptions": (39, "! p"),
+    "RunOptionsSetTerminate": (46, "! h"),
     "GetTensorMutableData": (51, "! hp"),
     "CastTypeInfoToTensorInfo": (55, "! hp"),
     "GetOnnxTypeFromTypeInfo": (56, "! hp"),
@@ -36,11 +46,14 @@ _CORE = {
     "CreateCpuMemoryInfo": (69, "! iip"),
     "KernelContext_GetInput": (90, "! hnp"),
     "KernelContext_GetOutput": (91, "! hnpnp"),
+    "ReleaseEnv": (92, "v h"),
     "ReleaseStatus": (93, "v h"),
     "ReleaseValue": (96, "v h"),
     "ReleaseSessionOptions": (100, "v h"),
     "AddInitializer": (150, "! hsh"),
     "GetTensorMemoryInfo": (194, "! hp"),
+    "ReleaseRunOptions": (97, "v h"),
+    "AddSessionConfigEntry": (130, "! hss"),
     "CreateOpAttr": (211, "! spiip"),
     "ReadOpAttr": (272, "! hipnp"),
     "GetValueInfoName": (289, "! hp"),
@@ -115,15 +128,17 @@ def function_type(signature: str) -> Any:
 
 
 class Api:
-    """One attribute for each function. Those in `unchecked` return their status, which saves a Python call."""
+    """One attribute for each function. Those in `unchecked` return their status."""
 
     unchecked: dict[str, Any]
+    quick: dict[str, Any]
+    """For warm runs: these take ctypes' objects, return their status, and keep Python's lock."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{name} is undeclared, or ONNX Runtime has not loaded the provider yet")
 
     def bind(self, api_base: int) -> None:
-        self.unchecked = {}
+        self.unchecked, self.quick = {}, {}
         get_api = ffi.cast(function_type("h i"), ffi.cast("void **", api_base)[0])
         self._bind_table(get_api(API_VERSION), _CORE)
         self._bind_table(self.GetEpApi(), _PROVIDER)
@@ -133,6 +148,7 @@ class Api:
         table = ffi.cast("void **", address)
         for name, (position, signature) in declarations.items():
             function = self.unchecked[name] = ffi.cast(function_type(signature), table[position])
+            self.quick[name] = ctypes.PYFUNCTYPE(ctypes.c_size_t)(int(ffi.cast("uintptr_t", function)))
             setattr(self, name, _checked(function) if signature.startswith("!") else function)
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from onnxruntime_ep_opencl.common import pages
 from onnxruntime_ep_opencl.common.immortal import immortal
+from onnxruntime_ep_opencl.common.interrupts import pop_or_none
 from onnxruntime_ep_opencl.plugin.abi import api, fetch
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 
@@ -118,9 +119,7 @@ def memory_info() -> int:
 @callback("h hn")
 def _allocate(this: int, nbytes: int) -> int:
     bits = _range_bits(nbytes)
-    try:
-        address = _free_ranges[bits].pop()
-    except IndexError:
+    if not (address := pop_or_none(_free_ranges[bits])):
         if not (address := pages.reserve(1 << bits)):
             return 0
         bisect.insort(_ranges, address)

@@ -1,4 +1,4 @@
-"""Describes the shared library that ONNX Runtime loads: two exported functions that call straight into Python."""
+"""Describes the one native module: the two functions by which ONNX Runtime loads the provider, and `issue_calls`."""
 
 from cffi import FFI
 
@@ -19,6 +19,22 @@ builder.set_source(
 
     /* The factory lives as long as the process, and Python may be gone when ONNX Runtime calls this. */
     CFFI_DLLEXPORT void *ReleaseEpFactory(void *factory) { return NULL; }
+
+    /* Makes the calls that device/driver.py has prepared, up to the first that fails, and counts the others. Python's
+       lock is released once for them all. The caller cleans up in C's conventions, so spare arguments do no harm. */
+    typedef uintptr_t word;
+    struct function { word (*address)(word, word, word, word, word, word, word, word, word); word status_mask; };
+    struct call { const struct function *function; word arguments[9]; };
+
+    CFFI_DLLEXPORT size_t issue_calls(const struct call *calls, size_t count, word *status) {
+        for (size_t done = 0; done < count; done++) {
+            const struct function *function = calls[done].function;
+            const word *a = calls[done].arguments;
+            *status = function->address(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8]) & function->status_mask;
+            if (*status) return done;
+        }
+        return count;
+    }
     """,
     define_macros=[("CFFI_DLLEXPORT", "Py_EXPORTED_SYMBOL")],
     py_limited_api=True,

@@ -7,6 +7,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from onnxruntime_ep_opencl.common.immortal import immortal
+from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 from onnxruntime_ep_opencl.common.options import OptionError
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, api, ffi, function_type
@@ -17,28 +18,32 @@ _log = logging.getLogger("onnxruntime_ep_opencl")
 
 
 def _raise_on_return(interrupt: BaseException, caller: FrameType | None) -> None:
-    """Raise `interrupt` in the frame that called ONNX Runtime, in place of the error that the call ends with.
+    """Raise `interrupt` from the call into ONNX Runtime, in place of the error that it ends with.
 
     Sending the signal again would not do: it would be handled only after that error has passed the user's `except`.
+    ONNX Runtime's own Python methods are let return first, since they catch some exceptions to fall back on the CPU.
     """
+    method = None
+    while caller is not None and caller.f_globals.get("__name__", "").startswith("onnxruntime.capi."):
+        method, caller = caller, caller.f_back
 
     def watch(frame: FrameType, event: str, argument: object) -> None:
-        if frame is caller:
-            raise interrupt from None  # Python removes a profile function that raises
+        if frame is caller or (frame is method and event == "return"):
+            raise interrupt  # Python removes a profile function that raises
 
-    if caller is not None:
+    if caller or method:
         sys.setprofile(watch)
 
 
-def _note(error: BaseException) -> None:
-    if isinstance(error, Exception):
-        _log.debug("a call from ONNX Runtime failed", exc_info=error)
+def _note(error: BaseException, traceback: TracebackType | None) -> None:
+    if interrupt := interrupt_in(error.with_traceback(traceback)):
+        _raise_on_return(interrupt, sys._getframe(1).f_back)
     else:
-        _raise_on_return(error, sys._getframe(1).f_back)
+        _log.debug("a call from ONNX Runtime failed", exc_info=error)
 
 
 def status_for(kind: type, error: BaseException, traceback: TracebackType | None) -> int:
-    _note(error)
+    _note(error, traceback)
     is_callers_mistake = isinstance(error, InputError | OptionError)
     message = str(error) if is_callers_mistake else f"{kind.__name__}: {error}"
     code = _INVALID_ARGUMENT if is_callers_mistake else _FAIL
@@ -51,7 +56,7 @@ def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., An
 
     def result_for(kind: type, error: BaseException, traceback: TracebackType | None) -> Any:
         if not is_finalizing():
-            _note(error)
+            _note(error, traceback)
         return on_error
 
     def wrap(function: Callable[..., Any]) -> Any:
@@ -73,9 +78,9 @@ def constant_text(text: str) -> Any:
 class Table:
     """A C structure made of a version number and then function pointers, which are numbered from 1."""
 
-    def __init__(self, functions: Mapping[int, Any]) -> None:
+    def __init__(self, functions: Mapping[int, Any], version: int = API_VERSION) -> None:
         self._slots = ffi.new("void *[]", _TABLE_SLOTS)
-        ffi.cast("uint32_t *", self._slots)[0] = API_VERSION
+        ffi.cast("uint32_t *", self._slots)[0] = version
         for position, function in functions.items():
             self.set(position, function)
         self.address = int(ffi.cast("uintptr_t", self._slots))

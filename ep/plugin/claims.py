@@ -18,7 +18,7 @@ from onnxruntime_ep_opencl.partition.graph.ep_context import Part
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, boundary, extract, values_read, weights
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.plugin.abi import api, encode, fetch, fetch_text, ffi
-from onnxruntime_ep_opencl.plugin.compute import CustomOp
+from onnxruntime_ep_opencl.plugin.compute import CustomOp, has_loops
 from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, Default
 from onnxruntime_ep_opencl.plugin.graph_reader import GraphReader, input_names, output_names
 from onnxruntime_ep_opencl.plugin.late_weights import LateWeightsOp
@@ -52,6 +52,7 @@ class Claims:
         self._claimed: dict[str, _Claim] = {}
         self._custom_ops: list[CustomOp | WrappingOp] = []
         self.cpu_ports = CpuPorts()
+        self.has_loops = False
 
     def release(self) -> None:
         while self._custom_ops:
@@ -90,6 +91,7 @@ class Claims:
             reasons = {node: why for node, why in carving.reasons.items() if node not in converted}
             for observer in observers.on_carved.copy():
                 observer(model, groups, reasons)
+        self.has_loops |= any(has_loops(part.model.graph) for part in parts)
         claims = [self._claim(part, model.graph) for part in parts]
         defaults = [default.weight for claim in claims for default in claim.defaults.values()]
         detach_weights([*defaults, *(weight for part in parts for weight in weights(part.model))])

@@ -1,24 +1,37 @@
 """The tensors behind the allocator's addresses, and copies between them and the host."""
 
+import math
 import threading
 
 import numpy as np
 
 from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.threads import uninterrupted
+from onnxruntime_ep_opencl.device import transfers
+from onnxruntime_ep_opencl.device.contexts import pool_of
+from onnxruntime_ep_opencl.device.copies import copy_on_device, read_into, to_array, write_into
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.devices import open_device
-from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, copy_bytes
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.plugin import host_copies
 from onnxruntime_ep_opencl.plugin.allocator import Allocation, holds, locate, recent, uploads
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
-from onnxruntime_ep_opencl.runtime.subgraph import read_into, to_array, write_into
 
 _BYTE = np.dtype(np.uint8)
+_PADDING = 256  # ONNX Runtime rounds the sizes that it asks for
 _binding = threading.RLock()
+transfers.copy_on_threads = host_copies.copy_on_threads
 
 
 def _upload_device() -> Device:
-    if uploads.device is not None and not uploads.device.closed:
-        return uploads.device
+    if (device := uploads.device) is not None and not device.closed:
+        return device
+    return uninterrupted(lambda: _reopen(device))
+
+
+def _reopen(device: Device | None) -> Device:
+    if device is not None and not device.current().closed:
+        return device.current()
     options = Options.resolve()
     return open_device(options.device, options.cache_dir)
 
@@ -32,13 +45,23 @@ def buffer_of(allocation: Allocation, device: Device | None) -> DeviceBuffer:
     return allocation.buffer
 
 
-def tensor_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None) -> DeviceTensor:
+def tensor_at(
+    address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None, is_target: bool = False
+) -> DeviceTensor:
+    """A target that was lost with its device starts anew, if the whole of it is about to be written."""
     allocation, offset = locate(address)
+    was_lost = is_target and allocation.buffer is not None and allocation.buffer.device.failure
+    if was_lost and math.prod(shape) * dtype.itemsize + _PADDING > allocation.nbytes:
+        allocation.buffer = None
     tensor = DeviceTensor(allocation.buffer or buffer_of(allocation, device), offset, shape, dtype)
     if not offset:
         recent[address] = tensor
         allocation.form = allocation.form or (dtype, shape)
     return tensor
+
+
+def synchronize(device: Device) -> None:
+    pool_of(uninterrupted(device.current) if device.failure else device).synchronize()
 
 
 def copy_value(source_value: int, target_value: int) -> None:
@@ -48,20 +71,18 @@ def copy_value(source_value: int, target_value: int) -> None:
     if not nbytes:
         return
     if not holds(source):
-        write_into(tensor_at(target, (nbytes,), _BYTE, None), np.frombuffer(host_bytes(source, nbytes), _BYTE))
+        array = np.frombuffer(host_bytes(source, nbytes), _BYTE)
+        write_into(tensor_at(target, (nbytes,), _BYTE, None, is_target=True), array)
         return
     origin = tensor_at(source, (nbytes,), _BYTE, None)
     if holds(target):
-        copy_on_device(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device))
+        _copy(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device, is_target=True))
     else:
         read_into(np.frombuffer(host_bytes(target, nbytes), _BYTE), origin)
 
 
-def copy_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
-    device = source.buffer.device
-    if target.buffer.device is not device:
+def _copy(source: DeviceTensor, target: DeviceTensor) -> None:
+    if target.buffer.device is not source.buffer.device:
         write_into(target, to_array(source))
     elif source != target:
-        device.check_usable()
-        with device.lock:
-            copy_bytes(source.buffer, source.offset_bytes, target.buffer, target.offset_bytes, source.nbytes)
+        copy_on_device([(source, target)])

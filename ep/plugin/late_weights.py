@@ -6,13 +6,15 @@ It makes ordinary custom ops in which they are constants, and so resident and pa
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_size_t
 
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
-from onnxruntime_ep_opencl.plugin.abi import api, error_from, fetch, ffi
+from onnxruntime_ep_opencl.plugin.abi import api, error_from, fetch
 from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.defaults import Default
 from onnxruntime_ep_opencl.plugin.values import view_tensor
@@ -53,17 +55,17 @@ class LateWeightsOp(WrappingOp):
         fed = self._fed_in(context)
         variant = self._variants.get(bool(fed))
         if variant is None or not variant.fed.issuperset(fed):
-            variant = self._make_variant(context, frozenset(fed))
+            variant = uninterrupted(lambda: self._make_variant(context, frozenset(fed)))
         variant.op.run(context)
 
     def _fed_in(self, context: int) -> list[int]:
-        get_input, get_address = api.unchecked["KernelContext_GetInput"], api.unchecked["GetTensorData"]
-        value, address = ffi.new("uintptr_t *"), ffi.new("uintptr_t *")
+        get_input, get_address = api.quick["KernelContext_GetInput"], api.quick["GetTensorData"]
+        handle, value, address = c_size_t(context), c_size_t(), c_size_t()
         fed = []
         for slot, default in self._defaults:
-            if status := get_input(context, slot, value) or get_address(value[0], address):
+            if status := get_input(handle, c_size_t(slot), byref(value)) or get_address(value, byref(address)):
                 raise error_from(status)
-            if address[0] != default.address and not default.equals(value[0]):
+            if address.value != default.address and not default.equals(value.value):
                 fed.append(slot)
         return fed
 

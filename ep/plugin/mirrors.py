@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common import pages
+from onnxruntime_ep_opencl.device.copies import to_array, write_into
 from onnxruntime_ep_opencl.device.memory import DeviceTensor
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import values_read
@@ -21,7 +22,6 @@ from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.device_memory import buffer_of
 from onnxruntime_ep_opencl.plugin.values import host_bytes, type_and_shape
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
-from onnxruntime_ep_opencl.runtime.subgraph import to_array, write_into
 
 _BYTE = np.dtype(np.uint8)
 _lock = threading.RLock()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
 from onnxruntime_ep_opencl.common.options import OptionError, Options
-from onnxruntime_ep_opencl.common.threads import Background
-from onnxruntime_ep_opencl.plugin import allocator
+from onnxruntime_ep_opencl.common.threads import Background, uninterrupted
+from onnxruntime_ep_opencl.plugin import allocator, termination
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
 from onnxruntime_ep_opencl.plugin.replaced_weights import ReplacedWeights
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.plugin.claims import Claims
 
 _OPTION_PREFIX = f"ep.{EP_NAME.lower()}."
-_ON_RUN_START, _ON_RUN_END = 8, 9
+_ON_RUN_START, _ON_RUN_END, _SYNC = 8, 9, 15
+_VERSION_WITH_SYNC = 25
 providers: dict[int, Provider] = {}
 
 
@@ -28,7 +29,7 @@ class Provider:
     def __init__(self, config: Mapping[str, str], replaced: ReplacedWeights, device_tensors: bool) -> None:
         self._replaced = replaced
         self._writes_context_model = config.get("ep.context_enable") == "1"
-        self._device_tensors = device_tensors
+        self.device_tensors = device_tensors
         self._given = {
             key.removeprefix(_OPTION_PREFIX): config[key] for key in config if key.startswith(_OPTION_PREFIX)
         }
@@ -38,10 +39,10 @@ class Provider:
         self.claims: Claims | None = None
         # ONNX Runtime hides a failure to create a provider or to claim nodes, so it is kept and raised by `compile`.
         self._failure: Exception | None = None
-        functions = {1: _name, 2: _get_capability, 3: _compile, 4: _release_compute_infos}
+        functions = {1: _name, 2: _get_capability, 3: _compile, 4: _release_compute_infos, _SYNC: _synchronize}
         if device_tensors:
             functions[_ON_RUN_START] = _on_run_start
-        self.table = Table(functions)
+        self.table = Table(functions, _VERSION_WITH_SYNC)
         providers[self.table.address] = self
 
     def release(self) -> None:
@@ -65,14 +66,12 @@ class Provider:
             self.device = opening.result()
         except DeviceError as error:
             self._go_without_a_device(error)
-        if self._device_tensors:
-            allocator.uploads.device = self.device
-        self.claims = Claims(self._given, self.device, self._replaced, self._device_tensors, self._writes_context_model)
+        self.claims = Claims(self._given, self.device, self._replaced, self.device_tensors, self._writes_context_model)
 
     def _go_without_a_device(self, error: Exception) -> None:
         options = Options.resolve(self._given)
         # A device that was asked for by name is never silently replaced by the CPU.
-        if self._device_tensors or options.device is not None or options.on_error == "raise":
+        if self.device_tensors or options.device is not None or options.on_error == "raise":
             raise OptionError(str(error)) from error
         warn_of_fallback("the model has no OpenCL device", error)
 
@@ -83,8 +82,9 @@ class Provider:
                 groups = self.claims.groups_in(graph) if self.claims else []
             except Exception as error:
                 self._failure = error
+            if self.claims and (self.claims.cpu_ports.ports or self.claims.has_loops):
+                self.table.set(_ON_RUN_START, _on_run_start)
             if self.claims and self.claims.cpu_ports.ports:
-                self.table.set(_ON_RUN_START, _open_mirrors)
                 self.table.set(_ON_RUN_END, _close_mirrors)
         if self._failure is not None:
             nodes = fetch_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph)
@@ -104,28 +104,32 @@ class Provider:
 
 @callback("! hhh")
 def _get_capability(this: int, graph: int, support_info: int) -> int:
-    providers[this].claim_nodes(graph, support_info)
+    provider = providers[this]
+    uninterrupted(lambda: provider.claim_nodes(graph, support_info))
+    if provider.device_tensors:
+        allocator.uploads.device = provider.device
     return 0
 
 
 @callback("! hppnpp")
 def _compile(this: int, graphs: Any, fused_nodes: Any, count: int, compute_infos: Any, context_nodes: Any) -> int:
     nodes, tables, written = (ffi.cast("uintptr_t *", array) for array in (fused_nodes, compute_infos, context_nodes))
-    for index in range(count):
-        tables[index], written[index] = providers[this].compile(nodes[index])
+
+    def compile_all() -> None:
+        for index in range(count):
+            tables[index], written[index] = providers[this].compile(nodes[index])
+
+    uninterrupted(compile_all)
     return 0
 
 
 @callback("! hh")
 def _on_run_start(this: int, run_options: int) -> int:
-    allocator.uploads.device = providers[this].device
-    return 0
-
-
-@callback("! hh")
-def _open_mirrors(this: int, run_options: int) -> int:
-    if allocator.allocations and (claims := providers[this].claims):
-        claims.cpu_ports.start_run()
+    provider, termination.current.options = providers[this], run_options
+    if provider.device_tensors:
+        allocator.uploads.device = provider.device
+    if allocator.allocations and provider.claims and provider.claims.cpu_ports.ports:
+        provider.claims.cpu_ports.start_run()
     return 0
 
 
@@ -133,6 +137,15 @@ def _open_mirrors(this: int, run_options: int) -> int:
 def _close_mirrors(this: int, run_options: int, waits: bool) -> int:
     if claims := providers[this].claims:
         claims.cpu_ports.end_run()
+    return 0
+
+
+@callback("! h")
+def _synchronize(this: int) -> int:
+    if (device := providers[this].device) is not None:
+        from onnxruntime_ep_opencl.plugin import device_memory  # too slow to import for every `register()`
+
+        device_memory.synchronize(device)
     return 0
 
 

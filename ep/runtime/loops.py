@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from onnxruntime_ep_opencl.device.device import Device
-from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor, copy_bytes
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
+from onnxruntime_ep_opencl.device.queue import Queue
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.ir.loop import Loop, Region, empty_stack
 
@@ -38,8 +39,9 @@ def _slice(tensor: Tensor, number: int) -> Tensor:
 class _Stack:
     """One output of all the iterations so far, in a buffer that doubles whenever it is full."""
 
-    def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.tensor = DeviceTensor(DeviceBuffer(device, 0, recycled=True), 0, (0, *shape), dtype)
+    def __init__(self, queue: Queue, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._queue = queue
+        self.tensor = DeviceTensor(DeviceBuffer(queue.device, 0, recycled=True), 0, (0, *shape), dtype)
 
     def next_slice(self) -> Tensor:
         before, iterations = self.tensor, self.tensor.shape[0]
@@ -48,25 +50,25 @@ class _Stack:
             device, needed = before.buffer.device, self.tensor.nbytes
             room = max(needed, min(2 * needed, device.info.max_allocation_bytes))
             self.tensor = replace(self.tensor, buffer=DeviceBuffer(device, room, recycled=True))
-            copy_bytes(before.buffer, 0, self.tensor.buffer, 0, before.nbytes)
+            self._queue.copy(self._queue.use(before.buffer), 0, self._queue.use(self.tensor.buffer), 0, before.nbytes)
         return _slice(self.tensor, iterations)
 
 
-def iterate(region: Region, operands: Sequence[Tensor], device: Device, run_body: RunBody) -> list[Tensor]:
+def iterate(region: Region, operands: Sequence[Tensor], queue: Queue, run_body: RunBody) -> list[Tensor]:
     """Its results."""
     if isinstance(region, Loop):
-        return _iterate(region, operands, device, run_body)
+        return _iterate(region, operands, queue, run_body)
     results: list[Tensor] = []
 
     def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        results.append(new_tensor(device, shape, dtype))
+        results.append(new_tensor(queue.device, shape, dtype))
         return results[-1]
 
     run_body(list(operands), place)
     return results
 
 
-def _iterate(loop: Loop, operands: Sequence[Tensor], device: Device, run_body: RunBody) -> list[Tensor]:
+def _iterate(loop: Loop, operands: Sequence[Tensor], queue: Queue, run_body: RunBody) -> list[Tensor]:
     count, *given = operands
     assert isinstance(count, np.ndarray)
     carried, slices_end = len(loop.carried), len(loop.carried) + len(loop.sliced)
@@ -77,10 +79,10 @@ def _iterate(loop: Loop, operands: Sequence[Tensor], device: Device, run_body: R
 
     def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         if number < carried:
-            following.append(new_tensor(device, shape, dtype, spares.get(number)))
+            following.append(new_tensor(queue.device, shape, dtype, spares.get(number)))
             return following[-1]
         if number not in stacks:
-            stacks[number] = _Stack(device, shape, dtype)
+            stacks[number] = _Stack(queue, shape, dtype)
         if shape != (first := stacks[number].tensor.shape[1:]):
             raise InputError(
                 f"{loop.title}: the output of one iteration has the shape {list(shape)} instead of {list(first)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common.collector import collector_paused
 from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.compiler.programs import prestart
 from onnxruntime_ep_opencl.device.devices import Device
 from onnxruntime_ep_opencl.device.memory import Tensor
@@ -81,7 +83,7 @@ class PlanCache:
                 return owner.planner.for_iteration(shapes, input_value)
             return first_plan(self._model, shapes, input_value, self._profile, self._options.precision)
 
-        return self._add(alternatives, known, inputs, to_host, make)
+        return uninterrupted(lambda: self._add(alternatives, known, inputs, to_host, make))
 
     def following(
         self, earlier: Choice, read_back: Sequence[np.ndarray], inputs: Sequence[Tensor], to_host: ToHost
@@ -90,8 +92,10 @@ class PlanCache:
         alternatives, planner = earlier.entry.successors, earlier.entry.planner
         assert planner
         known = earlier.numbers + [number for array in read_back for number in as_integers(array)]
-        return self._find(alternatives, known, inputs, to_host) or self._add(
-            alternatives, known, inputs, to_host, lambda value: planner.continued(earlier.numbers, read_back, value)
+        return self._find(alternatives, known, inputs, to_host) or uninterrupted(
+            lambda: self._add(
+                alternatives, known, inputs, to_host, partial(planner.continued, earlier.numbers, read_back)
+            )
         )
 
     def weights_in_use(self) -> set[Hashable]:

@@ -1,7 +1,9 @@
 """One carved subgraph: it runs on the device, and on the CPU provider when the device fails."""
 
+import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
 
@@ -13,19 +15,23 @@ from onnxruntime_ep_opencl.common import observers, tracing
 from onnxruntime_ep_opencl.common.cpu_provider import cpu_session, run_on_cpu
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
+from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 from onnxruntime_ep_opencl.common.options import Options
+from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.compiler.programs import prestart
 from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
+from onnxruntime_ep_opencl.device.contexts import pool_of
+from onnxruntime_ep_opencl.device.copies import to_array, write_into
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
-from onnxruntime_ep_opencl.device.memory import DeviceTensor, download, upload
+from onnxruntime_ep_opencl.device.driver import DriverError
+from onnxruntime_ep_opencl.device.memory import DeviceTensor, Tensor, is_lack_of_memory
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templates
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
-from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
-Tensor = np.ndarray | DeviceTensor
 _LONGEST_CAUSE = 600  # a build log can run to pages
 _FAILURES_BEFORE_A_REST = 3
 _REST_SECONDS = 60.0
@@ -37,6 +43,7 @@ class Outputs(Protocol):
 
     placed: list[Tensor]
     """Every destination given out so far."""
+    is_terminated: Callable[[], bool] | None
 
     def place(self, index: int, shape: tuple[int, ...]) -> Tensor: ...
 
@@ -73,9 +80,10 @@ class Subgraph:
     def __init__(self, model: ir.Model, device: Device | None, options: Options) -> None:
         """With no device, every run is a fallback."""
         self.model = model
-        self.device = device
+        self.device = device = device and device.current()
         self.options = options
         self._executor: Executor | None = None
+        self._starting = threading.Lock()
         self._has_run = False
         self._failures = _Failures()
         self._warned = False
@@ -84,18 +92,22 @@ class Subgraph:
             keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
             self._profile = trusted_profile(device, options)
 
+    def renew(self) -> None:
+        """Move on from a device that was lost. If that fails, so does the run."""
+        if self.device is not None and self.device.failure:
+            with suppress(DriverError):
+                self.device = uninterrupted(self.device.current)
+
     def run(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         device, failures = self.device, self._failures
         if device is not None and not (failures.records and failures.call_for_a_rest(inputs)):
             try:
-                device.check_usable()  # before any lock, which a forked child may have inherited in a held state
-                executor = self._executor or self._start(device)
-                for observer in observers.on_run.copy():
-                    observer(executor, inputs)
-                executor.run(inputs, outputs.place)
-            except InputError:
+                self._run_on(device, inputs, outputs)
+            except (InputError, Terminated):
                 raise
             except Exception as failure:
+                if interrupt_in(failure):
+                    raise
                 self._recover(failure, device, inputs, outputs)
             else:
                 self._has_run = True
@@ -104,24 +116,39 @@ class Subgraph:
                 return
         self._fall_back(inputs, outputs)
 
+    def _run_on(self, device: Device, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        device.check_usable()  # before any lock, which a forked child may have inherited in a held state
+        executor = self._executor
+        if executor is None or executor.device is not device:
+            executor = uninterrupted(lambda: self._start(device))
+        for observer in observers.on_run.copy():
+            observer(executor, inputs)
+        try:
+            return executor.run(inputs, outputs.place, outputs.is_terminated)
+        except Exception as failure:
+            if not is_lack_of_memory(failure) or _updates_in_place(inputs, outputs) or not pool_of(device).make_room():
+                raise
+        executor.run(inputs, outputs.place, outputs.is_terminated)
+
     def _recover(self, failure: Exception, device: Device, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         """Raise the failure, or prepare for a fallback."""
-        if self._executor is not None and not self._has_run and not isinstance(failure, DeviceError):
-            with device.lock:
-                self._stop()  # weights that have never been of use should not crowd out other subgraphs
-        if self.options.on_error == "raise" or device.closed:
+        if device.failure or not (self._has_run or isinstance(failure, DeviceError)):
+            self._stop(device)  # weights that are of no use should not crowd out other subgraphs
+        if self.options.on_error == "raise" or (device.closed and not device.failure):
             raise failure
-        if any(overlap(output, tensor) for output in outputs.placed for tensor in inputs):
+        if _updates_in_place(inputs, outputs):
             raise RuntimeError(f"state that is updated in place may be half written: {failure}") from failure
         self._failures.add(failure, inputs)
+        self.renew()
         if not self._warned:
             self._warned = True
             cause = f"{type(failure).__name__}: {failure}"[:_LONGEST_CAUSE]
             warn_of_fallback(f"a subgraph of {len(self.model.graph)} nodes failed on the OpenCL device", cause)
 
-    def _stop(self) -> None:
-        executor, self._executor = self._executor, None
-        if executor is not None:
+    def _stop(self, device: Device) -> None:
+        executor = self._executor
+        if executor is not None and executor.device is device:
+            self._executor = None
             executor.close()
 
     def release(self) -> None:
@@ -129,16 +156,20 @@ class Subgraph:
         for model in (self.model, self._executor.model) if self._executor else (self.model,):
             for value in weights(model):
                 value.const_value = None
-        self._stop()
+        if self._executor:
+            self._stop(self._executor.device)
 
     def _start(self, device: Device) -> Executor:
-        with device.lock:
-            self._executor = self._executor or Executor(self.model.clone(), device, self.options, self._profile)
-            return self._executor
+        with self._starting:
+            executor = self._executor
+            if executor is None or executor.device is not device:
+                self._executor = executor = Executor(self.model.clone(), device, self.options, self._profile)
+                self._has_run = False
+            return executor
 
     @cached_property
     def _cpu_session(self) -> ort.InferenceSession:
-        return cpu_session(self.model)
+        return uninterrupted(lambda: cpu_session(self.model))
 
     def _fall_back(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         results = run_on_cpu(self._cpu_session, self.model, [to_array(tensor) for tensor in inputs])
@@ -147,33 +178,12 @@ class Subgraph:
         tracing.count(fallbacks=1)
 
 
+def _updates_in_place(inputs: Sequence[Tensor], outputs: Outputs) -> bool:
+    return any(overlap(output, tensor) for output in outputs.placed for tensor in inputs)
+
+
 def overlap(first: Tensor, second: Tensor) -> bool:
     if isinstance(first, DeviceTensor) and isinstance(second, DeviceTensor):
         starts = first.offset_bytes, second.offset_bytes
         return first.buffer is second.buffer and max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes)
     return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.may_share_memory(first, second)
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    array = np.empty(tensor.shape, tensor.dtype)
-    read_into(array, tensor)
-    return array
-
-
-def read_into(array: np.ndarray, tensor: DeviceTensor) -> None:
-    device = tensor.buffer.device
-    device.check_usable()
-    with device.lock:
-        download(device, tensor, array)
-
-
-def write_into(destination: Tensor, array: np.ndarray) -> None:
-    if isinstance(destination, np.ndarray):
-        destination[...] = array
-        return
-    device = destination.buffer.device
-    device.check_usable()
-    with device.lock:
-        upload(device, array, destination)

@@ -29,8 +29,8 @@ def stored_by(programs):
     result = np.zeros(1, np.int32)
     numbers = []
     for program in programs:
-        cl.Kernel(program, "run")(device.queue, (1,), (1,), buffer)
-        cl.enqueue_copy(device.queue, result, buffer)
+        cl.Kernel(program, "run")(queue := cl.CommandQueue(device.context), (1,), (1,), buffer)
+        cl.enqueue_copy(queue, result, buffer)
         numbers.append(int(result[0]))
     return numbers
 

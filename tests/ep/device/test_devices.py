@@ -6,6 +6,7 @@ import pytest
 
 from onnxruntime_ep_opencl.common.tracing import device_bytes
 from onnxruntime_ep_opencl.device import devices
+from onnxruntime_ep_opencl.device.contexts import pool_of
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
@@ -48,11 +49,12 @@ def test_a_working_device_is_probed_once(monkeypatch, tmp_path):
 def test_closing_releases_only_its_own_buffers():
     kept = DeviceBuffer(open_device(), 1024)
     device = Device(open_device().listed)
+    pool_of(device)
     buffer = DeviceBuffer(device, 4096)
     before = device_bytes()
     device.close()
     assert device_bytes() == before - buffer.nbytes
-    assert kept.release.alive
+    assert kept.allocation.buffer.size == 1024
     with pytest.raises(DeviceError, match="retired"):
         DeviceBuffer(device, 64)
 

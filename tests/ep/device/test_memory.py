@@ -1,51 +1,53 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from onnxruntime_ep_opencl.device import memory
+from onnxruntime_ep_opencl.device import copies
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
-from onnxruntime_ep_opencl.device.transfers import Transfers
 from support.helpers import device_session, parse_model, random_array, run_python
 
+LARGE_COPY = """
+    import os, sys, time
+    from support.helpers import *
+    from onnxruntime_ep_opencl.device import contexts, transfers
 
-@pytest.mark.parametrize("is_cpu", [True, False], ids=["direct", "staged"])
+    contexts.Transfers = lambda queue, side, is_staged: transfers.Transfers(queue, side, True)
+
+    def copy():
+        x = random_array(1 << 20)
+        np.testing.assert_array_equal(opencl.to_host(opencl.to_device(x)), x)
+        from onnxruntime_ep_opencl.plugin import host_copies
+        assert host_copies._copiers
+"""
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
 @pytest.mark.parametrize("count", [3, 700_001])
-def test_copies_at_an_offset(device, monkeypatch, is_cpu, count):
-    monkeypatch.setattr(device, "info", replace(device.info, is_cpu=is_cpu))
-    transfers = Transfers(device)
-    monkeypatch.setattr(memory, "transfers_for", lambda _: transfers)
+def test_copies_at_an_offset(device, request, is_staged, count):
+    if is_staged:
+        request.getfixturevalue("staged")
     buffer, values = DeviceBuffer(device, 8 * count), np.arange(2 * count, dtype=np.int32)
     halves = [DeviceTensor(buffer, 4 * count * half, (count,), values.dtype) for half in range(2)]
     result = np.empty_like(values)
-    with device.lock:
-        for half, part in zip(halves[::-1], np.split(values, 2)[::-1], strict=True):
-            memory.upload(device, part, half)
-        for half, part in zip(halves, np.split(result, 2), strict=True):
-            memory.download(device, half, part)
-    transfers.close()
+    for half, part in zip(halves[::-1], np.split(values, 2)[::-1], strict=True):
+        copies.write_into(half, part)
+    for half, part in zip(halves, np.split(result, 2), strict=True):
+        copies.read_into(part, half)
     np.testing.assert_array_equal(result, values)
 
 
 def test_a_small_buffer_is_recycled_but_never_shared(device):
     before = opencl.device_bytes()
     first = DeviceBuffer(device, 1000, recycled=True)
+    allocation = first.allocation
     first.release()
     assert opencl.device_bytes() <= before
     second, third = (DeviceBuffer(device, 900, recycled=True) for _ in range(2))
-    assert second.handle is first.handle is not third.handle
+    assert second.allocation is allocation is not third.allocation
 
 
 def test_large_copies_work_where_all_sessions_share_one_pool_of_threads():
-    run_python("""
-        import numpy as np, onnxruntime as ort
-        from onnxruntime_ep_opencl.device.host_copies import threaded_copier
-        ort.set_global_thread_pool_sizes(2, 1)
-        source, target = np.arange(1 << 20), np.zeros(1 << 20, int)
-        threaded_copier()(target.ctypes.data, source.ctypes.data, source.nbytes)
-        assert (target == source).all()
-    """)
+    run_python(LARGE_COPY + "    ort.set_global_thread_pool_sizes(2, 1)\n    copy()")
 
 
 def test_kernels_that_take_addresses_use_tiny_tensors_in_pinned_memory(device):
@@ -61,15 +63,11 @@ def test_kernels_that_take_addresses_use_tiny_tensors_in_pinned_memory(device):
 
 
 def test_a_child_forked_after_a_large_copy_can_exit():
-    run_python(
-        """
-        import os, sys, time
-        from onnxruntime_ep_opencl.device.host_copies import threaded_copier
-        copy = threaded_copier()
-        time.sleep(0.2)  # its threads go to sleep
-        if not (child := os.fork()):
-            sys.exit(0)
-        assert os.waitpid(child, 0)[1] == 0
-        """,
-        timeout=30,
-    )
+    script = """
+    copy()
+    time.sleep(0.2)  # its threads go to sleep
+    if not (child := os.fork()):
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(LARGE_COPY + script, timeout=30)

@@ -72,7 +72,7 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_session_still_work
 
 
 @pytest.mark.skipif(os.name == "nt", reason="signals the main thread")
-@pytest.mark.parametrize("module", ["pycparser.c_parser", "onnx.helper"])
+@pytest.mark.parametrize("module", ["pyopencl._cl", "onnx.helper"])
 def test_ctrl_c_while_the_first_session_imports_leaves_the_provider_usable(module):
     run_python(f"""
         import gc, signal, sys, threading, time

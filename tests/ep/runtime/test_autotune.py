@@ -26,10 +26,10 @@ def test_tune_stores_winners_that_later_sessions_use(device, monkeypatch, tmp_pa
     launched = []
     run = Executor.run
 
-    def run_and_note(executor, inputs, place):
+    def run_and_note(executor, inputs, *rest):
         monkeypatch.setattr(Executor, "run", run)
         launched.extend(launch.tuning for launch in executor.profile(inputs))
-        run(executor, inputs, place)
+        run(executor, inputs, *rest)
 
     monkeypatch.setattr(Executor, "run", run_and_note)
     assert_matches_cpu(layer_model(), {"x": random_array(4, 8)})

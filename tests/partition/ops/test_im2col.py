@@ -10,7 +10,7 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common.options import Options
-from onnxruntime_ep_opencl.device import memory
+from onnxruntime_ep_opencl.device import copies, memory
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import lowers
@@ -77,7 +77,7 @@ def test_patches_equal_the_reference(device, numbers):
             targets[place] = memory.DeviceTensor(
                 memory.DeviceBuffer(device, poison.size), 0, poison.shape, poison.dtype
             )
-            memory.upload(device, poison, targets[place])
+            copies.write_into(targets[place], poison)
             return memory.DeviceTensor(targets[place].buffer, 0, shape, dtype)
 
         with opencl.trace() as counters:
@@ -85,7 +85,7 @@ def test_patches_equal_the_reference(device, numbers):
         assert counters.dispatches == len(jobs)
         for place, (number, given, wanted) in enumerate(jobs):
             found = np.empty(targets[place].shape, np.uint8)
-            memory.download(device, targets[place], found)
+            copies.read_into(found, targets[place])
             targets[place].buffer.release()
             expected = CASES[number].patches(sign, wanted).tobytes() + bytes([POISON] * GUARD_BYTES)
             assert found.tobytes() == expected, f"{CASES[number].name}, from {given} to {wanted}, times {sign}"

@@ -1,32 +1,26 @@
 """A large batch starts through its first kernels while it still arrives."""
 
-from dataclasses import replace
-
 import pytest
 
 from onnxruntime_ep_opencl.device import transfers
 from onnxruntime_ep_opencl.partition.scheduler import upload_overlap
-from onnxruntime_ep_opencl.runtime import executor, io_binding
+from onnxruntime_ep_opencl.runtime import io_binding
 from support.helpers import assert_matches_cpu, parse_model, random_array
 
 WEIGHTS = {"v": random_array(16, 8, 3, 3) / 8, "w": random_array(16, 16, 1, 1) / 4, "u": random_array(8, 16, 3, 3) / 12}
 
 
 @pytest.fixture(params=["direct", "staged"])
-def overlapping(request, use_profile, device, monkeypatch):
+def overlapping(request, use_profile, monkeypatch):
     """Small batches count as large. Staged, they pass through several rounds of pinned memory, on several threads."""
     use_profile("tensor")
     monkeypatch.setattr(upload_overlap, "LEAST_BYTES", 1)
     monkeypatch.setattr(io_binding, "LEAST_BYTES", 1)
     if request.param == "staged":
-        limits = {"_STAGING_BYTES": 40_000, "_LARGEST_PIECE": 3_000, "_THREADED_BYTES": 2_000}
+        limits = {"STAGING_BYTES": 40_000, "_LARGEST_PIECE": 3_000, "_THREADED_BYTES": 2_000}
         for name, nbytes in limits.items():
             monkeypatch.setattr(transfers, name, nbytes)
-        with monkeypatch.context() as briefly:
-            briefly.setattr(device, "info", replace(device.info, is_cpu=False))
-            staged = transfers.Transfers(device)
-        request.addfinalizer(staged.close)
-        monkeypatch.setattr(executor, "transfers_for", lambda _: staged)
+        request.getfixturevalue("staged")
 
 
 def feeds(*batches):

@@ -1,0 +1,220 @@
+"""Execution contexts: all that a run needs to itself. Runs that overlap get one each, and so need no common lock."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from onnxruntime_ep_opencl.device import driver, memory
+from onnxruntime_ep_opencl.device.addresses import AddressFinder
+from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.device.queue import Queue, check_status, check_survived
+from onnxruntime_ep_opencl.device.scratch import Scratch
+from onnxruntime_ep_opencl.device.transfers import STAGING_BYTES, Transfers
+
+Result = TypeVar("Result")
+_MOST_CONTEXTS = 32
+_SHARE_OF_MEMORY = 0.25  # for all the contexts, beyond which runs take turns
+_IDLE_SECONDS = 5.0
+_POLL_SECONDS = 0.001
+_LOAD_SECONDS, _IDLE_WEIGHT = 0.02, 4  # runs count as back to back once they have filled four fifths of the time
+_pools: dict[Device, ContextPool] = {}
+_pools_lock = threading.RLock()
+
+
+class ExecutionContext:
+    """Queues, pinned memory and scratch memory. Each plan also keeps its kernels' arguments by context."""
+
+    def __init__(self, device: Device) -> None:
+        self.queue = Queue(device)
+        self.side_queue = Queue(device)
+        """For what need not wait for the kernels in `queue`."""
+        self.transfers = Transfers(self.queue, self.side_queue, not device.info.is_cpu)
+        self.scratch = Scratch(self.queue)
+        self.address_finder: AddressFinder | None = None
+        self.is_clean = True
+        """False from the start of a run until it has succeeded, or has been cleaned up after."""
+        self.last_run = 0.0
+
+    def reset(self) -> None:
+        self.transfers.abandon()
+        self.scratch.drop_zeroed()
+        self.scratch.trim()
+        self.is_clean = True
+
+    def empty(self) -> None:
+        self.transfers.abandon()
+        self.scratch.clear()
+
+
+class _Habit(threading.local):
+    context: ExecutionContext | None = None
+    """This thread's last. Its kernels are ready, and device tensors that stay in one queue need no waiting."""
+
+
+class ContextPool:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.contexts = [ExecutionContext(device)]
+        self.contexts[0].transfers.pin()
+        self._busy: dict[object, ExecutionContext] = {}
+        """By a token of the holder's. Giving one back is a single step, which no signal handler can come between."""
+        self._lock = threading.RLock()
+        self._habit = _Habit()
+        self._takes_turns = False
+        self._timer: threading.Timer | None = None
+        self._load, self._last_end = 0.0, 0.0
+        device.on_close.insert(0, self._close)
+        device.on_low_memory.append(lambda: self._for_idle(ExecutionContext.empty))
+
+    def run(self, owner: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work` with a context and the arguments. Scratch memory is claimed for `owner`, unless that is None."""
+        self._device.check_usable()  # before any lock, which a forked child may have inherited in a held state
+        token, busy = object(), self._busy
+        try:
+            context = self._take(token)
+            context.last_run = start = time.perf_counter()
+            if (idle := start - self._last_end) > 0 and len(busy) == 1:
+                self._load = max(self._load - _IDLE_WEIGHT * idle, -_LOAD_SECONDS)
+            context.transfers.may_spin = self._load > 0
+            if not context.is_clean:
+                context.reset()
+            context.is_clean = False
+            try:
+                if context.scratch.needs_trim:
+                    context.scratch.trim()
+                if owner is not None:
+                    context.scratch.begin(owner, start)
+                result = work(context, *arguments)
+            except BaseException:
+                context.scratch.forget(owner)
+                context.reset()
+                raise
+            context.is_clean = True
+            self._last_end = end = time.perf_counter()
+            self._load = min(self._load + end - start, _LOAD_SECONDS)
+            return result
+        finally:
+            busy.pop(token, None)
+
+    def _take(self, token: object) -> ExecutionContext:
+        busy = self._busy
+        while True:
+            with self._lock:
+                context = self._habit.context
+                if context is None or (busy and (self._takes_turns or context in busy.values())):
+                    context = self._habit.context = self._another()
+                if context is not None:
+                    busy[token] = context
+            if self._device.closed:
+                self._device.check_usable()
+            if context is not None:
+                break
+            time.sleep(_POLL_SECONDS)
+        if self._timer is None and (self._takes_turns or context is not self.contexts[0]):
+            self._review_later()
+        return context
+
+    def _another(self) -> ExecutionContext | None:
+        taken = list(self._busy.values())
+        if taken and self._takes_turns:
+            return None
+        for context in self.contexts:
+            if context not in taken:
+                return context
+        each = STAGING_BYTES + max(context.scratch.nbytes for context in self.contexts)
+        affordable = _SHARE_OF_MEMORY * self._device.info.memory_bytes // each
+        if len(self.contexts) >= min(max(affordable, 2), _MOST_CONTEXTS):
+            return None
+        self.contexts.append(ExecutionContext(self._device))
+        return self.contexts[-1]
+
+    def synchronize(self) -> None:
+        """Wait for all the work that has been submitted."""
+        self._device.check_usable()
+        fences = [fence for context in self.contexts for fence in list(context.queue.in_flight)]
+        try:
+            driver.issue([fence.wait for fence in fences])
+        except driver.DriverError as error:
+            check_survived(self._device, error)
+        for fence in fences:
+            check_status(self._device, fence.event)
+
+    def forget(self, owner: Hashable) -> None:
+        """Give back the scratch memory that only `owner` needed."""
+        for context in self.contexts:
+            context.scratch.forget(owner)
+        self._for_idle(_trim)
+
+    def make_room(self) -> bool:
+        """After a lack of memory: free all scratch memory, and let runs take turns for a while. Could that help?"""
+        if len(self.contexts) == 1 and not self.contexts[0].scratch.nbytes:
+            return False
+        self._takes_turns = True
+
+        def empty_all(own: ExecutionContext) -> None:
+            own.empty()
+            self._for_idle(ExecutionContext.empty)
+
+        self.run(None, empty_all)
+        return True
+
+    def _for_idle(self, work: Callable[[ExecutionContext], None]) -> None:
+        token = object()
+        for context in () if driver.is_inherited else self.contexts:
+            try:
+                with self._lock:
+                    if self._device.closed or context in self._busy.values():
+                        continue
+                    self._busy[token] = context
+                work(context)
+            finally:
+                self._busy.pop(token, None)
+
+    def _review_later(self) -> None:
+        timer = threading.Timer(_IDLE_SECONDS, self._review)
+        timer.name, timer.daemon = "opencl", True
+        if threading.main_thread().is_alive():  # no thread starts once the interpreter is exiting
+            timer.start()
+        self._timer = timer
+
+    def _review(self) -> None:
+        """Empty the contexts that a burst of threads has left behind, but for the one used last."""
+        latest = max(self.contexts, key=lambda context: context.last_run)
+        cutoff = time.perf_counter() - _IDLE_SECONDS
+
+        def empty_if_unused(context: ExecutionContext) -> None:
+            if context is not latest and 0 < context.last_run < cutoff:
+                context.empty()
+                context.transfers.unpin()
+                context.last_run = 0
+
+        self._for_idle(empty_if_unused)
+        self._takes_turns, self._timer = False, None
+        if not self._device.closed and sum(context.last_run > 0 for context in self.contexts) > 1:
+            self._review_later()
+
+    def _close(self) -> None:
+        while self._busy:
+            time.sleep(_POLL_SECONDS)
+        for context in self.contexts:
+            context.empty()
+            context.transfers.unpin()
+        memory.release_all(self._device)
+        _pools.pop(self._device, None)
+
+
+def _trim(context: ExecutionContext) -> None:
+    if context.scratch.needs_trim:
+        context.transfers.abandon()
+        context.scratch.trim()
+
+
+def pool_of(device: Device) -> ContextPool:
+    if pool := _pools.get(device):
+        return pool
+    device.check_usable()
+    with _pools_lock:
+        return _pools.get(device) or _pools.setdefault(device, ContextPool(device))

@@ -1,0 +1,145 @@
+"""An in-order command queue whose commands are collected, and then issued together."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ctypes import addressof, c_void_p
+from typing import Any
+
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.device import Device, DeviceError
+from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+
+MOST_IN_FLIGHT = 4
+"""Submissions that the host may be ahead of the device."""
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_AFTER_A_FAILED_COMMAND = cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
+
+
+class Fence:
+    """The end of one submission. It holds what the commands use."""
+
+    __slots__ = ("_handle", "event", "held", "is_done", "wait")
+
+    def __init__(self, event: cl.Event, held: list[Any]) -> None:
+        self.event, self.held, self.is_done = event, held, False
+        self._handle = c_void_p(event.int_ptr)
+        self.wait = driver.wait_for.call(1, addressof(self._handle))
+
+
+class Queue:
+    """For one thread at a time. Append prepared calls to `calls`, and `submit` them."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.opencl = cl.CommandQueue(device.context)
+        self.handle = self.opencl.int_ptr
+        self.calls: list[bytes] = []
+        self.held: list[Any] = []
+        """What must live until the calls have been carried out."""
+        self.in_flight: deque[Fence] = deque()
+        self.flush, self.finish = driver.flush.call(self.handle), driver.finish.call(self.handle)
+        self._used: list[Allocation] = []
+        self._created: list[tuple[Callable[[c_void_p], object], c_void_p]] = []
+        self._marker = c_void_p()
+        self._mark = driver.mark.call(self.handle, 0, 0, addressof(self._marker))
+
+    def use(self, buffer: DeviceBuffer) -> Pointer:
+        """For a buffer that other queues may use too. The calls that follow wait for what they have submitted."""
+        allocation = buffer.allocation
+        fences = allocation.fences
+        if len(fences) > (self in fences):
+            for queue, fence in fences.copy().items():
+                if queue is not self and not fence.is_done:
+                    self.calls.append(fence.wait)
+                    self.held.append(fence)
+        self._used.append(allocation)
+        return allocation.pointer
+
+    def new_handle(self, release: Callable[[c_void_p], object]) -> c_void_p:
+        """Room for a handle that one of the calls creates for the others."""
+        self._created.append((release, handle := c_void_p()))
+        return handle
+
+    def copy(self, source: Pointer, start: int, target: Pointer, to: int, nbytes: int) -> None:
+        if nbytes:
+            self.calls.append(driver.copy.call(self.handle, source.handle, target.handle, start, to, nbytes))
+
+    def issue(self) -> None:
+        """Hand the calls to the driver. `submit` or `wait` must still follow."""
+        calls, self.calls, marker = self.calls, [], self._marker
+        marker.value = None
+        try:
+            driver.issue(calls)
+        except driver.DriverError as error:
+            if marker:
+                driver.release_event(marker)
+            check_survived(self.device, error)
+            raise
+        finally:
+            while self._created:
+                release, handle = self._created.pop()
+                if handle:
+                    release(handle)
+
+    def submit(self) -> None:
+        """Start the calls, and wait only if the device is far behind."""
+        in_flight = self.in_flight
+        is_full = len(in_flight) >= MOST_IN_FLIGHT
+        self.calls += (self._mark, self.flush, in_flight[0].wait) if is_full else (self._mark, self.flush)
+        fence = Fence(self._issue_marked(), [self.held, self._used])
+        in_flight.append(fence)
+        for allocation in self._used:
+            allocation.fences[self] = fence
+        self.held, self._used = [], []
+        if is_full:
+            self._retire()
+
+    def wait(self, then: Sequence[bytes] = ()) -> None:
+        """Carry out the calls and all before them, and `then` some that only involve the host."""
+        self.calls += (self._mark, self.finish, *then)
+        check_status(self.device, self._issue_marked())
+        while self.in_flight:
+            self._retire()
+        self.held.clear()
+        self._used.clear()
+
+    def abandon(self) -> None:
+        """Drop the calls that have not been issued, and let the device come to rest."""
+        self.calls.clear()
+        with suppress(DeviceError):
+            self.wait()
+        self.held, self._used = [], []
+        while self.in_flight:
+            self.in_flight.pop().held.clear()
+
+    def _issue_marked(self) -> cl.Event:
+        self.issue()
+        return cl.Event.from_int_ptr(self._marker.value or 0, False)
+
+    def _retire(self) -> None:
+        fence = self.in_flight[0]
+        check_status(self.device, fence.event)
+        fence.is_done = True
+        fence.held.clear()
+        self.in_flight.popleft()
+
+
+def check_status(device: Device, event: cl.Event) -> None:
+    """A failed command fails those behind it. `clFinish` need not say so: only their events do."""
+    status: Any = event.get_info(_STATUS)
+    if status < 0:
+        device.lose(str(driver.DriverError(driver.WAITING, status)))
+    if device.closed:
+        device.check_usable()
+
+
+def check_survived(device: Device, error: driver.DriverError) -> None:
+    """A call that was refused harms nothing. One that met a failed command costs the context."""
+    if error.action == driver.WAITING or error.status == _AFTER_A_FAILED_COMMAND:
+        device.lose(str(error))
+        device.check_usable()

@@ -1,0 +1,188 @@
+"""A plan in one execution context: kernels whose arguments stay set, so that a warm run only issues prepared calls."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from ctypes import addressof, byref, c_size_t, sizeof
+from functools import lru_cache
+from typing import Any
+
+import pyopencl as cl
+
+from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.contexts import ExecutionContext
+from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
+from onnxruntime_ep_opencl.partition.plan.plan import Plan
+from onnxruntime_ep_opencl.runtime.micro_batches import micro_batches_of
+
+_MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
+_WORD = sizeof(c_size_t)
+_POINTER_BYTES = c_size_t(_WORD)
+
+
+@lru_cache(maxsize=16)
+def _packed(scalars: tuple[int, ...]) -> tuple[c_size_t, bytes]:
+    return c_size_t(8 * len(scalars)), struct.pack(f"{len(scalars)}q", *scalars)
+
+
+class BoundPlan:
+    """An interrupt may end any method anywhere, so each marks what it changes as unknown until it has finished."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        programs: Sequence[cl.Program],
+        weights: Mapping[Buffer, Allocation],
+        context: ExecutionContext,
+    ) -> None:
+        self.plan, self._weights = plan, weights
+        self._queue, self._scratch = context.queue, context.scratch
+        self._finder = context.address_finder if plan.takes_addresses else None
+        self.kernels = [driver.kernel_of(program) for program in programs]
+        self._handles = [c_size_t(kernel.int_ptr) for kernel in self.kernels]
+        self._group_sizes = (c_size_t * len(programs))(*(kernel.group_size for kernel in plan.kernels))
+        self._items = (c_size_t * len(programs))()
+        self._launch_calls = [self._launch(n, 0, addressof(self._items) + n * _WORD) for n in range(len(programs))]
+        self._users: dict[Buffer, list[tuple[c_size_t, int]]] = {}
+        for handle, kernel in zip(self._handles, plan.kernels, strict=True):
+            for place, buffer in enumerate(kernel.buffers):
+                self._users.setdefault(buffer, []).append((handle, place))
+        self.pointers: dict[Buffer, Pointer] = {}
+        """The device memory behind each buffer in the current run."""
+        self._on_host: dict[Buffer, int] = {}
+        self._point_at({buffer: allocation.pointer for buffer, allocation in weights.items()})
+        self.on_loan: dict[Buffer, DeviceBuffer] = {}
+        """The caller's memory, which is held only during a run."""
+        self.depth = 0
+        """How many plans of the run still have tensors in scratch memory."""
+        self._placed_for: tuple[Any, ...] | None = None
+        self._claimed_bytes = [0] * len(plan.slots)
+        self._slot_order: list[int] = []
+        self._sizes: Any = None
+        self._scalars: list[Any] = [()] * len(programs)
+        self._groups: Sequence[int] | None = None
+        self.active: list[int] = []
+        """The kernels that have any work at these sizes."""
+        self.launches = b""
+        """The calls that launch them."""
+        self._stages: tuple[list[tuple[int, bytes]], bytes, int, Any] | None = None
+        self.shapes: Sequence[tuple[int, ...]] = ()
+        """Of the plan's exports."""
+
+    def _launch(self, number: int, offset: int, items: int) -> bytes:
+        group_size = addressof(self._group_sizes) + number * _WORD
+        return driver.launch.call(self._queue.handle, self._handles[number].value, 1, offset, items, group_size)
+
+    def _joined(self, numbers: Sequence[int]) -> bytes:
+        calls = [self._launch_calls[number] for number in numbers]
+        if step := self._queue.device.profile.flush_every:
+            calls[step - 1 :: step] = [call + self._queue.flush for call in calls[step - 1 :: step]]
+        return b"".join(calls)
+
+    def resize(self, sizes: Any) -> None:
+        """Prepare for a run, given what `Plan.sizes` gave for it."""
+        if sizes is not self._sizes:
+            self._sizes = None
+            self._resize(*sizes)
+            self._sizes = sizes
+
+    def _resize(
+        self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, overlap: Any
+    ) -> None:
+        if max(elements, default=0) > _MOST_ELEMENTS:
+            raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
+        self.shapes, self._overlap_sizes, self._stages = shapes, overlap, None
+        if groups != self._groups:
+            self._groups = None
+            active = [number for number, count in enumerate(groups) if count > 0]
+            if active != self.active:
+                self.active, self.launches = active, self._joined(active)
+            self._items[:] = list(map(int.__mul__, groups, self._group_sizes))
+            self._groups = groups
+        current, kernels = self._scalars, self.plan.kernels
+        for number in [number for number in self.active if scalars[number] != current[number]]:
+            current[number] = None
+            status = driver.set_argument(self._handles[number], len(kernels[number].buffers), *_packed(scalars[number]))
+            driver.check(status, "setting sizes")
+            current[number] = scalars[number]
+        self._needed_bytes = needed = list(map(max, slots))
+        if any(map(int.__gt__, needed, self._claimed_bytes)):
+            self._placed_for = None
+
+    def place(self, borrowed: dict[Buffer, DeviceBuffer], on_host: Iterable[Buffer], parent: BoundPlan | None) -> None:
+        """Give each buffer its memory for this run. The `borrowed` ones get the caller's, and need no slot."""
+        scratch, elsewhere = self._scratch, {*borrowed, *on_host}
+        self.depth = depth = parent.depth + 1 if parent else 0
+        if self._placed_for != (scratch.version, scratch.claim, depth, elsewhere):
+            self._placed_for = None
+            self._take_slots(elsewhere)
+            self._placed_for = (scratch.version, scratch.claim, depth, elsewhere)
+        self.on_loan = borrowed
+        if parent and self.plan.inherited:
+            inherited = {b: parent.pointers[b] for b in self.plan.inherited if b in parent.pointers}
+            self.on_loan = borrowed | {b: parent.on_loan[b] for b in inherited if b in parent.on_loan}
+            self._point_at(inherited)
+        if self.on_loan:
+            use = self._queue.use
+            self._point_at({buffer: use(memory) for buffer, memory in self.on_loan.items()})
+
+    def _take_slots(self, elsewhere: set[Buffer]) -> None:
+        slots, needed, homes = self.plan.slots, self._needed_bytes, {}
+        # Largest first in every plan, so that plans which share the scratch memory ask much the same of each slot.
+        self._slot_order = self._slot_order or sorted(range(len(slots)), key=needed.__getitem__, reverse=True)
+        for rank, number in enumerate(self._slot_order):
+            if elsewhere.issuperset(slots[number]):
+                self._claimed_bytes[number] = sys.maxsize
+                continue
+            pointer, self._claimed_bytes[number] = self._scratch.slot((self.depth, rank), needed[number])
+            homes.update(dict.fromkeys(slots[number], pointer))
+        for buffer in self.plan.zeroed:
+            assert isinstance(buffer.nbytes, int)
+            if buffer not in elsewhere:
+                homes[buffer], _ = self._scratch.slot(buffer, buffer.nbytes, zeroed=True)
+        self._point_at({buffer: pointer for buffer, pointer in homes.items() if buffer not in elsewhere})
+
+    def _point_at(self, homes: Mapping[Buffer, Pointer]) -> None:
+        known = self.pointers
+        if moved := {buffer: pointer for buffer, pointer in homes.items() if known.get(buffer) is not pointer}:
+            if self._finder:
+                self._finder.look_up(moved.values())
+            for buffer, pointer in moved.items():
+                self._set(buffer, pointer.address if self._finder else pointer.handle)
+                known[buffer] = pointer
+
+    def point_at_host(self, buffer: Buffer, address: int) -> None:
+        """Let the kernels use pinned host memory for one of the buffers that `place` was told are `on_host`."""
+        if self._on_host.get(buffer) != address:
+            self._set(buffer, address)
+            self._on_host[buffer] = address
+
+    def _set(self, buffer: Buffer, argument: int) -> None:
+        self.pointers.pop(buffer, None)
+        self._on_host.pop(buffer, None)
+        value = byref(c_size_t(argument))
+        for handle, place in self._users.get(buffer, ()):
+            if status := driver.set_argument(handle, place, _POINTER_BYTES, value):
+                raise driver.DriverError("setting a buffer", status)
+
+    def items(self, number: int) -> int:
+        return self._items[number]
+
+    def stages(self) -> tuple[list[tuple[int, bytes]], bytes, int]:
+        """For upload overlap: each micro-batch's end and launches, the launches that follow, and the count of all."""
+        if self._stages is None:
+            assert self._groups is not None
+            micro_batches = micro_batches_of(self.plan.kernels, self._groups, *self._overlap_sizes)
+            stages, ranges, early = [], [], len(micro_batches[0].launches) if micro_batches else 0
+            for micro_batch in micro_batches:
+                calls = []
+                for number, start, end in micro_batch.launches:
+                    size = self._group_sizes[number]
+                    ranges.append(span := (c_size_t * 2)(start * size, (end - start) * size))
+                    calls.append(self._launch(number, addressof(span), addressof(span) + _WORD))
+                stages.append((micro_batch.samples, b"".join(calls)))
+            self._stages = stages, self._joined(self.active[early:]), len(ranges) + len(self.active) - early, ranges
+        return self._stages[:3]

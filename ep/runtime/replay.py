@@ -1,0 +1,80 @@
+"""One pass through one plan: its copies in, its launches and its copies out, issued together."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxruntime_ep_opencl.common import tracing
+from onnxruntime_ep_opencl.device.contexts import ExecutionContext
+from onnxruntime_ep_opencl.device.memory import Tensor
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
+from onnxruntime_ep_opencl.partition.graph.errors import InputError
+from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
+from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
+
+Launcher = Callable[[BoundPlan, ExecutionContext], None]
+"""Launches a plan's kernels in place of the prepared calls."""
+
+
+def replay(
+    bound: BoundPlan,
+    parent: BoundPlan | None,
+    context: ExecutionContext,
+    inputs: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    launcher: Launcher | None,
+) -> None:
+    plan, queue, transfers = bound.plan, context.queue, context.transfers
+    binding = IOBinding(plan, inputs, targets, queue.device, may_overlap=launcher is None)
+    uploads, downloads = len(binding.shared_in), len(binding.shared_out)
+    if plan.checks_indices:
+        flag = np.zeros(1, np.int32)
+        if binding.shares:
+            binding.shared_out[ERROR_FLAG] = flag
+    shared = [*binding.shared_in, *binding.shared_out]
+    bound.place(binding.borrowed, shared, parent)
+    pointers = bound.pointers
+    for buffer, source in binding.copied_in:
+        if isinstance(source, np.ndarray):
+            transfers.upload(source, pointers[buffer])
+            uploads += 1
+        else:
+            queue.copy(queue.use(source.buffer), source.offset_bytes, pointers[buffer], 0, source.nbytes)
+    if shared:
+        addresses = transfers.share(binding.shared_in.values(), binding.shared_out.values())
+        for buffer, address in zip(shared, addresses, strict=True):
+            bound.point_at_host(buffer, address)
+    dispatches = len(bound.active)
+    if launcher:
+        launcher(bound, context)
+    elif binding.batch is None:
+        queue.calls.append(bound.launches)
+    else:
+        dispatches, uploads = _launch_while_uploading(bound, context, binding.batch), uploads + 1
+    for buffer, target in binding.copied_out:
+        if isinstance(target, np.ndarray):
+            transfers.download(pointers[buffer], target)
+            downloads += 1
+        else:
+            queue.copy(pointers[buffer], 0, queue.use(target.buffer), target.offset_bytes, target.nbytes)
+    if plan.checks_indices and not binding.shares:
+        transfers.download(pointers[ERROR_FLAG], flag)
+    queue.held.append(bound)  # for its weights
+    if waits := int(downloads > 0 or plan.checks_indices):
+        transfers.wait()
+    else:
+        queue.submit()
+    tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
+    if plan.checks_indices and flag[0]:
+        raise InputError(plan.errors[flag[0] - 1])
+
+
+def _launch_while_uploading(bound: BoundPlan, context: ExecutionContext, batch: np.ndarray) -> int:
+    assert bound.plan.overlap
+    (stages, rest, count), buffer = bound.stages(), bound.pointers[bound.plan.overlap.input]
+    if stages:
+        context.transfers.upload_in_stages(batch, buffer, [(batch[:end].nbytes, calls) for end, calls in stages])
+    else:
+        context.transfers.upload(batch, buffer)
+    context.queue.calls.append(rest)
+    return count
