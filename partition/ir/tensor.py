@@ -234,12 +234,11 @@ class Softmax(Pointwise):
 
 
 class TensorSequence(Tensor):
-    """Stands for an ONNX sequence. Nothing reads it: operators on sequences hand out its parts."""
+    """Stands for an ONNX sequence. Nothing reads it: operators on sequences hand out parts of its `sources`."""
 
-    def __init__(self, parts: Sequence[Tensor]) -> None:
+    def __init__(self, sources: Sequence[Tensor]) -> None:
         super().__init__((), FLOAT32)
-        self.parts = list(parts)
-        self.sources = self.parts
+        self.sources = list(sources)
 
 
 class Reduction(Tensor):
