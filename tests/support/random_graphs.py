@@ -55,8 +55,9 @@ def need(condition):
 
 
 class RandomGraph:
-    def __init__(self, seed, steps=14):
-        self.random = np.random.default_rng(seed)
+    def __init__(self, seed, kind="mixed"):
+        self.random, self.kind = np.random.default_rng(seed), kind
+        choices, steps, dtypes = KINDS[kind]
         self.nodes, self.values, self.inputs, self.weights = [], [], {}, {}
         self.runs = self.pick([1, 3])
         self.feeds = [{} for _ in range(self.runs)]
@@ -67,17 +68,20 @@ class RandomGraph:
         others = [
             [self.pick([0, *_EXTENTS[:9]]) if c else n for n, c in zip(shape, changing, strict=True)] for _ in range(2)
         ]
-        self.values.append(
-            self.input([shape, *others][: self.runs], self.pick([np.float32] * 4 + [np.int32, np.int64]))
-        )
+        self.values.append(self.input([shape, *others][: self.runs], self.pick(dtypes)))
         for _ in range(steps * 20):
             try:
                 value = self.pick(self.values[-2:] if self.random.random() < 0.8 else self.values)
-                self.values.append(self.pick(_STEPS)(self, value))
+                self.values.append(self.pick(choices)(self, self.values[-1] if kind == "views" else value))
             except Misfit:
                 continue
             if len(self.values) > steps:
                 break
+
+    def feed_the_constants(self):
+        """Every constant operand becomes a run-time input."""
+        self.inputs |= self.weights
+        self.feeds, self.weights = [feeds | self.weights for feeds in self.feeds], {}
 
     def model(self):
         """Its outputs are what no node reads, and one value from the middle."""
@@ -98,8 +102,14 @@ class RandomGraph:
 
     def data(self, shape, dtype, wild=False):
         array = np.asarray(self.random.integers(-4, 4, shape, endpoint=True)).astype(dtype)
+        if self.kind == "contrasts" and array.dtype.kind == "f":
+            array = np.asarray(array * 10 ** self.random.uniform(-6, 9, shape), dtype)
+        if self.kind == "integers" and array.dtype.kind in "iu":
+            limits, root = np.iinfo(dtype), int(np.iinfo(dtype).max ** 0.5)
+            extremes = np.array([limits.min, limits.min + 1, limits.max, limits.max // 2 + 1, root, root + 1], dtype)
+            return np.where(self.random.random(shape) < 0.3, self.random.choice(extremes, shape), array)
         if wild and array.dtype.kind != "b":
-            limits = np.iinfo(dtype) if array.dtype.kind == "i" else None
+            limits = np.iinfo(dtype) if array.dtype.kind in "iu" else None
             extremes = [limits.min, limits.max, limits.max // 2 + 3] if limits else [np.nan, np.inf, -np.inf, -0.0]
             rare = self.random.random(shape) < 0.05
             array = np.where(rare, self.random.choice(np.array(extremes, dtype), shape), array)
@@ -156,7 +166,7 @@ def is_filled(*values):
 
 def arithmetic(graph, x):
     y, op_type = graph.partner(x), graph.pick(["Add", "Sub", "Mul", "Max", "Min"])
-    need(x.kind == "i" or op_type != "Mul" or (x.is_tame and y.is_tame) or graph.values[0] is x)
+    need(x.kind in "iu" or op_type != "Mul" or (x.is_tame and y.is_tame) or graph.values[0] is x)
     return graph.add(op_type, *([x, y] if graph.number(0, 1) else [y, x]))
 
 
@@ -198,7 +208,7 @@ def transpose(graph, x):
 
 
 def reshape(graph, x):
-    need(x.rank > 0)
+    need(x.rank > 0 and any(array.size for array in x.arrays))  # ONNX's shape inference refuses what is always empty
     tail = [graph.pick([1, 2, 3, 4, 8, *x.shape]) for _ in range(graph.number(0, 2))]
     tail.insert(graph.number(0, len(tail)), -1)
     return graph.add("Reshape", x, graph.integers(*[0] * graph.number(0, x.rank - 1), *tail))
@@ -217,7 +227,9 @@ def expand(graph, x):
 
 def cut(graph, x):
     axis, step = graph.axis(x), graph.pick([1, 1, 1, 2, 3, -1, -2])
-    ends = [graph.pick([0, 1, 2, 4, _LONG.min, -7]), graph.pick([-1, -2, 5, 16, _LONG.max - 1, _LONG.max - 1])]
+    ends = [graph.pick([0, 1, 2, 4, _LONG.min, -7]), graph.pick([-1, -2, 5, 16, _LONG.max - 1, _LONG.max])]
+    if step < 0 and graph.number(0, 3) == 0:
+        ends[0] = graph.pick([_LONG.max, 2**31 - 1])
     return graph.add("Slice", x, *map(graph.integers, (*(ends if step > 0 else ends[::-1]), axis, step)))
 
 
@@ -302,6 +314,7 @@ def window(graph, x):
     if "Pool" in op_type:
         return graph.add(op_type, x, exact=op_type == "MaxPool", ceil_mode=graph.number(0, 1), **geometry)
     group, outputs = graph.pick([1, 1, x.shape[1]]), graph.pick([1, 2, 4, 5, 16])
+    geometry["dilations"] = [graph.pick([1, 1, 2, 3]) for _ in size]
     lead = (outputs * group, x.shape[1] // group) if op_type == "Conv" else (x.shape[1], outputs)
     return graph.add(op_type, x, graph.weight(graph.data((*lead, *size), np.float32)), group=group, **geometry)
 
@@ -313,6 +326,68 @@ def resize(graph, x):
     return graph.add("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
+def divide(graph, x):
+    y = graph.partner(x)
+    need(x.kind in "iu" and not any(np.isin(array, [0, -1]).any() for array in y.arrays))  # the CPU would trap
+    return graph.add("Div", x, y) if graph.number(0, 1) else graph.add("Mod", x, y, fmod=graph.number(0, 1))
+
+
+def divide_by_one_number(graph, x):
+    dtype = x.arrays[0].dtype
+    y = graph.weight(graph.pick([3, 7, np.iinfo(dtype).max, np.iinfo(dtype).min or 2]), dtype)
+    return graph.add(graph.pick(["Div", "Mod"]), x, y)
+
+
+def bits(graph, x):
+    op_type = graph.pick(["BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "Sign"])
+    if op_type == "BitShift":
+        amount = graph.weight(graph.number(0, 8 * x.arrays[0].itemsize - 1), x.arrays[0].dtype)
+        return graph.add(op_type, x, amount, direction=graph.pick(["LEFT", "RIGHT"]))
+    return graph.add(op_type, x) if op_type == "Sign" else graph.add(op_type, x, graph.partner(x))
+
+
+def change_width(graph, x):
+    return graph.add("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(graph.pick(_INTEGERS))))
+
+
+def overflow(graph, x):
+    """In 32 bits, because the CPU provider takes these through float64, which rounds an int64."""
+    need(is_filled(x))
+    x = graph.add("Cast", x, to=onnx.TensorProto.INT32)
+    op_type = graph.pick(["ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare", "ReduceProd", "Pow", "CumSum"])
+    if op_type == "Pow":
+        exponent = graph.pick([-1, 0, 0.5, 1.5, 4, 5, 31])  # whether 2 and 3 wrap depends on the CPU's loops
+        return graph.add(op_type, x, graph.weight(exponent, graph.pick([np.int64, np.float32])))
+    axis = graph.axis(x)
+    return graph.add(op_type, x, graph.weight(axis, np.int64) if op_type == "CumSum" else graph.integers(axis))
+
+
+def scale(graph, x):
+    y = graph.partner(x)
+    need(x.exact and y.exact)
+    result = graph.add(graph.pick(["Mul", "Div", "Max", "Min"]), x, y)
+    sizes = np.abs(np.concatenate([array.ravel() for array in result.arrays]))
+    need(not ((sizes > 0) & (sizes < 1e-30)).any())  # a GPU may flush what is subnormal
+    return result
+
+
+def elementary(graph, x):
+    need(x.exact)
+    op_type = graph.pick(["Sin", "Sin", "Cos", "Tan", "Atan", "Asinh", "Log", "Sqrt", "Tanh", "Erf", "Pow"])
+    exponent = [graph.weight(graph.pick([-0.5, 0.5, 2, 1 / 3]), np.float32)] if op_type == "Pow" else []
+    return graph.add(op_type, x, *exponent, exact=False)
+
+
+_VIEWS = [transpose, transpose, reshape, reshape, reshape_by_shape, expand, cut, cut, split, pad, pad, tile, gather]
+_INTEGERS = [np.int32, np.int32, np.int64, np.int64, np.int8, np.uint8, np.int16, np.uint32, np.uint64]
 _STEPS = [arithmetic, arithmetic, arithmetic, unary, smooth, select, convert, transpose, transpose, reshape, reshape]
 _STEPS += [reshape_by_shape, expand, cut, cut, split, join, join, pad, tile, gather, reduction, reduction, reduction]
 _STEPS += [shared_view, ordering, running_sum, keep_some, multiply, multiply, window, window, resize]
+_ON_INTEGERS = [arithmetic, unary, select, divide, divide_by_one_number, bits, change_width, overflow, overflow]
+KINDS = {
+    "mixed": (_STEPS, 14, [np.float32] * 4 + [np.int32, np.int64]),
+    "views": (_VIEWS, 60, [np.float32, np.int64]),
+    "integers": ([*_ON_INTEGERS, transpose, cut], 14, _INTEGERS),
+    "contrasts": ([elementary] * 4 + [scale, scale, transpose, reshape, cut, tile], 10, [np.float32]),
+}
+"""The steps that each kind of graph draws, how many, and the types of its first input."""
