@@ -66,6 +66,12 @@ def _adjustment(
     return adjust
 
 
+def _unpacked(node: Node, x: Tensor, count: int) -> list[Tensor]:
+    node.require(x.rank == 5 and node.guards.equal(x.shape[3], count), f"{{}} does not pack {count} operands", x.shape)
+    shape = (x.shape[0], x.shape[2], x.shape[1], x.shape[4])
+    return [Pointwise(shape, lambda b, h, t, c, part=part: x[b, t, h, part, c]) for part in range(count)]
+
+
 @lowers("com.microsoft.MultiHeadAttention")
 def multi_head(
     node: Node,
@@ -83,8 +89,12 @@ def multi_head(
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
 ) -> list[Tensor]:
-    if key is None or value is None or any(beam_search) or node.wants(3):
-        raise Unsupported("packed inputs, a shared cache and the scores as an output are not implemented")
+    if any(beam_search) or node.wants(3) or (value is None and bias is not None):
+        raise Unsupported("a shared cache, the scores as an output and packed inputs with a bias are not implemented")
+    if key is None:
+        query, key, value = _unpacked(node, query, 3)
+    elif value is None:
+        key, value = _unpacked(node, key, 2)
     operands, start = [], 0
     for x in (query, key, value):
         if x.rank == 3 and bias is not None:
