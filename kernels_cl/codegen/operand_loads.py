@@ -44,7 +44,7 @@ def _guards_around(value: Expr, target: Expr) -> list[Expr] | None:
 
 def _is_dense(source: Expr, lane: ix.Var) -> bool:
     start = source.args[0] - lane
-    return lane not in ix.free_in(start) and ix.is_multiple(start, ix.size_hint(lane.extent))
+    return lane not in ix.free_in(start) and ix.is_multiple(start, ix.static(lane.extent))
 
 
 def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
@@ -94,7 +94,7 @@ def define_copy(
     for condition in reversed(guards):
         present = guarded(condition, present, FALSE)
     builder.load_hook(f"has_{name}", parameters, present)
-    return Copy(source.attr, ix.size_hint(lane.extent) // 4)
+    return Copy(source.attr, ix.static(lane.extent) // 4)
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     def position_of(vector: Index) -> Position:
         return (*outer, *ix.unflatten(vector * element_width + element_lane, rows.inner))
 
-    shares = [turn * team + member for turn in range(ix.size_hint(ix.ceil_div(vectors, team)) if cached else 0)]
+    shares = [turn * team + member for turn in range(ix.static(ix.ceil_div(vectors, team)) if cached else 0)]
     cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
 
     def own_vectors(start: str, end: str) -> Iterator[tuple[Position, Expr]]:

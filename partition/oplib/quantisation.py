@@ -38,7 +38,7 @@ def readable(integers: _Optional) -> _Optional:
         raise Unsupported(f"quantisation to {integers.dtype} is not implemented")
     bits, lowest = _NARROW_TYPES[integers.dtype.name]
     shape, per_byte = integers.shape, 8 // bits
-    length = ix.size_hint(ix.ceil_div(integers.size, per_byte))
+    length = ix.static(ix.ceil_div(integers.size, per_byte))
     packed = integers.transformed("packed", [length], lambda a: packed_fields(a.astype(INT8) - lowest, bits), UINT8)
 
     def element(*at: Index) -> Expr:

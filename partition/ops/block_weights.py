@@ -32,7 +32,7 @@ class _Contents:
 
     def __init__(self, weight: Constant) -> None:
         self.weight = weight
-        self._hash = hash(self.flat()[:: ix.size_hint(weight.size // _HASHED_ELEMENTS)].tobytes())
+        self._hash = hash(self.flat()[:: max(ix.static(weight.size) // _HASHED_ELEMENTS, 1)].tobytes())
 
     def flat(self) -> np.ndarray:
         return np.ascontiguousarray(self.weight.fetch()).reshape(-1)
@@ -175,7 +175,7 @@ def gather_blocks(
         raise Unsupported("only weights of 2, 4 or 8 bits with float scales are implemented")
     parts = table, scales, zero_points
     if table.dtype == UINT8 and table.rank == 2 and quantize_axis in (1, -1) and _can_tile(parts, bits, block_size):
-        rows, width = ix.size_hint(table.shape[0]), ix.size_hint(table.shape[1]) * 8 // bits
+        rows, width = ix.static(table.shape[0]), ix.static(table.shape[1]) * 8 // bits
         if width % block_size == 0:  # laid out as for MatMulNBits, with which it may be shared
             tables = _tiled_tables(node, parts, rows, width, bits, block_size)
             weights = _readers(tables, Tensor.__getitem__, bits, block_size)

@@ -102,7 +102,7 @@ def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
         return guarded(below(channel, 3), x[(image, channel, *place)], 0)
 
     widths = [(0, int(axis == 1)) for axis in range(weights.rank)]
-    shape = [ix.size_hint(extent) for extent in algebra.replaced(weights.shape, 1, 4)]
+    shape = [ix.static(extent) for extent in algebra.replaced(weights.shape, 1, 4)]
     padded = Pointwise(algebra.replaced(x.shape, 1, 4), pixel, order=channel_last(x.rank), stored=True)
     return padded, weights.transformed("fourth channel", shape, lambda array: np.pad(array, widths))
 
@@ -112,7 +112,7 @@ def _depthwise(
 ) -> Tensor:
     if isinstance(weights, Constant):
         weights = weights.in_order([*range(1, weights.rank), 0])
-    dtype = INT32 if exact and ix.size_hint(ix.product(window.size)) > 256 else x.dtype
+    dtype = INT32 if exact and not ix.always_below(ix.product(window.size), 257) else x.dtype
 
     def element(image: Index, channel: Index, *place: Index) -> Expr:
         def step(tap: Position, total: Expr) -> list[Expr]:

@@ -33,10 +33,10 @@ def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) 
     """
 
     def on_host() -> np.ndarray:
-        steps = 4 * ix.size_hint(length)
+        steps = 4 * ix.static(length)
         cosines = np.cos(2 * math.pi / steps * np.arange(steps))
         cosines[[steps // 4, 3 * steps // 4]] = 0
-        sample, given, frequency, wanted = np.indices([ix.size_hint(extent) for extent in shape], sparse=True)
+        sample, given, frequency, wanted = np.indices([ix.static(extent) for extent in shape], sparse=True)
         return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * (steps // 4)) % steps]
 
     def element(sample: Index, given: Index, frequency: Index, wanted: Index) -> Expr:
@@ -128,7 +128,7 @@ def stft(
 
     count, bins = (x.shape[1] - length) // step + 1, length // 2 + 1 if onesided else length
     if window and isinstance(length, int) and length <= _SHORT_FRAME and x.shape[2] == 1:
-        return _short_frames(x, window, step, (x.shape[0], count, bins, 2))
+        return _short_frames(x, window, length, step, (x.shape[0], count, bins, 2))
 
     def element(member: Index, frame: Index, sample: Index, part: Index) -> Expr:
         value = x[member, frame * step + sample, part]
@@ -137,16 +137,16 @@ def stft(
     return _transform(node, Pointwise((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
 
 
-def _short_frames(x: Tensor, window: Tensor, step: Index, shape: tuple[Index, ...]) -> Tensor:
+def _short_frames(x: Tensor, window: Tensor, length: int, step: Index, shape: tuple[Index, ...]) -> Tensor:
     """Vocoders divide the parts of each bin by one another, even in silence, where 0 / 0 would spoil all the audio.
 
     A chain of fused multiply-adds ends in rounding noise, as the CPU provider's transform does. Tiles may end in 0.
     """
-    basis = _basis(window.size, (window.size, 1, *shape[2:]), x.dtype, -1)
+    basis = _basis(length, (length, 1, *shape[2:]), x.dtype, -1)
 
     def element(member: Index, frame: Index, *column: Index) -> Expr:
         total = const(0, x.dtype)
-        for sample in range(ix.size_hint(window.size)):
+        for sample in range(length):
             total = call(
                 "fma", x[member, frame * step + sample, 0], window[sample] * basis[(sample, 0, *column)], total
             )
