@@ -98,3 +98,10 @@ def test_the_example(tmp_path):
     answer, summary = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert answer.split() == [f"w{token}" for token in on_the_cpu(model).argmax(axis=1)]
     assert int(summary.split()[0]) > 0 and f"{TOKENS} tensors came back" in summary
+
+
+@pytest.mark.slow
+def test_the_decoding_benchmark_checks_the_logits():
+    command = [sys.executable, "-m", "scripts.benchmark.decoding", "--layers=1", "--measures=long,batch", "--kernels"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1]).stdout
+    assert output.count(" error ") == 2 and "(logits)" in output

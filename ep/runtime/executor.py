@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -61,6 +62,7 @@ class Executor:
         self._executables: WeakKeyDictionary[Entry, Executable] = WeakKeyDictionary()
         self._weights, self._evictions = DeviceWeights(), 0
         self._building = threading.Lock()
+        self._launcher: Launcher | None = None
         self._pool = pool_of(device)
         self._name = object()
         """Stands for it in the contexts, which must not keep it alive."""
@@ -69,7 +71,7 @@ class Executor:
         self, inputs: Sequence[Tensor], place_output: PlaceOutput, is_terminated: Callable[[], bool] | None = None
     ) -> None:
         """`is_terminated` is asked before each iteration of a loop."""
-        self._start(_Run(is_terminated), inputs, place_output)
+        self._start(_Run(is_terminated, self._launcher), inputs, place_output)
 
     def _start(self, run: _Run, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
         def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
@@ -143,6 +145,20 @@ class Executor:
 
     def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
         """Run once, and time each launch on the device's own clock."""
+        launcher, times = self._timer()
+        self.outputs_for(inputs, launcher)
+        return times
+
+    @contextmanager
+    def timing(self) -> Iterator[list[LaunchTime]]:
+        """Time each launch of the session's own runs inside the block."""
+        self._launcher, times = self._timer()
+        try:
+            yield times
+        finally:
+            self._launcher = None
+
+    def _timer(self) -> tuple[Launcher, list[LaunchTime]]:
         queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         times: list[LaunchTime] = []
 
@@ -160,8 +176,7 @@ class Executor:
                 for kernel, nodes, event in events
             )
 
-        self.outputs_for(inputs, launch_timed)
-        return times
+        return launch_timed, times
 
     def close(self) -> None:
         self._executables.clear()

@@ -24,7 +24,7 @@ def _fold_batch_norms(module: nn.Module) -> None:
                 setattr(parent, next_name, nn.Identity())
 
 
-def _as_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def as_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -64,7 +64,7 @@ def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
         return function(*inputs.values())
 
     shape = launch().shape
-    step = _as_cuda_graph(launch) if compiled and on_gpu else launch
+    step = as_cuda_graph(launch) if compiled and on_gpu else launch
     staged = {name: torch.empty_like(tensor, pin_memory=on_gpu) for name, tensor in example.items()}
     staged_output = torch.empty(shape, pin_memory=on_gpu)
 
