@@ -1,7 +1,9 @@
 """Converting models so that each carved subgraph is one custom op, and restoring them."""
 
+import filecmp
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,8 @@ def convert(
 ) -> list[Conversion]:
     """Convert one model, or every `.onnx` file under a folder into the same place under `target`.
 
+    A folder's other files are copied.
+
     `warm` then runs each once to fill this machine's cache: on the `.npz` file `inputs`, or else on generated
     inputs, sized by `shapes` such as `batch=8`.
     `progress` is told how many models are done, of how many, and which one is next or was last.
@@ -62,6 +66,7 @@ def convert(
     Options.resolve(provider_options)
     source, target = Path(source), Path(target)
     jobs = _folder_jobs(source, target, force) if source.is_dir() else [(source, target)]
+    companions = _companions(source, target, [path for path, _ in jobs], force) if source.is_dir() else []
     conversions: list[Conversion] = []
     failures: list[ModelFileError | InputError] = []
     for done, (model_path, target_path) in enumerate(jobs):
@@ -77,6 +82,8 @@ def convert(
             if len(jobs) == 1:
                 raise
             failures.append(error)
+    for path, copy in companions if conversions else ():
+        model_file.copy_file(path, copy)
     if progress:
         progress(len(jobs), len(jobs), jobs[-1][0])
     if failures:
@@ -108,15 +115,44 @@ def _feeds_for(model: ir.Model, path: Path, shapes: Sequence[str], inputs: str |
 def _folder_jobs(source: Path, target: Path, force: bool) -> list[tuple[Path, Path]]:
     if target.exists() and target.samefile(source):
         raise ModelFileError(f"{str(target)!r} is the input folder; choose another output")
-    is_inside = target.resolve().is_relative_to(source.resolve())
-    found = sorted(path for path in source.rglob("*") if path.suffix.lower() == ".onnx" and not path.is_dir())
-    models = [path for path in found if not (is_inside and path.parent.resolve().is_relative_to(target.resolve()))]
+    models = [path for path in _files_under(source, target) if path.suffix.lower() == ".onnx"]
     if not models:
         raise ModelFileError(f"there is no .onnx file under {str(source)!r}")
     jobs = [(path, target / path.relative_to(source)) for path in models]
     for _, target_path in jobs:
         model_file.check_target(target_path, {path for path in models if path.exists()}, force)
     return jobs
+
+
+def _companions(source: Path, target: Path, models: Sequence[Path], force: bool) -> list[tuple[Path, Path]]:
+    """The folder's other files, such as its configuration and tokenizer, and where their copies go."""
+    inputs = set(models)
+    for path in models:
+        with suppress(ModelFileError):  # it is reported when its turn comes
+            inputs |= model_file.files_of(model_file.load_model(path), path)
+    real_inputs = {path.resolve() for path in inputs}
+    written = {model_file.data_path_for(target / path.relative_to(source)) for path in models}
+    copies = [
+        (path, target / path.relative_to(source))
+        for path in _files_under(source, target)
+        if path.is_file()
+        and path.resolve() not in real_inputs
+        and not any(part.startswith(".") for part in path.relative_to(source).parts)
+    ]
+    originals = {path for path in inputs if path.exists()} | {path for path, _ in copies}
+    for path, copy in copies:
+        if copy in written:
+            raise ModelFileError(f"{str(path)!r} has the name that a converted model's weights may need; rename it")
+        if not (copy.is_file() and filecmp.cmp(path, copy, shallow=False)):
+            model_file.check_target(copy, originals, force)
+    return [(path, copy) for path, copy in copies if not (copy.exists() and copy.samefile(path))]
+
+
+def _files_under(source: Path, target: Path) -> list[Path]:
+    """Without those of a target folder that lies inside."""
+    is_inside = target.resolve().is_relative_to(source.resolve())
+    found = sorted(path for path in source.rglob("*") if not path.is_dir())
+    return [path for path in found if not (is_inside and path.parent.resolve().is_relative_to(target.resolve()))]
 
 
 def _convert_file(

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.api.stage_sessions import Pass, StageSessions
-from onnxruntime_ep_opencl.partition.graph.model_file import load_model
+from onnxruntime_ep_opencl.partition.graph.model_file import from_proto, load_model
 
 Feeds = Mapping[str, Any]
 
@@ -136,6 +135,6 @@ def compile_stages(
         raise ValueError('stages must be lists of value names, such as [["features"], ["logits"]], and none empty')
     if isinstance(model, onnx.ModelProto):
         model = model.SerializeToString()  # onnx-ir would otherwise share, and rename, the caller's tensors
-    loaded = ir.from_proto(onnx.load_from_string(model)) if isinstance(model, bytes) else load_model(model)
+    loaded = from_proto(onnx.load_from_string(model)) if isinstance(model, bytes) else load_model(model)
     pipeline = _Pipeline(StageSessions(loaded, stages, state or {}, provider_options))
     return [Stage(pipeline, index) for index in range(len(stages))]

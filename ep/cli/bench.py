@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from onnxruntime_ep_opencl.cli.output import counted, say, show_json, show_table, size_text
-from onnxruntime_ep_opencl.cli.workload import Workload, require_launches
+from onnxruntime_ep_opencl.cli.workload import DEFAULT_TOLERANCES, Workload, require_launches
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.compare import distance, distance_text
 
@@ -38,13 +38,16 @@ def show_timings(workload: Workload, seconds: float, as_json: bool) -> None:
     require_launches(first.dispatches)
     device = {"first_result_s": time.perf_counter() - start, **time_runs(partial(session.run, None, feeds), seconds)}
     with tracing.trace() as warm:
-        difference = distance(session.run(None, feeds), expected)
+        results = session.run(None, feeds)
+    difference, tolerance = distance(results, expected), DEFAULT_TOLERANCES[workload.precision]
+    exact = distance(results, [*workload.exact_outputs().values()]) if difference > tolerance else None
 
     name, speedup = workload.device.info.name, cpu["median_ms"] / device["median_ms"]
     if as_json:
         device |= {"dispatches": warm.dispatches, "compilations": first.compilations}
         device["peak_device_bytes"] = first.peak_device_bytes
-        show_json({"device": name, "opencl": device, "cpu": cpu, "speedup": speedup, "difference": difference})
+        differences = {"difference": difference, "exact_difference": exact}
+        show_json({"device": name, "opencl": device, "cpu": cpu, "speedup": speedup, **differences})
         return
     say(f"{workload.path.name} on {name}, {workload.precision}, with {workload.describe_feeds()}")
     rows = [
@@ -56,3 +59,11 @@ def show_timings(workload: Workload, seconds: float, as_json: bool) -> None:
     say(f"A run takes {counted(warm.dispatches, 'launch')} and {size_text(first.peak_device_bytes)} on the device.")
     say(f"The first result needed {counted(first.compilations, 'build')}.")
     say(f"The outputs differ {distance_text(difference)}.")
+    if exact is not None:
+        is_explained = exact <= max(tolerance, difference / 10)
+        say(exactness_text(workload, exact) if is_explained else "`ort-opencl check` looks for the cause.")
+
+
+def exactness_text(workload: Workload, difference: float) -> str:
+    cause = f"The CPU provider is the one that is off: {workload.cpu_shortcuts}"
+    return f"{cause}. Without that, the outputs differ {distance_text(difference)}."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes import common as passes
 
 from onnxruntime_ep_opencl.cli.workload import Values, Workload, run_by_name, run_unoptimised
@@ -37,10 +38,12 @@ class Finding:
     node: ir.Node
     is_fault: bool
     detail: str
+    is_cpu_inexact: bool = False
 
     def summary(self) -> dict[str, object]:
         name = self.node.name or self.node.outputs[0].name
-        return {"node": name, "op_type": self.node.op_type, "is_fault": self.is_fault, "detail": self.detail}
+        blame = {"is_fault": self.is_fault, "is_cpu_inexact": self.is_cpu_inexact}
+        return {"node": name, "op_type": self.node.op_type, **blame, "detail": self.detail}
 
 
 def _is_random(node: ir.Node) -> bool:
@@ -99,7 +102,7 @@ class Search:
             result = values[value.name or ""]
             if isinstance(result, np.ndarray):
                 value.type, value.shape = ir.TensorType(_element_type(result)), ir.Shape(result.shape)
-            elif value.type is None and result and isinstance(result[0], np.ndarray):
+            elif value.type is None and result and isinstance(result, list) and isinstance(result[0], np.ndarray):
                 value.type = ir.SequenceType(ir.TensorType(_element_type(result[0])))
         constants = (value for value in self._model.graph.outputs if value.const_value is not None)
         return values | {value.name or "": value.const_value.numpy() for value in constants}  # type: ignore[union-attr]
@@ -145,6 +148,9 @@ class Search:
         if difference <= _MARGIN * spread and not (jumps and self._differs(index, index + 1)):
             reason = f"rounding its inputs moves the CPU provider's result {distance_text(spread)}"
             return Finding(start, index, node, False, f"{detail}, and {reason}")
+        exact = _in_float64(alone, self.values)
+        if exact and not self._excess(own, exact):
+            return Finding(start, index, node, False, f"{detail}, but the device agrees with float64", True)
         return Finding(start, index, node, True, detail)
 
     def _jittered(self, model: ir.Model) -> Values:
@@ -160,6 +166,21 @@ class Search:
                     )
                 values[name] = np.where(np.isfinite(moved), moved, array)
         return values
+
+
+def _in_float64(model: ir.Model, values: Values) -> Values:
+    """From ONNX's own reference implementation, rounded to the types in `values`. Nothing if it lacks an operator."""
+    model, inputs = model.clone(), {value.name or "": values[value.name or ""] for value in model.graph.inputs}
+    for name, value in [*model.graph.initializers.items()]:
+        inputs[name] = model.graph.initializers.pop(name).const_value.numpy()  # type: ignore[union-attr]
+        model.graph.inputs.append(value)
+    try:
+        evaluator = ReferenceEvaluator(ir.to_proto(model))
+        wide = {name: array.astype(np.float64) if array.dtype.kind == "f" else array for name, array in inputs.items()}
+        results = zip(evaluator.output_names, evaluator.run(None, wide), strict=True)
+        return {name: np.asarray(result, values[name].dtype) for name, result in results}
+    except Exception:
+        return {}
 
 
 def _element_type(array: np.ndarray) -> ir.DataType:

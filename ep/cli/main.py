@@ -205,7 +205,9 @@ def restore(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    program: Annotated[list[str], Argument(metavar="PROGRAM [ARGS]...", help="A Python script and its arguments.")],
+    program: Annotated[
+        list[str], Argument(metavar="PROGRAM [ARGS]...", help="A Python script or a command, and its arguments.")
+    ],
     module: Annotated[bool, Option("-m", help="PROGRAM is a module, as in python -m.")] = False,
     small_models: Annotated[bool, Option("--small-models", help="Move even the smallest models.")] = False,
     device: Device = None,

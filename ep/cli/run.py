@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,18 +21,27 @@ from onnxruntime_ep_opencl.device.devices import open_device
 
 
 def run_program(program: list[str], is_module: bool, small_models: bool, options: Mapping[str, str | None]) -> int:
-    if not is_module and not Path(program[0]).exists():
-        raise CommandError(f"there is no script {program[0]!r}; for a module, put -m before its name")
+    command = [sys.executable, "-m", *program] if is_module else _command_for(program)
     environment = os.environ | environment_for(small_models, options)
     resolved = Options.resolve(options)
     device = open_device(resolved.device, resolved.cache_dir)
     device.close()
     with tempfile.TemporaryDirectory(prefix="ort-opencl-", ignore_cleanup_errors=True) as folder:
-        command = [sys.executable, "-m" if is_module else "--", *program]
         status = _wait(subprocess.Popen(command, env=environment | {LOG_VARIABLE: folder}))
         lines = [line for log in sorted(Path(folder).iterdir()) for line in log.read_text("utf-8").splitlines()]
     _summarise([json.loads(line) for line in lines if line.endswith("}")], device.info.name)
     return status if status >= 0 else 128 - status
+
+
+def _command_for(program: list[str]) -> list[str]:
+    """A Python script, or else a command of this environment or on the PATH. A folder may share a command's name."""
+    path = Path(program[0])
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if (path.is_file() and path.suffix.lower() != ".exe") or (path / "__main__.py").exists():
+        return [sys.executable, "--", *program]
+    if found := shutil.which(program[0], path=folders):
+        return [found, *program[1:]]
+    raise CommandError(f"there is no script or command {program[0]!r}; for a module, put -m before its name")
 
 
 def _wait(process: subprocess.Popen) -> int:

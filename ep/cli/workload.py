@@ -21,6 +21,7 @@ from onnxruntime_ep_opencl.partition.graph.model_file import check_target, files
 from onnxruntime_ep_opencl.partition.graph.rewrite import make_plain
 
 Values = dict[str, Any]
+DEFAULT_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2}
 
 
 class Workload:
@@ -85,6 +86,18 @@ class Workload:
             refusal = f"the CPU provider refuses the inputs ({self.describe_feeds()})"
             raise CommandError(f"{refusal}; give --shape or --inputs that suit the model: {one_line(error)}") from None
 
+    def exact_outputs(self) -> Values:
+        return run_unoptimised(self.plain_model(), self.feeds)
+
+    @property
+    def cpu_shortcuts(self) -> str:
+        """Why the CPU provider's usual results may be further from the truth than `exact_outputs`."""
+        nodes = self.plain_model().graph.all_nodes()
+        level = max((node.attributes.get_int("accuracy_level", 0) for node in nodes), default=0)
+        if rounded := {2: "float16", 3: "bfloat16", 4: "8 bits"}.get(level):
+            return f"at accuracy_level={level} it rounds activations to {rounded}"
+        return "its rewrites of the graph round differently"
+
     def describe_feeds(self) -> str:
         return ", ".join(f"{name}={'x'.join(map(str, array.shape)) or 'scalar'}" for name, array in self.feeds.items())
 
@@ -100,11 +113,20 @@ def write_file(path: Path, content: bytes) -> None:
 
 def run_by_name(session: ort.InferenceSession, values: Values) -> Values:
     feeds = {entry.name: values[entry.name] for entry in session.get_inputs()}
+    feeds |= {
+        entry.name: values[entry.name] for entry in session.get_overridable_initializers() if entry.name in values
+    }
     return dict(zip((entry.name for entry in session.get_outputs()), session.run(None, feeds), strict=True))
 
 
 def run_unoptimised(model: ir.Model, values: Values) -> Values:
+    """On the CPU provider, with none of its shortcuts: no rewrites, no rounded activations and no saturating sums."""
+    if any("accuracy_level" in node.attributes for node in model.graph.all_nodes()):
+        model = model.clone()
+        for node in model.graph.all_nodes():
+            node.attributes.pop("accuracy_level", None)
     options = cpu_options()
+    options.add_session_config_entry("session.x64quantprecision", "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return run_by_name(cpu_session(model, options), values)
 

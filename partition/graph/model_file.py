@@ -1,6 +1,7 @@
 """Reading and writing ONNX files, with one clear line for each way in which that can fail."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+
+from onnxruntime_ep_opencl.partition.graph.map_types import hide_maps, restore_maps
 
 _LFS_POINTER = b"version https://git-lfs"
 _PROTOBUF_LIMIT = 2**31
@@ -24,7 +27,7 @@ def load_model(path: str | os.PathLike) -> ir.Model:
     """Read a model, topologically sorted. External data is checked, and mapped only when it is used."""
     path = Path(path)
     try:
-        model = ir.from_proto(_parse(path))
+        model = from_proto(_parse(path))
         model.graph.sort()
     except OSError as error:
         raise ModelFileError(f"cannot read {_quoted(path)}: {error.strerror}") from None
@@ -36,6 +39,10 @@ def load_model(path: str | os.PathLike) -> ir.Model:
         if isinstance(tensor, ir.ExternalTensor):
             _check_external_data(tensor, path)
     return model
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    return ir.from_proto(hide_maps(proto))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -103,7 +110,7 @@ def needs_external_data(model: ir.Model) -> bool:
 
 def serialized(model: ir.Model) -> bytes:
     try:
-        return ir.to_proto(model).SerializeToString()
+        return restore_maps(ir.to_proto(model)).SerializeToString()
     except ir.serde.SerdeError as error:
         raise ModelFileError(_root_cause(error)) from None
 
@@ -116,8 +123,12 @@ def write_model(model: ir.Model, path: Path, external_data: bool | None = None) 
     """Write in place. The weights go to `<name>.data` if they came from external data or are too large for ONNX."""
     if external_data is None:
         external_data = needs_external_data(model)
-    data_name = data_path_for(path).name if external_data else None
-    ir.save(model, path, format="protobuf", external_data=data_name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES)
+    if external_data:
+        data_name = data_path_for(path).name
+        ir.save(model, path, format="protobuf", external_data=data_name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES)
+        path.write_bytes(restore_maps(onnx.ModelProto.FromString(path.read_bytes())).SerializeToString())
+    else:
+        path.write_bytes(serialized(model))
 
 
 def check_target(target: Path, sources: set[Path], force: bool) -> None:
@@ -153,6 +164,13 @@ def save_model(
             path.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(*targets) as draft:
         write_model(model, draft, external_data)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with _reporting_failure_to_write(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with written_atomically(target) as draft:
+        shutil.copyfile(source, draft)
 
 
 @contextmanager

@@ -79,3 +79,37 @@ def test_a_fault_behind_an_ill_conditioned_node_is_found(command, planted_fault)
         ("wave", False),
         ("culprit", True),
     ]
+
+
+def save_int4_model(last):
+    random = np.random.default_rng(0)
+    weights = {"w": random.integers(0, 256, (64, 2, 16), np.uint8), "s": random_array(128) / 20}
+    product = "a = com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32, accuracy_level = 4>(x, w, s)"
+    onnx.save(
+        parse_model(f"g (float[4,64] x) => (float[4,64] y) {{ {product}  [last] y = {last}(a) }}", weights), "m.onnx"
+    )
+
+
+def test_a_cpu_provider_that_rounds_activations_is_the_one_that_is_off(command):
+    save_int4_model("Neg")
+    report = json.loads(command("check", "m.onnx", "--json").output)
+    assert report["verdict"] == "cpu-inexact"
+    assert report["exact_difference"] < 1e-5 < 1e-3 < report["differences"]["y"]
+    for result in (command("check", "m.onnx"), command("bench", "m.onnx", "--seconds", 0)):
+        assert result.status == 0
+        assert "off: at accuracy_level=4 it rounds activations to 8 bits" in result.output
+
+
+def test_a_fault_behind_an_inexact_cpu_node_is_found(command, planted_fault):
+    save_int4_model("Sin")
+    report = json.loads(command("check", "m.onnx", "--json").output)
+    assert [(finding["node"], finding["is_fault"]) for finding in report["findings"]] == [("last", True)]
+
+
+def test_float64_settles_a_sum_that_the_cpu_provider_gets_wrong(command):
+    text = "g (float[400000,2] x) => (float[2] y) <int64[1] a = {0}> { [sum] y = ReduceSum<keepdims = 0>(x, a) }"
+    onnx.save(parse_model(text), "m.onnx")
+    np.savez("x.npz", x=np.full((400_000, 2), 0.1, np.float32))
+    report = json.loads(command("check", "m.onnx", "--inputs", "x.npz", "--json").output)
+    assert report["verdict"] == "cpu-inexact", report
+    assert "agrees with float64" in report["findings"][0]["detail"]

@@ -89,3 +89,16 @@ def test_only_adopt_changes_sessions_and_a_slow_small_model_moves(folder):
         adoption.SLOW_RUN_SECONDS = 0
         assert [launches(small) for _ in range(5)] == [0, 0, 0, 1, 1]
     """)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a script with a #! line")
+def test_a_console_script_is_found_even_beside_a_folder_of_its_name(folder, monkeypatch):
+    for name in ("bin", "my-service"):
+        (folder / name).mkdir()
+    source = f"#!{sys.executable}\nimport sys; sys.path.append('.'); import app; print(app.infer(sys.argv[1]))"
+    (folder / "bin/my-service").write_text(source)
+    (folder / "bin/my-service").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+    finished = run("my-service", "large.onnx")
+    assert finished.stdout == "('OpenCLExecutionProvider', 2.0)\n", finished.stderr
+    assert "no script or command 'absent'" in run("absent").stderr
