@@ -1,23 +1,33 @@
-// A work-group takes one row. It finds the next candidate that is still flagged, and clears those that clash with it.
+// A work-group takes the sorted candidates of one row, 32 at a time. Each gets a mask of the earlier ones among those 32
+// that it clashes with. Its own bit says that it is out, whatever becomes of them.
 KERNEL {
-    local int next;
-    const int row = get_group_id(0), item = get_local_id(0), length = {{ size(length) }};
-    global uchar *flags = {{ buffer(kept, true) }} + row * length;
-    for (int rank = item; rank < length; rank += {{ group_size }}) flags[rank] = is_candidate(ARGS, row, rank);
-    int undecided = 0;
-    for (int count = 0; count < most_kept(ARGS) && undecided < length; count++) {
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        if (item == 0) next = length;
+    local uint masks[{{ group_size }}];
+    const int row = get_group_id(0), item = get_local_id(0), own = item % 32, helper = item / 32;
+    const int count = {{ buffer(counts) }}[row], most = {{ size(most) }};
+    global const int *order = {{ buffer(order) }} + row * {{ size(length) }};
+    global int *chosen = {{ buffer(chosen, true) }} + row * most;
+    int kept = 0;
+    for (int first = 0; first < count && kept < most; first += 32) {
+        const int place = order[min(first + own, count - 1)];
+        uint mask = first + own < count ? 0 : 1u << own;
+        for (int other = helper; other < kept && !mask; other += {{ group_size // 32 }})
+            mask = (uint)clash(ARGS, row, chosen[other], place) << own;
+        for (int other = helper; other < own && !(mask >> own); other += {{ group_size // 32 }})
+            mask |= (uint)clash(ARGS, row, order[first + other], place) << other;
+        masks[item] = mask;
         barrier(CLK_LOCAL_MEM_FENCE);
-        int first = undecided + item;
-        while (first < length && !flags[first]) first += {{ group_size }};
-        if (first < length) atomic_min(&next, first);
+        if (helper == 0) {
+            for (int other = own + 32; other < {{ group_size }}; other += 32) mask |= masks[other];
+            masks[own] = mask;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        uint alive = 0;
+        for (int other = 0; other < 32; other++)
+            if (!(masks[other] & (alive | 1u << other))) alive |= 1u << other;
+        const int rank = kept + popcount(alive & ((1u << own) - 1));
+        if (helper == 0 && alive >> own & 1 && rank < most) chosen[rank] = place;
+        kept += popcount(alive);
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        const int rank = next;
-        undecided = rank + 1;
-        for (int other = undecided + item; other < length; other += {{ group_size }})
-            if (flags[other] && clash(ARGS, row, rank, other)) flags[other] = 0;
     }
-    barrier(CLK_GLOBAL_MEM_FENCE);
-    for (int rank = undecided + item; rank < length; rank += {{ group_size }}) flags[rank] = 0;
+    for (int rank = kept + item; rank < most; rank += {{ group_size }}) chosen[rank] = -1;
 }

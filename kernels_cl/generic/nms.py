@@ -1,27 +1,33 @@
 """Greedy selection: each candidate in turn is kept, unless it clashes with one that was kept before."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort, sort_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
 
 
-def nms_kernel(
-    kept: Buffer,
-    rows: Index,
-    length: Index,
-    most_kept: Expr,
-    is_candidate: Callable[[Index, Index], Expr],
-    clash: Callable[[Index, Index, Index], Expr],
-    profile: Profile,
-) -> Kernel:
-    """Fills `kept[row, rank]` with flags."""
-    builder = KernelBuilder(profile)
-    row, rank, other = ix.Var(rows, "row"), ix.Var(length, "rank"), ix.Var(length, "other")
-    builder.load_hook("most_kept", [], most_kept)
-    builder.load_hook("is_candidate", [row, rank], is_candidate(row, rank))
-    builder.load_hook("clash", [row, rank, other], clash(row, rank, other))
-    return builder.build("generic/nms", rows, profile.group_size, name="suppression", length=length, kept=kept)
+def nms_kernels(
+    sort: Sort, clash: Callable[[Index, Index, Index], Expr], chosen: Buffer, most: Index, profile: Profile
+) -> list[Kernel]:
+    """Fills `chosen[row, most]` with the places that are kept, and then with -1. `sort` orders whole rows."""
+    rows, length = sort.rows, sort.length
+    builder = sort.builder(profile) if profile.is_cpu else KernelBuilder(profile)
+    row, first, second = ix.Var(rows, "row"), ix.Var(length, "first"), ix.Var(length, "second")
+    builder.load_hook("clash", [row, first, second], clash(row, first, second))
+    if profile.is_cpu:
+        return [sort.build(builder, "nms_cpu", rows, 1, heaps=sort.entries(rows * length), chosen=chosen, most=most)]
+    order, counts = Buffer(INT32, rows * length), Buffer(INT32, rows)
+    sort = replace(
+        sort,
+        stores=lambda row, rank, place: [Store(order, row * length + rank, from_index(place, INT32))],
+        count_stores=lambda row, count: [Store(counts, row, from_index(count, INT32))],
+    )
+    selection = builder.build(
+        "generic/nms", rows, profile.group_size, order=order, counts=counts, length=length, chosen=chosen, most=most
+    )
+    return [*sort_kernels(sort, profile), selection]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
-from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import power_of_two_from
+from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, call, named
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, call, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _SHORT_ROW, _MANY_ROWS = 32, 4096
+_CPU_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,25 @@ class Scan:
     stores: Callable[[Index, Index, Expr], list[Store]]
     """Takes the row, the place in it, and the result up to and including that place."""
     total_stores: Callable[[Index, Expr], list[Store]] = lambda row, total: []
+    interleaved: Index = 1
+    """So many neighbours in memory belong to different rows."""
 
 
 def scan_kernel(scan: Scan, profile: Profile) -> Kernel:
-    builder = KernelBuilder(profile)
-    row, place = ix.Var(scan.rows, "row"), ix.Var(scan.length, "place")
-    start = scan.start(row)
-    left, right = named("left", start.dtype), named("right", start.dtype)
-    builder.load_hook("start", [row], start)
-    builder.load_hook("term", [row, place], scan.term(row, place))
-    builder.load_hook("combine", [], call(scan.combine, left, right), values=[left, right])
-    builder.store_hook("store", [row, place], [left], scan.stores(row, place, left))
-    builder.store_hook("store_total", [row], [left], scan.total_stores(row, left))
+    builder, dtype = KernelBuilder(profile), scan.start(ix.Var(scan.rows)).dtype
+    by_blocks = profile.is_cpu and scan.interleaved != 1
+    width = vector_width(scan.interleaved, profile) if by_blocks and dtype == FLOAT32 else 1
+    vector, lane, place = ix.Var(scan.rows // width, "row"), lane_of(width), ix.Var(scan.length, "place")
+    row, left, right = vector * width + lane, named("left", dtype, lane), named("right", dtype, lane)
+    builder.load_hook("start", [vector], scan.start(row), lane)
+    builder.load_hook("term", [vector, place], scan.term(row, place), lane)
+    builder.load_hook("combine", [], call(scan.combine, left, right), lane, [left, right])
+    builder.store_hook("store", [vector, place], [left], scan.stores(row, place, left), lane)
+    builder.store_hook("store_total", [vector], [left], scan.total_stores(row, left), lane)
+    if by_blocks:
+        block = max(min(_CPU_BLOCK, ix.size_hint(scan.interleaved)) // width, 1)
+        groups, name = ix.ceil_div(vector.extent, block), c_type(dtype, width)
+        return builder.build("generic/scan_cpu", groups, 1, scan=scan, vectors=vector.extent, block=block, type=name)
     length = ix.size_hint(scan.length)
     is_shared = not profile.is_cpu and length > _SHORT_ROW and ix.size_hint(scan.rows) < _MANY_ROWS
     group_size = min(profile.group_size, power_of_two_from(length) if is_shared else 64)
@@ -45,6 +53,6 @@ def scan_kernel(scan: Scan, profile: Profile) -> Kernel:
         group_size,
         scan=scan,
         is_shared=is_shared,
-        type=c_type(start.dtype),
-        in_order=start.dtype.kind == "f",
+        type=c_type(dtype),
+        in_order=dtype.kind == "f",
     )

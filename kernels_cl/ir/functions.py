@@ -91,7 +91,7 @@ FUNCTIONS: dict[str, Function] = {
         _fractional_power, {"u": "fractional_power_{T}({0}, {1})"}, cost=500, helper="fractional_power"
     ),
     "atan2": Function(np.arctan2, {"f": "atan2({0}, {1})"}, cost=20),
-    # abs() in a loop crashes Intel's compiler.
+    # abs() in a loop crashes a CPU driver's vectoriser.
     "abs": Function(np.abs, {"f": "fabs({0})", "i": "{0} < 0 ? -({U}){0} : {0}", "u": "{0}"}),
     "fmax": Function(np.fmax, {"f": "fmax({0}, {1})"}),
     "fmin": Function(np.fmin, {"f": "fmin({0}, {1})"}),

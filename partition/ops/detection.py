@@ -3,31 +3,27 @@
 from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.nms import nms_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.nms import nms_kernels
+from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
-    BOOL,
     FLOAT32,
     INT32,
     INT64,
-    TRUE,
     Buffer,
     Expr,
-    below,
     call,
     cast,
     const,
     from_index,
-    to_index,
-    where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.ir.host_values import host_index
+from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor, picked
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import with_places
-from onnxruntime_ep_opencl.partition.ops.sorting import first_in_order
 
 _Box = list[tuple[Expr, Expr]]
 """The two ends along each axis."""
@@ -36,7 +32,7 @@ _Box = list[tuple[Expr, Expr]]
 def _box(numbers: list[Expr], is_centred: int) -> _Box:
     pairs = zip(numbers[:2], numbers[2:], strict=True)
     if is_centred:
-        return [(centre - side / 2, centre + side / 2) for centre, side in pairs]
+        return [(centre - side * 0.5, centre + side * 0.5) for centre, side in pairs]
     return [(call("min", *ends), call("max", *ends)) for ends in pairs]
 
 
@@ -67,34 +63,33 @@ def suppress(
     node.require(scores.rank == 3, "the scores {} are not [batch, classes, boxes]", scores.shape)
     images, classes, length = scores.shape
     node.require_shape(boxes, (images, length, 4), "the tensor of boxes")
-    limit = call("min", node.value(most), from_index(length)) if most else const(0, INT64)
+    limit = ix.as_size(ix.minimum(ix.maximum(host_index(node.value(most)), 0), length)) if most else 0
     threshold = node.value(overlap) if overlap else const(0, FLOAT32)
     node.require(node.guards.holds((threshold >= 0) & (threshold <= 1)), "iou_threshold is not in [0, 1]")
     cutoff = node.value(least_score) if least_score else None
-    ranked, order = first_in_order(node, scores, 2, length, descending=True)
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
-        def box(row: Index, rank: Index) -> _Box:
-            place = to_index(read(order, (row // classes, row % classes, rank)), length)
+        def box(row: Index, place: Index) -> _Box:
             return _box([read(boxes, (row // classes, place, number)) for number in range(4)], center_point_box)
 
-        def is_candidate(row: Index, rank: Index) -> Expr:
-            return TRUE if cutoff is None else read(ranked, (row // classes, row % classes, rank)) > cutoff
+        def score(row: Index, place: Index) -> Expr:
+            return read(scores, (row // classes, row % classes, place))
 
         def clash(row: Index, first: Index, second: Index) -> Expr:
             return _overlap_exceeds(box(row, first), box(row, second), threshold)
 
-        most_kept = cast(call("max", limit, 0), INT32)
-        return [nms_kernel(buffers[0], images * classes, length, most_kept, is_candidate, clash, node.profile)]
+        is_candidate = None if cutoff is None else lambda row, place: score(row, place) > cutoff
+        sort = Sort(images * classes, length, length, score, descending=True, is_candidate=is_candidate)
+        return nms_kernels(sort, clash, buffers[0], limit, node.profile)
 
     def selected(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
         def element(number: Index, part: Index) -> Expr:
-            at = ix.unflatten(place_of(number), scores.shape)
-            return where(below(part, 2), where(below(part, 1), from_index(at[0]), from_index(at[1])), order[at])
+            at = ix.unflatten(place_of(number), chosen.shape)
+            return picked([from_index(at[0]), from_index(at[1]), cast(chosen[at], INT64)], part)
 
         return Pointwise((count, 3), element)
 
-    if scores.size == 0:
+    if scores.size == 0 or not node.guards.at_least(limit, 1):
         return algebra.full((0, 3), 0, INT64)
-    (kept,) = OpaqueOp([boxes, ranked, order], [(scores.shape, BOOL)], generate).results
-    return with_places(node, kept, selected, keep=[order])
+    (chosen,) = OpaqueOp([boxes, scores], [((images, classes, limit), INT32)], generate).results
+    return with_places(node, Pointwise(chosen.shape, lambda *at: chosen[at] >= 0), selected, keep=[chosen])

@@ -63,6 +63,7 @@ def _scanned(node: Node, x: Tensor, axis: int, combine: str, starts: Tensor | No
             lambda row: read(starts, position(row, 0)) if starts else identity(combine, x.dtype),
             lambda row, place: read(x, position(row, place)),
             lambda row, place, total: stores(position(row, place), total),
+            interleaved=ix.product(x.shape[axis + 1 :]),
         )
         return [scan_kernel(scan, node.profile)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.scatter import scatter_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.scatter import Scatter, scatter_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, Buffer, Expr, from_index, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -34,7 +34,7 @@ def scattered(node: Node, x: Tensor, rows: Tensor, updates: Tensor, reduction: s
             row = to_index(read(rows, [turn]), x.size)
             return row, row * width + line, read(updates, (turn, line))
 
-        return [scatter_kernel(buffers[0], turns, width, update, combine, node.profile)]
+        return scatter_kernels(Scatter(buffers[0], turns, width, update, combine, is_by_rows=True), node.profile)
 
     return x if updates.size == 0 else OpaqueOp([rows, updates], [x], generate).results[0]
 
@@ -68,6 +68,8 @@ def scatter_elements(
             place = to_index(read(places, at), x.shape[axis])
             return place, ix.flatten(algebra.replaced(at, axis, place), x.shape), read(updates, at)
 
-        return [scatter_kernel(buffers[0], indices.shape[axis], ix.product(across), update, combine, node.profile)]
+        turns, lines, is_last = indices.shape[axis], ix.product(across), ix.product(across[axis:]) == 1
+        scatter = Scatter(buffers[0], turns, lines, update, combine, is_by_rows=False, has_dense_turns=is_last)
+        return scatter_kernels(scatter, node.profile)
 
     return x if indices.size == 0 else OpaqueOp([places, updates], [x], generate).results[0]

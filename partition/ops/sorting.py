@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.sort import sort_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort, sort_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
@@ -29,44 +29,24 @@ from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import running, with_places
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
 
-_LONG_ROW, _PART, _FEW_KEPT = 8192, 2048, 512
-
 
 def first_in_order(node: Node, x: Tensor, axis: int, kept: Index, descending: bool) -> list[Tensor]:
     """The first `kept` elements along `axis`, and their places. Equal elements stay in order."""
     across, shape = algebra.replaced(x.shape, axis, 1), algebra.replaced(x.shape, axis, kept)
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
-        def key(row: Index, place: Index) -> Expr:
+        def value(row: Index, place: Index) -> Expr:
             return read(x, algebra.replaced(ix.unflatten(row, across), axis, place))
 
-        def stores(row: Index, rank: Index, value: Expr, place: Expr) -> list[Store]:
+        def stores(row: Index, rank: Index, place: Index) -> list[Store]:
             offset = ix.flatten(algebra.replaced(ix.unflatten(row, across), axis, rank), shape)
-            return [Store(buffers[0], offset, value), Store(buffers[1], offset, cast(place, INT64))]
+            return [Store(buffers[0], offset, value(row, place)), Store(buffers[1], offset, from_index(place))]
 
-        return [sort_kernel(ix.product(across), x.shape[axis], kept, key, stores, descending, node.profile)]
+        return sort_kernels(Sort(ix.product(across), x.shape[axis], kept, value, descending, stores), node.profile)
 
-    if 0 in shape:
+    if 0 in shape or 0 in x.shape:
         return [algebra.full(shape, 0, dtype) for dtype in (x.dtype, INT64)]
     return [*OpaqueOp([x], [(shape, x.dtype), (shape, INT64)], generate).results]
-
-
-def _first_of_long_rows(node: Node, x: Tensor, axis: int, kept: int, descending: bool) -> list[Tensor]:
-    """Parts of a row are sorted side by side, and then their winners with what is left of the row."""
-    count = ix.as_size(x.shape[axis] // _PART)
-    whole, rest = count * _PART, ix.as_size(x.shape[axis] % _PART)
-    parts = algebra.reshape(algebra.narrow(x, axis, 0, whole), (*x.shape[:axis], count, _PART, *x.shape[axis + 1 :]))
-    joined = algebra.replaced(x.shape, axis, count * kept)
-    winners, offsets = (algebra.reshape(t, joined) for t in first_in_order(node, parts, axis + 1, kept, descending))
-    finalists = algebra.concatenate([winners, algebra.narrow(x, axis, whole, rest)], axis)
-    values, ranks = first_in_order(node, finalists, axis, kept, descending)
-
-    def place(*at: Index) -> Expr:
-        rank = to_index(ranks[at], finalists.shape[axis])
-        in_part = offsets[algebra.replaced(at, axis, rank)] + from_index(rank // kept * _PART)
-        return guarded(below(rank, count * kept), in_part, from_index(rank - count * kept + whole))
-
-    return [values, Pointwise(ranks.shape, place)]
 
 
 @lowers("TopK")
@@ -75,9 +55,6 @@ def top_k(
 ) -> list[Tensor]:
     axis, kept = node.axis(axis, x.rank), node.size(host_index(node.value(given)) if given else k, "k")
     node.require(node.guards.at_least(x.shape[axis], kept), f"k = {{}} exceeds axis {axis} of {{}}", [kept], x.shape)
-    is_long = not node.profile.is_cpu and ix.size_hint(x.shape[axis]) > _LONG_ROW
-    if is_long and isinstance(kept, int) and 0 < kept <= _FEW_KEPT:
-        return _first_of_long_rows(node, x, axis, kept, bool(largest))
     return first_in_order(node, x, axis, kept, bool(largest))
 
 
