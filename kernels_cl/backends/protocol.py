@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import MatmulNBits
 from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -26,9 +27,21 @@ class Backend(Protocol):
     def matmul_tiles(self, problem: Problem, profile: Profile) -> Iterable[Tile]:
         """The candidates, of which at least one has no split-K. Their estimates or stored tuning choose among them."""
 
-    def shared_layout(self, matmul: Matmul, tiles: Sequence[Tile]) -> WeightLayout | None:
-        """One layout for the weights of these variants of a matmul, if each would otherwise keep its own copy."""
+    def shared_layout(self, matmul: Matmul, tiles: Sequence[Tile], profile: Profile) -> WeightLayout | None:
+        """One layout for the weights of a matmul with several variants, which would each keep their own copy."""
         return None
+
+    def gemv_rows(self, matmul: Matmul, profile: Profile) -> int:
+        """Up to how many rows `gemv_kernels` is quicker than any tile."""
+        return 0
+
+    def gemv_kernels(self, matmul: Matmul, profile: Profile) -> list[Kernel]:
+        """Kernels that stream the weights once. They have work-groups only for up to `gemv_rows` rows."""
+        return []
+
+    def nbits_kernels(self, matmul: MatmulNBits, profile: Profile) -> tuple[list[Kernel], int | None]:
+        """Kernels for quantised weights, and the most rows that they take: None for any number."""
+        return [], 0
 
     def fused_reduction_sizes(self, matmul: Matmul, rows: Rows) -> Index:
         """1 for the sizes at which a tile that `can_fuse_reduction` also computes the `rows` that follow."""

@@ -40,10 +40,10 @@ def _choose(problem: Problem, profile: Profile, may_split: bool, default: Tile |
 
 
 @lru_cache(maxsize=1024)
-def _ranges(problem: Problem, grown: str, profile: Profile) -> list[tuple[Problem, Tile, int]]:
-    """A few tiles for any extent of `grown`: each with a typical problem, and the fewest results that it takes."""
+def _ranges(problem: Problem, grown: str, fewest: int, profile: Profile) -> list[tuple[Problem, Tile, int]]:
+    """A few tiles for `grown` from `fewest` on: each with a typical problem, and the fewest results that it takes."""
     per_unit = problem.batch * problem.M * problem.N // getattr(problem, grown)
-    amounts = [amount * profile.info.compute_units for amount in _RESULTS_PER_UNIT]
+    amounts = sorted({max(amount * profile.info.compute_units, fewest * per_unit) for amount in _RESULTS_PER_UNIT})
     samples = [problem._replace(**{grown: -(-amount // per_unit)}) for amount in amounts]  # type: ignore[arg-type]
     tiles = list(dict.fromkeys(tile for sample in samples for tile in _ranked_tiles(sample, profile, False)[:2]))
     costs = {tile: [math.log(_cycles(tile, s, profile) + _LAUNCH_CYCLES) for s in samples] for tile in tiles}
@@ -74,7 +74,9 @@ def _best_before_rows(problem: Problem, profile: Profile) -> Tile:
     return min(_ranked_tiles(problem, profile, True), key=cycles)
 
 
-def _variants(matmul: Matmul, profile: Profile, fuses_reduction: bool) -> list[tuple[Problem, Tile, Index]]:
+def _variants(
+    matmul: Matmul, profile: Profile, fuses_reduction: bool, gemv_rows: int
+) -> list[tuple[Problem, Tile, Index]]:
     """Each tile with the problem that it was chosen for, and an index that is 1 for the sizes that it takes."""
     sizes = (matmul.batch, matmul.M, matmul.N, matmul.K)
     problem = matmul.problem
@@ -82,7 +84,7 @@ def _variants(matmul: Matmul, profile: Profile, fuses_reduction: bool) -> list[t
     if grown is None:
         default = _best_before_rows(problem, profile) if fuses_reduction else None
         return [(problem, _choose(problem, profile, may_split=True, default=default), 1)]
-    ranges = _ranges(problem, grown, replace(profile, trial=0))
+    ranges = _ranges(problem, grown, 2 * gemv_rows if grown == "M" else 0, replace(profile, trial=0))
     reached = [*(ix.at_least(ix.product(sizes[:3]), least) for _, _, least in ranges), 0]
     return [
         (sample, _choose(sample, profile, may_split=False, default=tile), reached[n] - reached[n + 1])
@@ -98,12 +100,15 @@ def kernels_with_reduction(matmul: Matmul, rows: Rows | None, profile: Profile) 
     """The kernels, and an index that is 1 for the sizes at which they also do the `rows` that follow."""
     backend = backend_of(profile)
     applies = backend.fused_reduction_sizes(matmul, rows) if rows else 0
-    variants = _variants(matmul, profile, applies != 0)
-    if len(variants) > 1:
-        matmul = replace(matmul, layout=backend.shared_layout(matmul, [tile for _, tile, _ in variants]))
-    kernels: list[Kernel] = []
+    gemv_rows = backend.gemv_rows(matmul, profile)
+    tiled = ix.at_least(matmul.M, gemv_rows + 1) if gemv_rows else 1
+    variants = _variants(matmul, profile, applies != 0, gemv_rows) if tiled != 0 else []
+    if len(variants) + (tiled != 1) > 1:
+        matmul = replace(matmul, layout=backend.shared_layout(matmul, [tile for _, tile, _ in variants], profile))
+    kernels = backend.gemv_kernels(matmul, profile) if tiled != 1 else []
     covered: Index = 0
-    for problem, tile, enabled in variants:
+    for problem, tile, in_range in variants:
+        enabled = in_range * tiled
         fuses_reduction = applies != 0 and tile.can_fuse_reduction(problem)
         own = tile.kernels(replace(matmul, reduction=rows) if fuses_reduction else matmul, profile, enabled)
         kernels += [replace(kernel, tuning=(problem.key, tile.key)) for kernel in own]

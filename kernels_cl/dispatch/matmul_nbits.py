@@ -1,10 +1,6 @@
-"""Products with weights that are quantised in blocks along k. One copy of the weights serves any number of rows."""
+"""Chooses the kernels of a matmul with quantised weights, and has the GEMV that every back end can use."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
-
+from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import matmul_kernels
@@ -12,81 +8,34 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
-    Arithmetic,
     Buffer,
     Expr,
     Store,
     below,
-    bit_field,
-    call,
-    cast,
     guarded,
     load,
     named,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, MatmulNBits
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-TILE = 16
-"""So many columns lie side by side, for each word and for each block."""
 _FEW_ROWS = {True: 4, False: 16}  # by whether the device is a CPU
 _UNIT = 32  # the values of k that a work-item takes at a time
 _CPU_TILES = 8
-Tiled = Callable[[Index, Index, Index], Expr]
-"""By tile, word or block, and column within the tile."""
-
-
-def tiled(table: np.ndarray) -> np.ndarray:
-    """Rearrange `table[column, word or block]`."""
-    padded = np.pad(table, ((0, -len(table) % TILE), (0, 0)))
-    return np.ascontiguousarray(padded.reshape(-1, TILE, table.shape[1]).transpose(0, 2, 1))
-
-
-@dataclass(frozen=True)
-class BlockWeights:
-    bits: int
-    block_size: int
-    words: Tiled
-    """32 bits that hold neighbouring k."""
-    scales: Tiled
-    zeros: Tiled
-
-    def at(self, column: Index, k: Index) -> Expr:
-        tile, place, block, per_word = column // TILE, column % TILE, k // self.block_size, 32 // self.bits
-        field = bit_field(self.words(tile, k // per_word, place), k % per_word, self.bits)
-        return (cast(field, FLOAT32) - self.zeros(tile, block, place)) * self.scales(tile, block, place)
-
-
-@dataclass(frozen=True)
-class Norm:
-    """Each row is first divided by its root mean square, and multiplied by `gain`."""
-
-    gain: Callable[[Index], Expr]
-    epsilon: float
-
-    def inverse(self, squares: Expr, depth: int) -> Expr:
-        return 1 / call("sqrt", squares / depth + self.epsilon)
-
-
-@dataclass(frozen=True)
-class MatmulNBits:
-    M: Index
-    N: int
-    K: int
-    left: Callable[[Index, Index], Expr]
-    norm: Norm | None
-    weights: Sequence[BlockWeights]
-    """Matrices of one form, such as the gate and the up projection. `stores` takes a sum for each."""
-    stores: Callable[[Index, Index, Sequence[Expr]], list[Store]]
-    arithmetic: Arithmetic
 
 
 def matmul_nbits_kernels(matmul: MatmulNBits, profile: Profile) -> list[Kernel]:
-    """A few rows are a GEMV each, in one launch; more rows are a tiled matmul."""
-    many = ix.at_least(matmul.M, _FEW_ROWS[profile.is_cpu] + 1)
-    kernels = [] if many == 1 else [_gemv(matmul, profile, 1 - many)]
+    """Where the back end has nothing better, a few rows are a GEMV each and more rows are a tiled matmul."""
+    kernels, most_rows = backend_of(profile).nbits_kernels(matmul, profile)
+    if most_rows is None:
+        return kernels
+    rest = ix.at_least(matmul.M, most_rows + 1)
+    many = ix.at_least(matmul.M, max(_FEW_ROWS[profile.is_cpu], most_rows) + 1)
+    if rest != many:
+        kernels.append(_gemv(matmul, profile, (rest if most_rows else 1) - many))
     if many != 0:
         kernels += [kernel.only_if(many) for kernel in _tiled_kernels(matmul, profile)]
     return kernels
@@ -167,5 +116,5 @@ def _gemv(matmul: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
         tiles=tiles,
         tiles_per_group=tiles_per_group,
         bits=form.bits,
-        whole_zeros=[weights.zeros(*in_blocks).op in ("const", "cast") for weights in matmul.weights],
+        whole_zeros=[weights.has_whole_zeros for weights in matmul.weights],
     )

@@ -110,7 +110,10 @@ class Node:
     def __init__(self, source: ir.Node, opset: int, lowering: LoweringState) -> None:
         self.source, self.opset, self.op_type = source, opset, source.op_type
         self.name = source.name or f"{source.op_type}({source.outputs[0].name})"
-        self.profile, self.precision = lowering.profile, lowering.precision
+        self.profile = lowering.profile
+        is_half = any(value is not None and value.dtype == ir.DataType.FLOAT16 for value in source.outputs[:1])
+        self.precision: Arithmetic = "fp16" if is_half and not self.profile.is_cpu else lowering.precision
+        """A float16 node takes float16 operands, as its types say. A CPU would only spend time on converting them."""
         self.guards = lowering.guards
         self._lowering = lowering
 

@@ -6,17 +6,11 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import (
-    TILE,
-    BlockWeights,
-    MatmulNBits,
-    Norm,
-    matmul_nbits_kernels,
-    tiled,
-)
+from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import matmul_nbits_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, bit_field, cast, const
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, readable
@@ -146,6 +140,7 @@ def matmul_bits(
     operands = [left, *tables, *([normed.gain] if normed else [])]
     result = _Projection((*outer, N), FLOAT32, operands, generate)
     result.tables, result.kin = tables, (x, N, bits, block_size)
+    result.halved = [left] if node.precision == "fp16" and not normed else []
     return plus(node, result, bias)
 
 

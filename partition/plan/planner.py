@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +33,8 @@ def first_plan(
     model: ir.Model, shapes: Sequence[Sequence[int]], input_value: InputValue, profile: Profile, precision: Arithmetic
 ) -> tuple[Plan, Planner | None]:
     """The plan for inputs like these and, unless it is the last, the planner that goes on from its end."""
-    lowering = Lowering(profile, precision)
+    # Only a user who asks for fp16 gets sums in float16. A float16 model by itself accumulates in float32.
+    lowering = Lowering(replace(profile, halves=profile.halves and precision == "fp16"), precision)
     lowering.start(model, shapes)
     output_types = [value.dtype.numpy() for value in model.graph.outputs if value.dtype is not None]
     return _plan(lowering, input_value, output_types, {})

@@ -42,18 +42,7 @@ INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
     return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? scores : -INFINITY;
 }
 
-// The value of the work-item that is `distance` away among the four that hold a row.
-INLINE float neighbour(local Fragment *exchange, float own, int distance) {
-{% if profile.inline_ptx %}
-    return shuffled_float(own, distance);
-{% else %}
-    exchange[get_local_id(0)].at[0] = as_uint(own);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    const float other = as_float(exchange[get_local_id(0) ^ distance].at[0]);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    return other;
-{% endif %}
-}
+{% include "backends/nvidia/shuffle.cl" %}
 
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
 INLINE float4 plain_result(PARAMS, int batch, int row, int quad) {

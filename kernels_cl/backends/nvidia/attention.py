@@ -28,8 +28,6 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, key_slices: 
     key_chunks = 2 if chunks + 2 * slabs <= 8 else 1
     if shares_keys and attention.arithmetic != "fp32":  # whose fragments leave no registers for more
         key_chunks = 4
-    if profile.inline_ptx:
-        builder.define("shuffled", "float", 1)
     return builder.build(
         "backends/nvidia/attention",
         attention.batch * blocks * enabled,

@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_LAYOUT = WeightLayout(8, 16)
+MMA_LAYOUT = WeightLayout(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
@@ -54,7 +54,7 @@ class TensorCoreTile(Tile):
         return 1
 
     def layout(self, matmul: Matmul) -> WeightLayout:
-        return matmul.layout or _LAYOUT
+        return matmul.layout or MMA_LAYOUT
 
     def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
         """What only this tile's template needs."""

@@ -1,0 +1,86 @@
+"""GEMV and small batches on tensor cores, whose time is that of reading the weights once."""
+
+from typing import NamedTuple
+
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.projection import UNIT, Projection, UnitPlace
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import REGISTER_LIMIT
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Buffer, named
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+GEMV_ROWS = 64
+_WARPS = 16
+_BATCH_ROWS = 16
+"""Rows that share a pass over the weights. The passes of more rows run side by side, and meet in the cache."""
+
+
+class _Division(NamedTuple):
+    """A warp takes `down` tiles over one of `sliced_k` parts of K: `rounds` times `ahead` units."""
+
+    down: int
+    sliced_k: int
+    ahead: int
+    rounds: int
+
+    @property
+    def units(self) -> int:
+        return self.sliced_k * self.rounds * self.ahead
+
+
+def _divide(projection: Projection, rows: int, profile: Profile) -> _Division:
+    """As many warps as the device holds at once, each with as many loads in flight as its registers hold."""
+    down = 2 if rows > 1 and projection.matrices == 1 else 1  # or fetching the activations would take longer
+    resident = _WARPS * profile.info.compute_units * (2 if rows == 1 else 1)
+    warps_down = -(-projection.tiles // down)
+    sliced_k = next((n for n in (16, 8, 4, 2) if warps_down * n <= resident and 2 * n <= projection.units), 1)
+    share = -(-projection.units // sliced_k)
+    registers = down * projection.matrices * (projection.bits // 2 + 1) + (8 if rows > 1 else 0)
+    most = max((27 if rows == 1 else 56) // registers, 1)
+    ahead = min(range(most, most // 2, -1), key=lambda count: -share % count) if share > most else share
+    return _Division(down, sliced_k, ahead, -(-share // ahead))
+
+
+def _slot(place: UnitPlace) -> Index:
+    return place.item * 8 + place.word * 2 + place.half
+
+
+def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index) -> list[Kernel]:
+    """One row is staged in local memory by every group. More are packed by a launch of their own."""
+    builder, division = KernelBuilder(profile), _divide(projection, rows, profile)
+    blocks = ix.ceil_div(projection.M, rows) if rows > 1 else 1
+    kernels, values = [], template_values(fragment_format("fp16"))
+    if rows == 1:
+        values |= projection.define_row(builder, division.units, _slot)
+    else:
+        values["packed"] = packed = Buffer(FLOAT16, blocks * enabled * rows * division.units * UNIT)
+
+        def offset(row: Index, vector: Index) -> Index:
+            return ix.flatten((row // rows, vector // 4, row % rows, vector % 4), (1, division.units, rows, 4))
+
+        packing = projection.packing_kernel(profile, projection.M, division.units, _slot, packed, offset)
+        kernels.append(packing.only_if(enabled))
+    row, column = ix.Var(projection.M, "row"), ix.Var(projection.N, "column")
+    sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices)]
+    builder.store_hook("store", [row, column], sums, projection.stores(row, column, sums))
+    kernel = builder.build(
+        "backends/nvidia/gemv",
+        blocks * enabled * -(-projection.tiles // (division.down * _WARPS // division.sliced_k)),
+        32 * _WARPS,
+        projection=projection,
+        tables=projection.define_weights(builder),
+        division=division,
+        rows=rows,
+        blocks=blocks,
+        register_limit=REGISTER_LIMIT.format(64 if rows == 1 else 128),
+        **values,
+    )
+    return [*kernels, kernel]
+
+
+def gemv_kernels(projection: Projection, profile: Profile) -> list[Kernel]:
+    one, several, many = (ix.at_least(projection.M, count) for count in (1, 2, GEMV_ROWS + 1))
+    variants = {1: one - several, _BATCH_ROWS: several - many}
+    return [kernel for rows, on in variants.items() if on != 0 for kernel in _kernels(projection, rows, profile, on)]
