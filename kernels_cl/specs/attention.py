@@ -30,6 +30,10 @@ class Attention:
     zero_if_undefined: bool
     """Whether a row whose softmax is NaN gives zeros."""
     arithmetic: Arithmetic
+    sharers: int = 1
+    """So many neighbouring batches have the same keys and values."""
+    visible: Callable[[Index, Index], Expr] | None = None
+    """Of a batch and a row: from which key on its scores are all minus infinity. It never falls from row to row."""
 
     def fills(self, profile: Profile) -> Index:
         """1 for the sizes at which every compute unit gets 64 queries."""
@@ -44,7 +48,8 @@ class Attention:
         value = named("", FLOAT32)
         operands = self.query(batch, row, k), self.key(batch, key, k), self.value(batch, key, column)
         results = self.score(batch, row, key, value), self.stores(batch, row, column, value)
-        return position, value, operands, results, self.zero_if_undefined, self.arithmetic
+        masked = self.visible(batch, row) if self.visible else None
+        return position, value, operands, results, masked, self.zero_if_undefined, self.arithmetic, self.sharers
 
 
 def define_rows(
@@ -77,12 +82,16 @@ def define_score(builder: KernelBuilder, name: str, attention: Attention, width:
     builder.load_hook(name, [batch, row, vector], score, lane, [product])
 
 
+def define_keys_and_values(builder: KernelBuilder, attention: Attention, depth: int, columns: int) -> None:
+    define_rows(builder, "key", attention.key, (attention.batch, attention.keys, attention.head_dim), depth, 4)
+    define_rows(builder, "value", attention.value, (attention.batch, attention.keys, attention.value_dim), columns, 4)
+
+
 def define_quads(builder: KernelBuilder, attention: Attention, depth: int, columns: int) -> int:
     """Define the hooks on vectors of four, for heads padded to `depth` and `columns`. Returns the width of stores."""
     batch_size, rows, keys = attention.batch, attention.queries, attention.keys
     define_rows(builder, "query", attention.query, (batch_size, rows, attention.head_dim), depth, 4)
-    define_rows(builder, "key", attention.key, (batch_size, keys, attention.head_dim), depth, 4)
-    define_rows(builder, "value", attention.value, (batch_size, keys, attention.value_dim), columns, 4)
+    define_keys_and_values(builder, attention, depth, columns)
     batch, row, quad = ix.Var(batch_size, "batch"), ix.Var(rows, "row"), ix.Var(ix.ceil_div(keys, 4), "quad")
     lane = lane_of(4)
     product = named("product", FLOAT32, lane)

@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.dispatch.kv_cache_attention import (
-    Cache,
-    KVCacheAttention,
-    fits_head,
-    kv_cache_attention_kernels,
-)
+from onnxruntime_ep_opencl.kernels_cl.dispatch.kv_cache_attention import fits_head, kv_cache_attention_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.kv_cache_attention import Cache, KVCacheAttention
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Input, OpaqueOp, Pointwise, Tensor, picked
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -237,6 +233,5 @@ def group_query_attention(
 
     present = ((batch, kv_num_heads, capacity, channels), node.declared_type(0) or FLOAT32)
     operands = [query, key, value, past_key, past_value, *lengths, *filter(None, [bias, sinks])]
-    return list(
-        OpaqueOp(operands, [((batch, tokens, num_heads * channels), FLOAT32), present, present], generate).results
-    )
+    output = ((batch, tokens, num_heads * channels), present[1] if node.precision == "fp16" else FLOAT32)
+    return list(OpaqueOp(operands, [output, present, present], generate).results)

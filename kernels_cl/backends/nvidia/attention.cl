@@ -4,44 +4,38 @@
 {% include "codegen/store_quad.cl" %}
 {% endwith %}
 
-#define KEY(first, c, chunk) key(ARGS, batch, min((first) + (c) / 2 * 16 + g / 2 * 4 + (c) % 2 * 2 + g % 2, KEYS - 1), 4 * (chunk) + t)
-#define VALUE(first, j, slab) value(ARGS, batch, min((first) + (j) / 4 * 16 + 4 * t + (j) % 4, KEYS - 1), 8 * (slab) + g)
-#define VALUE_FRAGMENT(four, i) to_fragment((float4)((four)[0].s##i, (four)[1].s##i, (four)[2].s##i, (four)[3].s##i), false)
+{% set shares_keys, key_slices = way.operands != "registers", way.key_slices %}
+{# Tensor cores truncate as they add, so at fp32 each block's sums are added outside them. #}
+{% set adds_outside = attention.arithmetic == "fp32" or not shares_keys %}
+{% include "backends/nvidia/key_blocks.cl" %}
 {% if shares_keys %}
-{% include "backends/nvidia/async_copy.cl" %}
 {% import "backends/nvidia/wgmma.cl" as wgmma with context %}
-{{ wgmma }}
 {% for name, columns, depth in [("keys", 16 * key_chunks, chunks), ("values", 32 * slabs, key_chunks)] %}
 {{ wgmma.wgmma_product(name, columns, depth) }}
-INLINE void multiply_{{ name }}(local Fragment *exchange, float4 *results, const Fragment *lefts, local const float4 *rights) {
-    float sums[{{ columns // 2 }}] = {0};
-    start_{{ name }}(sums, lefts, rights, 0, exchange);
+INLINE void multiply_{{ name }}(local Fragment *exchange, float4 *results, const Fragment *lefts, local const float4 *rights, int keep) {
+    float sums[{{ columns // 2 }}];
+    UNROLL for (int i = 0; i < {{ columns // 2 }}; i += 4) {
+        const float4 four = keep ? results[i / 4] : 0;
+        sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
+    }
+    start_{{ name }}(sums, lefts, rights, keep, exchange);
     await_{{ name }}(sums);
     UNROLL for (int i = 0; i < {{ columns // 2 }}; i += 4) results[i / 4] = (float4)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
 }
 
 {% endfor %}
-{% set warps = group_size // 32 %}
-{% set key_jobs, value_jobs = 2 * key_chunks * chunks, key_chunks * slabs %}
-{% set key_quads, value_quads = -(-chunks * words // 8) * 128 * key_chunks, -(-key_chunks * words // 8) * 256 * slabs %}
-// A job is a warp's share of a block: one chunk of eight keys, or 32 columns of 16 values.
-#define EACH_JOB(jobs) UNROLL for (int n = 0, job = get_local_id(0) / 32; n < ((jobs) + {{ warps - 1 }}) / {{ warps }}; n++, job += {{ warps }}) \
-    if ((jobs) % {{ warps }} == 0 || job < (jobs))
-#define FETCH(first) if ((first) < KEYS) { \
-    EACH_JOB({{ key_jobs }}) keys[n] = KEY(first, job / {{ chunks }}, job % {{ chunks }}); \
-    EACH_JOB({{ value_jobs }}) UNROLL for (int j = 0; j < 4; j++) values[n][j] = VALUE(first, job / {{ slabs }} * 4 + j, job % {{ slabs }}); }
+{% if way.operands == "prepacked" %}
+{% from "backends/nvidia/bulk_pipeline.cl" import bulk_pipeline with context %}
+{{ bulk_pipeline(stages, key_quads + value_quads) }}
+{% endif %}
 {% else %}
 {{ mma("multiply_keys", 1, 2 * key_chunks) }}
 {{ mma("multiply_values", 1, 4) }}
 {% endif %}
-#define KEYS {{ size(attention.keys) }}
 {% from "specs/online_softmax.cl" import online_softmax with context %}
-{{ online_softmax(attention) }}
-INLINE float4 scores_of(PARAMS, int batch, int row, int quad, float4 products) {
-    const float4 scores = score(ARGS, batch, row, min(quad, (KEYS - 1) / 4), products);
-    return 4 * quad + (int4)(0, 1, 2, 3) < KEYS ? scores : -INFINITY;
-}
-
+// `ex2` is within 2 ulp. Rounding its argument matters only to weights that are too small to count.
+#define EXP(x) {{ "native_exp2((x) * M_LOG2E_F)" if profile.inline_ptx else "exp(x)" }}
+{{ online_softmax(attention, exp="EXP") }}
 {% include "backends/nvidia/shuffle.cl" %}
 
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
@@ -61,15 +55,27 @@ INLINE float4 plain_result(PARAMS, int batch, int row, int quad) {
 // A warp holds 16 rows and walks over the keys {{ 16 * key_chunks }} at a time.
 // Keys and columns are dealt out so that each work-item ends up with four neighbours of either, and needs no exchange.
 KERNEL {
-    EXCHANGE({{ 8 if shares_keys else 6 }});
+    EXCHANGE({{ 2 * [chunks, key_chunks] | max if shares_keys else 6 }});
     const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
     const int batch = get_group_id(0) / {{ size(blocks) }};
-    const int first_row = get_group_id(0) % {{ size(blocks) }} * {{ group_size // 2 // key_slices }} + get_local_id(0) / {{ 32 * key_slices }} * 16 + g;
+    // The last queries come first, because they may see the most keys.
+    const int group_row = ({{ size(blocks) }} - 1 - get_group_id(0) % {{ size(blocks) }}) * {{ rows }};
+{% if attention.visible %}
+    const int seen = min(KEYS, visible(ARGS, batch, min(group_row + {{ rows }}, {{ size(attention.queries) }}) - 1));
+{% else %}
+    const int seen = KEYS;
+{% endif %}
+    const int first_row = group_row + get_local_id(0) / {{ 32 * key_slices }} * 16 + g;
     const int key_slice = get_local_id(0) / 32 % {{ key_slices }};
     const int rows[2] = {min(first_row, {{ size(attention.queries) }} - 1), min(first_row + 8, {{ size(attention.queries) }} - 1)};
-{% if shares_keys %}
+{% if way.operands == "prepacked" %}
+    PIPELINE;
+    global const float4 *source = (global const float4 *){{ buffer(packed) }} + batch / {{ attention.sharers }} * {{ size(key_blocks * (key_quads + value_quads)) }};
+    const int count = (seen + {{ 16 * key_chunks - 1 }}) / {{ 16 * key_chunks }};
+    start_pipeline(stages, mbarriers, source, count);
+{% elif shares_keys %}
     local float4 stages[2][{{ key_quads + value_quads }}] __attribute__((aligned(128)));
-    float4 keys[{{ -(-key_jobs // warps) }}], values[{{ -(-value_jobs // warps) }}][4];
+    FETCHED;
     FETCH(0)
 {% endif %}
     Fragment queries[{{ chunks }}][2];
@@ -78,21 +84,19 @@ KERNEL {
     UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++) queries[i / 2][i % 2] = to_fragment(query(ARGS, batch, rows[i % 2], i / 2 * 4 + t), true);
     UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] = 0;
 
-    NO_UNROLL for (int start = 0; start < KEYS; start += {{ 16 * key_chunks * key_slices }}) {
+    NO_UNROLL for (int start = 0; start < seen; start += {{ 16 * key_chunks * key_slices }}) {
         const int first = start + key_slice * {{ 16 * key_chunks }};
         float4 products[{{ 2 * key_chunks }}];
-{% if shares_keys %}
-        local float4 *shared_keys = stages[start / {{ 16 * key_chunks }} % 2], *shared_values = shared_keys + {{ key_quads }};
-        EACH_JOB({{ key_jobs }}) stage_fragment(shared_keys, {{ 16 * key_chunks }}, job / {{ chunks }} * 8, job % {{ chunks }}, to_fragment(keys[n], false));
-        EACH_JOB({{ value_jobs }}) {
-{% for i in range(4) %}
-            stage_fragment(shared_values, {{ 32 * slabs }}, job % {{ slabs }} * 32 + {{ 8 * i }}, job / {{ slabs }}, VALUE_FRAGMENT(values[n], {{ i }}));
-{% endfor %}
-        }
+{% if way.operands == "prepacked" %}
+        local const float4 *block = acquire(stages, mbarriers, source, count, start / {{ 16 * key_chunks }});
+        multiply_keys(exchange, products, queries[0], block, 0);
+{% elif shares_keys %}
+        local float4 *block = stages[start / {{ 16 * key_chunks }} % 2];
+        STAGE(block)
         PUBLISH;
         barrier(CLK_LOCAL_MEM_FENCE);
         FETCH(first + {{ 16 * key_chunks }})
-        multiply_keys(exchange, products, queries[0], shared_keys);
+        multiply_keys(exchange, products, queries[0], block, 0);
 {% else %}
         float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}];
         UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) {
@@ -112,8 +116,10 @@ KERNEL {
         UNROLL for (int i = 0; i < {{ 2 * key_chunks }}; i++) {
             const int h = i % 2, c = i / 2;
             const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
-            scores[h][c] = scores_of(ARGS, batch, rows[h], first / 4 + 4 * c + t, own);
+            scores[h][c] = score(ARGS, batch, rows[h], min(first / 4 + 4 * c + t, (KEYS - 1) / 4), own);
         }
+        if (first + {{ 16 * key_chunks }} > KEYS) UNROLL for (int i = 0; i < {{ 2 * key_chunks }}; i++)
+            scores[i % 2][i / 2] = first + i / 2 * 16 + 4 * t + (int4)(0, 1, 2, 3) < KEYS ? scores[i % 2][i / 2] : -INFINITY;
         Fragment weights[{{ key_chunks }}][2];
         float scale[2];
         UNROLL for (int h = 0; h < 2; h++) {
@@ -130,20 +136,26 @@ KERNEL {
                 weights[c][h] = to_fragment(weight, true);
             }
         }
+        UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] *= (float4)(scale[0], scale[0], scale[1], scale[1]);
+{% if adds_outside %}
         float4 added[{{ slabs }}][4] = {0};
-{% if shares_keys %}
-        multiply_values(exchange, added[0], weights[0], shared_values);
 {% endif %}
-        UNROLL for (int slab = 0; slab < {{ slabs }}; slab++) {
-{% if not shares_keys %}
+{% if shares_keys %}
+        multiply_values(exchange, {{ "added" if adds_outside else "sums" }}[0], weights[0], block + {{ key_quads }}, {{ 0 if adds_outside else 1 }});
+{% else %}
+        UNROLL for (int slab = 0; slab < {{ slabs }}; slab++)
             UNROLL for (int c = 0; c < {{ key_chunks }}; c++) {
                 const float4 *four = values[slab] + 4 * c;
                 const Fragment words[4] = {VALUE_FRAGMENT(four, 0), VALUE_FRAGMENT(four, 1), VALUE_FRAGMENT(four, 2), VALUE_FRAGMENT(four, 3)};
                 multiply_values(exchange, added[slab], weights[c], words);
             }
 {% endif %}
-            UNROLL for (int i = 0; i < 4; i++) sums[slab][i] = sums[slab][i] * (float4)(scale[0], scale[0], scale[1], scale[1]) + added[slab][i];
-        }
+{% if way.operands == "prepacked" %}
+        release(mbarriers, start / {{ 16 * key_chunks }});
+{% endif %}
+{% if adds_outside %}
+        UNROLL for (int i = 0; i < {{ 4 * slabs }}; i++) sums[i / 4][i % 4] += added[i / 4][i % 4];
+{% endif %}
     }
 
     UNROLL for (int h = 0; h < 2; h++) {

@@ -1,46 +1,93 @@
 """Flash attention on tensor cores."""
 
+from dataclasses import dataclass
+from typing import Any, Literal
+
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_keys_and_values, define_quads
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_WARPS = 4
-_WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the rest
+_WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the rest, unless it is float16
+_FEWEST_PREPACKED = 256
+"""With fewer keys or queries, prepacking does not repay its launch."""
+_MOST_STAGES = 4
+
+
+@dataclass(frozen=True)
+class _Way:
+    """A warp takes 16 queries, and `key_chunks` times 16 keys at a time."""
+
+    operands: Literal["registers", "staged", "prepacked"]
+    """Whether each warp loads keys and values for `mma`, the group stages them for `wgmma`, or it only copies them."""
+    key_chunks: int
+    warps: int = 4
+    key_slices: int = 1
+    """So many warps divide the keys of the same queries."""
+
+
+def _sizes(attention: Attention, way: _Way) -> dict[str, Any]:
+    """The heads are padded to chunks of 16 and slabs of 32. Quads are what a block of keys takes in local memory."""
+    fragment = fragment_format(attention.arithmetic)
+    chunks, slabs = -(-attention.head_dim // 16), -(-attention.value_dim // 32)
+    return {
+        **template_values(fragment),
+        "attention": attention,
+        "way": way,
+        "chunks": chunks,
+        "slabs": slabs,
+        "key_chunks": way.key_chunks,
+        "key_quads": -(-chunks * fragment.words // 8) * 128 * way.key_chunks,
+        "value_quads": -(-way.key_chunks * fragment.words // 8) * 256 * slabs,
+        "key_blocks": ix.ceil_div(attention.keys, 16 * way.key_chunks),
+    }
+
+
+def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) -> list[Kernel]:
+    values, kernels = _sizes(attention, way), []
+    padded = 16 * values["chunks"], 32 * values["slabs"]
+    if way.operands == "prepacked":
+        quads = values["key_quads"] + values["value_quads"]
+        blocks = attention.batch // attention.sharers * values["key_blocks"] * enabled
+        values["packed"] = Buffer(FLOAT32, blocks * 4 * quads)
+        values["stages"] = min(profile.local_bytes * 3 // 4 // (16 * quads), _MOST_STAGES)
+        builder = KernelBuilder(profile)
+        define_keys_and_values(builder, attention, *padded)
+        kernels.append(builder.build("backends/nvidia/pack_keys", blocks, 256, **values))
+    builder = KernelBuilder(profile)
+    if attention.visible:
+        batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.queries, "row")
+        builder.load_hook("visible", [batch, row], attention.visible(batch, row))
+    rows = 16 * way.warps // way.key_slices
+    values |= {"rows": rows, "blocks": ix.ceil_div(attention.queries, rows), "sum_type": "float"}
+    values["store_width"] = define_quads(builder, attention, *padded)
+    groups = attention.batch * values["blocks"] * enabled
+    return [*kernels, builder.build("backends/nvidia/attention", groups, 32 * way.warps, "attention_tensor", **values)]
+
+
+def _prepacked_way(attention: Attention, is_narrow: bool) -> _Way:
+    if attention.arithmetic == "fp32":  # whose fragments leave no registers for more keys
+        return _Way("prepacked", 2, warps=8)
+    return _Way("prepacked", 4 if is_narrow else 8, warps=8)
 
 
 def tensor_core_attention(attention: Attention, profile: Profile) -> list[Kernel]:
-    widest = max(attention.head_dim, attention.value_dim)
-    shares_keys = profile.has_instruction("wgmma") and widest <= _WIDEST_SHARED_HEAD
-    is_full = attention.fills(profile) * ix.at_least(attention.queries, 48 if shares_keys else 0)
-    choices = {(1, shares_keys): is_full, (_WARPS, False): 1 - is_full}
-    return [_kernel(attention, profile, enabled, *way) for way, enabled in choices.items() if enabled != 0]
-
-
-def _kernel(attention: Attention, profile: Profile, enabled: Index, key_slices: int, shares_keys: bool) -> Kernel:
-    """`key_slices` warps divide the keys of the same 16 rows. Shared keys go through local memory and `wgmma`."""
-    builder = KernelBuilder(profile)
-    chunks, slabs = -(-attention.head_dim // 16), -(-attention.value_dim // 32)
-    store_width = define_quads(builder, attention, 16 * chunks, 32 * slabs)
-    blocks = ix.ceil_div(attention.queries, 16 * _WARPS // key_slices)
-    key_chunks = 2 if chunks + 2 * slabs <= 8 else 1
-    if shares_keys and attention.arithmetic != "fp32":  # whose fragments leave no registers for more
-        key_chunks = 4
-    return builder.build(
-        "backends/nvidia/attention",
-        attention.batch * blocks * enabled,
-        32 * _WARPS,
-        name="attention_tensor",
-        attention=attention,
-        **template_values(fragment_format(attention.arithmetic)),
-        chunks=chunks,
-        slabs=slabs,
-        shares_keys=shares_keys,
-        key_chunks=key_chunks,
-        blocks=blocks,
-        key_slices=key_slices,
-        store_width=store_width,
-        sum_type="float",
-    )
+    has_wgmma = profile.has_instruction("wgmma")
+    is_narrow = max(attention.head_dim, attention.value_dim) <= _WIDEST_SHARED_HEAD
+    key_chunks = 2 if -(-attention.head_dim // 16) + 2 * -(-attention.value_dim // 32) <= 8 else 1
+    is_full, large = attention.fills(profile), _Way("registers", key_chunks)
+    if has_wgmma and is_narrow:
+        is_full *= ix.at_least(attention.queries, 48)
+        large = _Way("staged", key_chunks if attention.arithmetic == "fp32" else 4)
+    is_long: Index = 0
+    if has_wgmma and (is_narrow or attention.arithmetic == "fp16"):
+        is_long = is_full * ix.at_least(ix.minimum(attention.queries, attention.keys), _FEWEST_PREPACKED)
+    ways = {
+        _prepacked_way(attention, is_narrow): is_long,
+        large: is_full - is_long,
+        _Way("registers", key_chunks, key_slices=4): 1 - is_full,
+    }
+    return [kernel for way, on in ways.items() if on != 0 for kernel in _kernels(attention, profile, way, on)]

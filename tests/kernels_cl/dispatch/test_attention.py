@@ -78,3 +78,18 @@ def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
     assert counters.dispatches == 1
     # Scores near 2**17 have float32 steps of 2**-6, which the weights inherit.
     assert relative_error(result, cpu_session(model).run(None, feeds)[0]) < 2**-6
+
+
+@pytest.mark.parametrize(
+    ("precision", "depth", "columns", "limit"),
+    [("fp32", 40, 24, 2e-6), ("fp16", 80, 128, 2**-10), pytest.param("tf32", 64, 64, 2**-10, marks=pytest.mark.slow)],
+)
+def test_long_keys_are_prepacked_once_for_all_queries(use_profile, device, precision, depth, columns, limit):
+    if not use_profile("tensor", info=replace(device.info, compute_units=2)).has_instruction("wgmma"):
+        pytest.skip("these tensor cores have no warp groups")
+    model, feeds = attention_model(depth, columns), feeds_for(1, 260, 650, depth, columns)
+    feeds["mask"][..., :150] = -np.inf
+    with opencl.trace() as counters:
+        (result,) = device_session(model, precision=precision).run(None, feeds)
+    assert counters.dispatches == 2
+    assert relative_error(result, cpu_session(model).run(None, feeds)[0]) < limit
