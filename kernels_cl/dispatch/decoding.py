@@ -1,4 +1,4 @@
-"""Attention of a few new tokens over a cache. On a GPU this is flash decoding: a long context is split over the device."""
+"""Attention of a few new tokens over a cache. On a GPU this is flash decoding, which splits a long context."""
 
 import math
 from typing import Any, NamedTuple
@@ -93,8 +93,7 @@ def _on_gpu(
 ) -> Kernel:
     builder, readers = KernelBuilder(profile), shape.readers(task) * splits * attends
     values = _define_cache(builder, task, shape.width)
-    if partial is None:
-        _define_result(builder, task, 1)
+    _define_result(builder, task, 1)
     values |= {"shape": shape, "splits": splits, "partial": partial, "readers": readers}
     groups = readers + values["writers"]
     return builder.build("dispatch/flash_decoding", groups, profile.group_size, name="cached_attention", **values)
@@ -109,15 +108,16 @@ def decoding_kernels(task: KVCacheAttention, profile: Profile, attends: Index) -
     short, long = _Shape(width, 1, 8 if is_roomy else 4), _Shape(width, min(task.sharers, 4), 4 if is_roomy else 2)
     full = _GROUPS_PER_UNIT * profile.info.compute_units
     is_short = ix.at_least(_SHORT_ROUNDS * short.round(task, profile), task.longest)
-    is_split = attends * (1 - is_short * ix.at_least(2 * full, short.readers(task)))
-    kernels = [] if is_split == 1 else [_on_gpu(task, profile, short, 1, None, attends).only_if(1 - is_split)]
-    if is_split == 0:
+    is_long = attends * (1 - is_short * ix.at_least(2 * full, short.readers(task)))
+    kernels = [] if is_long == 1 else [_on_gpu(task, profile, short, 1, None, attends).only_if(1 - is_long)]
+    if is_long == 0:
         return kernels
 
     rounds, wanted = ix.ceil_div(task.longest, long.round(task, profile)), full // ix.maximum(long.readers(task), 1)
     splits, rows = ix.as_size(ix.maximum(ix.minimum(rounds, wanted), 1)), task.batch * task.tokens * task.heads
+    is_split = is_long * ix.at_least(splits, 2)
     partial, builder = Buffer(FLOAT32, rows * is_split * splits * (task.channels + 2)), KernelBuilder(profile)
     _define_result(builder, task, 1)
     values: dict[str, Any] = {"task": task, "splits": splits, "partial": partial}
     combine = builder.build("dispatch/combine_splits", rows * is_split, min(profile.group_size, 128), **values)
-    return [*kernels, _on_gpu(task, profile, long, splits, partial, 1).only_if(is_split), combine]
+    return [*kernels, _on_gpu(task, profile, long, splits, partial, 1).only_if(is_long), combine]

@@ -91,13 +91,15 @@ KERNEL {
             float sum = 0, total = 0;
             UNROLL for (int other = 0; other < {{ slices }}; other++) sum += products[other * {{ task.channels }} + channel], total += slice_totals[other];
 {% if partial %}
-            global float *result = {{ buffer(partial, true) }} + ((row * {{ task.heads }} + HEAD(h)) * {{ size(splits) }} + split) * {{ task.channels + 2 }};
-            result[2 + channel] = sum;
-            if (channel == 0) result[0] = overall, result[1] = total;
-{% else %}
+            if ({{ size(splits) }} > 1) {
+                global float *result = {{ buffer(partial, true) }} + ((row * {{ task.heads }} + HEAD(h)) * {{ size(splits) }} + split) * {{ task.channels + 2 }};
+                result[2 + channel] = sum;
+                if (channel == 0) result[0] = overall, result[1] = total;
+                continue;
+            }
+{% endif %}
             total += WEIGHT(sink(ARGS, HEAD(h)), overall);
             store(ARGS, batch, HEAD(h), token, channel, NORMALISED(sum, total));
-{% endif %}
         }
     }
 }

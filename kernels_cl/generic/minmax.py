@@ -6,37 +6,25 @@ from typing import Any
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import memory_order
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, named, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _TALLY = Buffer(INT32, 3, zeroed=True)
 _FEWEST_VECTORS = {True: 2048, False: 4}  # for each work-item, by whether it runs on a CPU
 _GROUPS_PER_UNIT = 4
-Element = Callable[[Sequence[Index]], Expr]
-
-
-def _memory_order(shape: Sequence[Index], element: Element) -> list[int]:
-    """The axes, slowest first, as they lie in the largest buffer that is read."""
-    position = [ix.Var(extent) for extent in shape]
-    loads = [node for node in walk(element(position)) if node.op == "load"]
-    offset = max(loads, key=lambda node: ix.size_hint(node.attr.size)).args[0] if loads else 0
-
-    def stride(axis: int) -> int:
-        def at(step: int) -> int:
-            return ix.evaluate(offset, lambda a: a.hint if isinstance(a, ix.Symbol) else step * (a is position[axis]))
-
-        return abs(at(1) - at(0))
-
-    return sorted(range(len(shape)), key=stride, reverse=True)
 
 
 def minmax_kernel(
-    shape: Sequence[Index], element: Element, stores: Callable[[Expr, Expr], list[Store]], profile: Profile
+    shape: Sequence[Index],
+    element: Callable[[Sequence[Index]], Expr],
+    stores: Callable[[Expr, Expr], list[Store]],
+    profile: Profile,
 ) -> Kernel:
     """Makes `stores(lowest, highest)` once. NaN is ignored."""
-    order = _memory_order(shape, element)
+    order = memory_order(shape, element)
     walked = [shape[axis] for axis in order]
 
     def vector_of(width: int) -> tuple[ix.Var, Index, Expr]:

@@ -52,6 +52,9 @@ def bound(*pairs: tuple[Sequence[Index], Index]) -> dict[Index, Index]:
 class Tensor:
     """`tensor[position]` is the expression for one element. float16 values have the type float32."""
 
+    is_half = False
+    """Whether it may be stored as float16 whoever reads it, because the model has it in that type."""
+
     def __init__(self, shape: Sequence[Index], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(map(ix.as_size, shape))
         self.dtype = computed_as(dtype)

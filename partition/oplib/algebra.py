@@ -51,18 +51,28 @@ def full(shape: Sequence[Index], value: float, dtype: np.dtype) -> Tensor:
     return Pointwise(shape, lambda *_: const(value, dtype))
 
 
+class Reshaped(Pointwise):
+    """Remembers what it is a view of, so that reshaping it back gives that tensor, with its layout."""
+
+    origin: Tensor
+
+
 def reshape(tensor: Tensor, shape: Sequence[Index]) -> Tensor:
     """The caller has checked that the sizes agree."""
     target = tuple(map(ix.as_size, shape))
     if target == tensor.shape:
         return tensor
+    if isinstance(tensor, Reshaped) and target == tensor.origin.shape:
+        return tensor.origin
     if 0 in target or 0 in tensor.shape:
         return full(target, 0, tensor.dtype)
-    return Pointwise(
+    view = Reshaped(
         target,
         lambda *at: tensor[_regrouped(at, target, tensor.shape)],
         inverse=lambda at: _regrouped(at, tensor.shape, target),
     )
+    view.origin = tensor
+    return view
 
 
 def _regrouped(position: Position, source: Shape, target: Shape) -> Position:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, guarded, where, within
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, Expr, call, cast, equal, guarded, where, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.group_statistics import group_statistics, has_long_groups
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import REDUCTIONS, mean, without
 
@@ -93,9 +94,49 @@ def batch_norm(
     ]
 
 
+def _in_groups(node: Node, x: Tensor, groups: Index, epsilon: float) -> Tensor:
+    """`x` with zero mean and unit variance in each group of neighbouring channels."""
+    members = x.shape[1] // groups
+    if not has_long_groups(node, x, groups):
+        grouped = algebra.reshape(x, (x.shape[0], groups, members, *x.shape[2:]))
+        return algebra.reshape(standardised(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+    x.is_half = node.declared_type(0) == FLOAT16
+    centre, inverse = group_statistics(node, x, groups, epsilon)
+
+    def element(image: Index, channel: Index, *pixel: Index) -> Expr:
+        group = image, channel // members, 0, 0
+        return (x[(image, channel, *pixel)] - centre[group]) * inverse[group]
+
+    return Pointwise(x.shape, element)
+
+
+def _scaled_by_group(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    members = x.shape[1] // scale.shape[1]
+
+    def element(*at: Index) -> Expr:
+        group = algebra.replaced(at, 1, at[1] // members)
+        return x[at] * scale[group] + bias[group]
+
+    return Pointwise(x.shape, element)
+
+
+def _whole_groups(x: Tensor) -> Tensor | None:
+    """The image that `x` is a view of, if each channel of `x` is some whole channels of that."""
+    if not (isinstance(x, algebra.Reshaped) and x.origin.rank > 2 and x.origin.shape[0] == x.shape[0]):
+        return None
+    channels, groups = x.origin.shape[1], x.shape[1]
+    return x.origin if isinstance(channels, int) and isinstance(groups, int) and channels % groups == 0 else None
+
+
 @lowers("InstanceNormalization")
 def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return scaled(node, standardised(x, range(2, x.rank), epsilon)[0], *_per_channel(node, x, scale, bias))
+    """Exporters write a group norm as this one between two Reshapes, which would hide the image's layout."""
+    scale, bias = _per_channel(node, x, scale, bias)
+    image = _whole_groups(x) or x
+    if not (isinstance(x.shape[1], int) and has_long_groups(node, image, x.shape[1])):
+        return scaled(node, standardised(x, range(2, x.rank), epsilon)[0], scale, bias)
+    scale, bias = (algebra.with_rank(algebra.reshape(each, x.shape[1:2]), image.rank, axis=1) for each in (scale, bias))
+    return algebra.reshape(_scaled_by_group(_in_groups(node, image, x.shape[1], epsilon), scale, bias), x.shape)
 
 
 @lowers("GroupNormalization")
@@ -104,10 +145,11 @@ def group_norm(
 ) -> Tensor:
     fits = x.rank > 1 and num_groups > 0 and node.guards.equal(x.shape[1] % num_groups, 0)
     node.require(fits, f"the channels of {{}} do not make {num_groups} groups", x.shape)
-    groups = algebra.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    result = standardised(groups, range(2, groups.rank), epsilon)[0]
-    result = result if node.opset < 21 else algebra.reshape(result, x.shape)
-    return algebra.reshape(scaled(node, result, *_per_channel(node, result, scale, bias)), x.shape)
+    result = _in_groups(node, x, num_groups, epsilon)
+    if node.opset >= 21:
+        return scaled(node, result, *_per_channel(node, x, scale, bias))
+    by_group = algebra.full(algebra.replaced(x.shape, 1, num_groups), 0, x.dtype)
+    return _scaled_by_group(result, *_per_channel(node, by_group, scale, bias))
 
 
 @lowers("LpNormalization")

@@ -136,6 +136,7 @@ def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> s
             exact.update(source for source in tensor.sources if source not in tensor.halved)
         else:
             (added if is_sum else exact).update(tensor.sources)
+    exact -= {tensor for tensor in tensors if tensor.is_half and tensor not in roots}
     return {tensor for tensor in tensors if tensor.dtype == FLOAT32} - exact
 
 

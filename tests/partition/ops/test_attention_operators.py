@@ -1,5 +1,7 @@
 """ONNX's node suite covers the standard attributes; these tests add changing sizes and ORT's own operators."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -171,7 +173,27 @@ def test_heads_are_normalised_before_they_are_rotated():
 
 def test_a_float16_cache_is_written_by_the_same_launch():
     counters = assert_matches_cpu(*cached_model(cached_inputs(1, [6], 5, dtype=np.float16)), rtol=2e-3, atol=2e-3)
-    assert counters.dispatches == 3  # the others find the lengths, and round the output
+    assert counters.dispatches <= 3  # the others find the lengths, and on a CPU round the output
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize(("profile", "heads", "channels"), [("gpu", 14, 24), ("mali", 4, 16)])
+def test_a_long_context_is_split_over_the_device(use_profile, device, profile, heads, channels):
+    use_profile(profile, info=replace(device.info, compute_units=32))
+    length = 2100 if profile == "gpu" else 300
+    inputs = cached_inputs(1, [length, 3], length, channels=channels)
+    inputs[0] = random_array(2, 1, heads * channels)
+    sinks = *[None] * 4, Weight(random_array(heads))
+    model, feeds = node_model(
+        "com.microsoft.GroupQueryAttention", *inputs, *sinks, outputs=3, num_heads=heads, kv_num_heads=2
+    )
+    assert assert_matches_cpu(model, feeds).dispatches == 3  # the lengths, the splits, and their sum
+
+
+@pytest.mark.slow
+def test_a_long_prompt_skips_the_keys_that_it_cannot_see(use_profile, device):
+    use_profile("tensor", info=replace(device.info, compute_units=2))
+    assert_matches_cpu(*cached_model(cached_inputs(300, [340], 400, channels=32), *angles(400, 16), do_rotary=1))
 
 
 def bound_in_place(session, feeds):

@@ -67,7 +67,7 @@ CHUNKS = [
 def test_patches_equal_the_reference(device, numbers):
     assert {number: CASES[number].digest() for number in numbers} == {n: FROZEN[CASES[n].name] for n in numbers}
     jobs = [(number, *types) for number in numbers for types in TYPES]
-    executor = Executor(sweep_model(jobs), device, Options.resolve())
+    executor = Executor(sweep_model(jobs), device, Options.resolve(), device.profile)
     for sign in (1, -1):
         targets = {}
 
