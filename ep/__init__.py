@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.api.registration import get_library_path as get_library_path
     from onnxruntime_ep_opencl.api.registration import register as register
     from onnxruntime_ep_opencl.api.registration import session_options as session_options
+    from onnxruntime_ep_opencl.api.session_device import device_of as device_of
     from onnxruntime_ep_opencl.api.stages import StageOrderError as StageOrderError
     from onnxruntime_ep_opencl.api.stages import compile_stages as compile_stages
     from onnxruntime_ep_opencl.common.fallback_warning import FallbackWarning as FallbackWarning
     from onnxruntime_ep_opencl.common.tracing import device_bytes as device_bytes
     from onnxruntime_ep_opencl.common.tracing import trace as trace
     from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError as ModelFileError
+    from onnxruntime_ep_opencl.runtime.background import wait_for_builds as wait_for_builds
 
 # Each name is imported on first use, so that the command's help and the compile workers start quickly.
 _MODULE_OF = {
@@ -34,6 +36,7 @@ _MODULE_OF = {
     "compile_stages": "api.stages",
     "convert": "api.conversion",
     "device_bytes": "common.tracing",
+    "device_of": "api.session_device",
     "get_ep_name": "api.registration",
     "get_ep_names": "api.registration",
     "get_library_path": "api.registration",
@@ -43,6 +46,7 @@ _MODULE_OF = {
     "to_device": "api.device_tensors",
     "to_host": "api.device_tensors",
     "trace": "common.tracing",
+    "wait_for_builds": "runtime.background",
 }
 __all__ = sorted(_MODULE_OF)
 

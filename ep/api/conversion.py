@@ -176,7 +176,7 @@ def _convert_file(
 
 def _warm_cache(path: Path, feeds: Feeds, provider_options: Mapping[str, Any]) -> None:
     """A real run, because some kernels are known only once a size has been computed from the data."""
-    options = session_options(cpu_options(), **{**provider_options, "on_error": "raise"})
+    options = session_options(cpu_options(), **{**provider_options, "on_error": "raise", "background_builds": False})
     try:
         ort.InferenceSession(path, options, enable_fallback=False).run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors share no other base class

@@ -3,18 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from onnxruntime_ep_opencl.api.conversion import convert, restore
-from onnxruntime_ep_opencl.cli.output import console, counted, say
+from onnxruntime_ep_opencl.cli.output import counted, say
+from onnxruntime_ep_opencl.cli.progress import showing_builds
 from onnxruntime_ep_opencl.common.messages import printable
 
 
 def convert_files(source: Path, target: Path, **options: Any) -> None:
-    terminal = console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+    with showing_builds() as bar:
         task = bar.add_task("Reading", total=None)
+        bar.start()
 
         def advance(done: int, total: int, current: Path) -> None:
             bar.update(task, completed=done, total=total, description=printable(current.name))

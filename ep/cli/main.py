@@ -48,11 +48,16 @@ def show_version(wanted: bool) -> None:
 
 @app.callback()
 def common_options(
+    context: typer.Context,
     version: Annotated[
         bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Run ONNX models on any OpenCL device through ONNX Runtime."""
+    if context.invoked_subcommand != "convert":  # which shows its files too
+        from onnxruntime_ep_opencl.cli.progress import showing_builds
+
+        context.with_resource(showing_builds())
 
 
 @app.command()

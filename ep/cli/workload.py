@@ -67,6 +67,7 @@ class Workload:
     def device_options(self) -> ort.SessionOptions:
         """A command reports on the device, so a failure there must not be hidden by a fallback."""
         options: dict[str, Any] = {**self.provider_options, "on_error": "raise", "precision": self.precision}
+        options["background_builds"] = False
         open_device(self.options.device, self.options.cache_dir)  # ONNX Runtime would bury this message in its own
         return session_options(cpu_options(), **options)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,3 +19,6 @@ on_run: list[Callable[[Any, Sequence[Any]], None]] = []
 
 on_build: list[Callable[[int, int], None]] = []
 """Gets how many of a plan's programs are ready, and of how many; at the end, two zeros. Any thread may call it."""
+
+launch_times: ContextVar[list[Any] | None] = ContextVar("launch_times", default=None)
+"""While it holds a list, this thread's runs time each launch, and append a LaunchTime for it."""

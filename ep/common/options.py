@@ -39,6 +39,8 @@ class Options:
     """Node names and operator types to leave on the CPU provider."""
     compile_workers: int = field(default_factory=_default_workers)
     cache_dir: Path = field(default_factory=_default_cache_dir)
+    background_builds: bool = False
+    """Whether the CPU provider answers runs that would have to wait for a build."""
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any] | None = None) -> Options:
@@ -107,5 +109,6 @@ _PARSERS: dict[str, Any] = {
     "cpu_nodes": _name_set,
     "compile_workers": _worker_count,
     "cache_dir": lambda text: Path(text).expanduser(),
+    "background_builds": lambda text: _one_of(text, ("true", "false", "1", "0")) in ("true", "1"),
 }
 OPTION_NAMES = tuple(option.name for option in fields(Options))

@@ -21,6 +21,8 @@ class Trace:
     """Programs built from source."""
     fallbacks: int = 0
     """Runs of a subgraph on the CPU provider after a failure."""
+    interim_runs: int = 0
+    """Runs of a subgraph on the CPU provider while it is built in the background."""
     peak_compile_workers: int = 0
     peak_device_bytes: int = 0
 

@@ -19,6 +19,8 @@ from onnxruntime_ep_opencl.common import tracing
 IDLE_SECONDS = 15.0
 """Workers hold a context each, which on a GPU is a lot of memory, so they do not stay."""
 _SCRIPT = Path(__file__).with_name("worker.py")
+_CAUTIOUS = {"CL_CONFIG_USE_VECTORIZER": "False"}
+"""Turns off a pass that crashes one compiler on some valid kernels."""
 
 
 class BuildError(RuntimeError):
@@ -40,8 +42,10 @@ def can_start_workers() -> bool:
     return is_python and program.is_file() and _SCRIPT.is_file()
 
 
-def _worker_environment() -> dict[str, str]:
+def _worker_environment(is_cautious: bool) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENCL_BUILD_OPTIONS"}
+    if is_cautious:
+        environment |= _CAUTIOUS
     return environment | {
         "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if os.path.isabs(folder)),
         "PYOPENCL_NO_CACHE": "1",
@@ -51,14 +55,14 @@ def _worker_environment() -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, greeting: object) -> None:
+    def __init__(self, greeting: object, is_cautious: bool = False) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(_SCRIPT)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env=_worker_environment(),
+            env=_worker_environment(is_cautious),
         )
         self._send(greeting)
         self.is_between_requests = True
@@ -113,9 +117,11 @@ class CompilePool:
             self._restart_timer()
 
     @contextlib.contextmanager
-    def worker(self, fresh: bool = False) -> Iterator[Worker]:
+    def worker(self, attempt: int = 0) -> Iterator[Worker]:
+        """A second attempt gets a new worker, and a third a cautious one."""
+        is_cautious = attempt > 1
         with self._lock:
-            worker = self.idle.pop() if self.idle and not fresh else Worker(self._greeting)
+            worker = self.idle.pop() if self.idle and not attempt else Worker(self._greeting, is_cautious)
             self._busy += 1
             tracing.record_peak("peak_compile_workers", self._busy)
         try:
@@ -123,7 +129,7 @@ class CompilePool:
         finally:
             with self._lock:
                 self._busy -= 1
-                if worker.is_between_requests:
+                if worker.is_between_requests and not is_cautious:
                     self.idle.append(worker)
                     self._restart_timer()
                 else:

@@ -20,6 +20,7 @@ from onnxruntime_ep_opencl.device.device import Device
 __all__ = ["BuildError", "build_programs", "prestart"]
 
 _PROGRAMS_KEPT = 2048
+_ATTEMPTS = 3
 _FIRST_WORKERS, _BUILDS_WORTH_A_WORKER = 5, 8  # a driver may create contexts one at a time, in 0.2 s each
 _MOST_FIRST_WORKERS, _NODES_WORTH_A_WORKER = 8, 12
 _HOLDS_PROGRAMS = "a program was built for this cache"
@@ -110,20 +111,23 @@ class _Compiler:
                 return self._load(binary, source)
             except BuildError:
                 pass  # a driver can change without changing its version
-        try:
-            binary = self._build(source)
-        except WorkerDied:
-            binary = self._build(source, fresh=True)
+        binary = self._build(source)
         tracing.count(compilations=1)
         program = self._load(binary, source)
         cache.write(key, binary)
         cache.write(_HOLDS_PROGRAMS, b"")
         return program
 
-    def _build(self, source: str, fresh: bool = False) -> bytes:
+    def _build(self, source: str) -> bytes:
         if not can_start_workers():
             return self._build_in_process(source)
-        with self.pool.worker(fresh) as worker:
+        for attempt in range(_ATTEMPTS - 1):
+            with contextlib.suppress(WorkerDied):
+                return self._build_in_worker(source, attempt)
+        return self._build_in_worker(source, _ATTEMPTS - 1)
+
+    def _build_in_worker(self, source: str, attempt: int) -> bytes:
+        with self.pool.worker(attempt) as worker:
             binary = worker.ask(source)
             if self._device.info.compiles_on_load:  # which makes our own load a hit in the driver's cache
                 worker.ask(self._finished(binary, source))

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxruntime_ep_opencl.plugin._shim import ffi
 
-API_VERSION = 24  # the tables only grow, so every later release serves this version
+API_VERSION = 25  # the tables only grow, so every later release serves this version
 EP_NAME = "OpenCLExecutionProvider"
 
 # name: (position in its table, signature). The first letter is the result; `!` is a status that raises.
@@ -114,6 +114,9 @@ _PROVIDER = {
     "MemoryDevice_GetDeviceType": (9, "i h"),
     "MemoryDevice_GetVendorId": (11, "i h"),
     "CreateHardwareDevice": (16, "! iiishp"),
+    "CreateProfilingEvent": (65, "! iiisllppnp"),
+    "ReleaseProfilingEvent": (66, "v h"),
+    "ProfilingEventsContainer_AddEvents": (72, "! hpn"),
 }
 _MODEL_EDITOR = {"CreateNode": (6, "! ssspnpnpnp")}
 

@@ -78,9 +78,9 @@ def constant_text(text: str) -> Any:
 class Table:
     """A C structure made of a version number and then function pointers, which are numbered from 1."""
 
-    def __init__(self, functions: Mapping[int, Any], version: int = API_VERSION) -> None:
+    def __init__(self, functions: Mapping[int, Any]) -> None:
         self._slots = ffi.new("void *[]", _TABLE_SLOTS)
-        ffi.cast("uint32_t *", self._slots)[0] = version
+        ffi.cast("uint32_t *", self._slots)[0] = API_VERSION
         for position, function in functions.items():
             self.set(position, function)
         self.address = int(ffi.cast("uintptr_t", self._slots))

@@ -25,6 +25,7 @@ from onnxruntime_ep_opencl.plugin.late_weights import LateWeightsOp
 from onnxruntime_ep_opencl.plugin.mirrors import CpuPorts, MirroredOp
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
+from onnxruntime_ep_opencl.runtime.background import BackgroundSubgraph
 from onnxruntime_ep_opencl.runtime.subgraph import Subgraph
 
 _INT_ATTRIBUTE, _STRING_ATTRIBUTE = 1, 5
@@ -53,6 +54,10 @@ class Claims:
         self._custom_ops: list[CustomOp | WrappingOp] = []
         self.cpu_ports = CpuPorts()
         self.has_loops = False
+
+    @property
+    def has_subgraphs(self) -> bool:
+        return bool(self._custom_ops)
 
     def release(self) -> None:
         while self._custom_ops:
@@ -173,7 +178,8 @@ class Claims:
 
 
 def _make_op(device: Device | None, options: Options, model: ir.Model, slots: Sequence[int]) -> CustomOp:
-    return CustomOp(Subgraph(model, device, options), slots)
+    kind = BackgroundSubgraph if options.background_builds else Subgraph
+    return CustomOp(kind(model, device, options), slots)
 
 
 def _keep_outputs(part: Part, names: list[str]) -> None:

@@ -90,7 +90,7 @@ class CpuPorts:
                 except Exception as error:
                     allocator.release(allocation)
                     self.end_run()
-                    problem = f"a node on the CPU uses {port.name!r}, and a device tensor that fits it cannot be read"
+                    problem = f"a node on the CPU uses {port.name!r}, and a device tensor that fits it must be dropped"
                     raise InputError(f"{problem}: {error}") from error
 
     def end_run(self) -> None:

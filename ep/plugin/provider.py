@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from onnxruntime_ep_opencl.common.threads import Background, uninterrupted
 from onnxruntime_ep_opencl.plugin import allocator, termination
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
+from onnxruntime_ep_opencl.plugin.profiler import create_profiler
 from onnxruntime_ep_opencl.plugin.replaced_weights import ReplacedWeights
 from onnxruntime_ep_opencl.plugin.starting import LoaderError, start
 
@@ -20,9 +22,17 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.plugin.claims import Claims
 
 _OPTION_PREFIX = f"ep.{EP_NAME.lower()}."
-_ON_RUN_START, _ON_RUN_END, _SYNC = 8, 9, 15
-_VERSION_WITH_SYNC = 25
+IDENTIFY_KEY = f"{_OPTION_PREFIX}identify"
+"""A dynamic option, which makes a session's provider note itself in `identified`."""
+_SET_DYNAMIC_OPTIONS, _ON_RUN_START, _ON_RUN_END, _SYNC, _CREATE_PROFILER = 7, 8, 9, 15, 16
 providers: dict[int, Provider] = {}
+
+
+class _Identified(threading.local):
+    address = 0
+
+
+identified = _Identified()
 
 
 class Provider:
@@ -40,9 +50,10 @@ class Provider:
         # ONNX Runtime hides a failure to create a provider or to claim nodes, so it is kept and raised by `compile`.
         self._failure: Exception | None = None
         functions = {1: _name, 2: _get_capability, 3: _compile, 4: _release_compute_infos, _SYNC: _synchronize}
+        functions |= {_SET_DYNAMIC_OPTIONS: _identify, _CREATE_PROFILER: create_profiler}
         if device_tensors:
             functions[_ON_RUN_START] = _on_run_start
-        self.table = Table(functions, _VERSION_WITH_SYNC)
+        self.table = Table(functions)
         providers[self.table.address] = self
 
     def release(self) -> None:
@@ -146,6 +157,12 @@ def _synchronize(this: int) -> int:
         from onnxruntime_ep_opencl.plugin import device_memory  # too slow to import for every `register()`
 
         device_memory.synchronize(device)
+    return 0
+
+
+@callback("! hppn")
+def _identify(this: int, keys: Any, values: Any, count: int) -> int:
+    identified.address = this
     return 0
 
 

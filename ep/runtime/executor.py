@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 import pyopencl as cl
 
+from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext, pool_of
@@ -26,6 +27,7 @@ from onnxruntime_ep_opencl.partition.ir.loop import description
 from onnxruntime_ep_opencl.runtime import loops
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.executable import Executable
+from onnxruntime_ep_opencl.runtime.not_built import check_may_build
 from onnxruntime_ep_opencl.runtime.plan_cache import Entry, PlanCache
 from onnxruntime_ep_opencl.runtime.replay import Launcher, replay
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
@@ -71,7 +73,8 @@ class Executor:
         self, inputs: Sequence[Tensor], place_output: PlaceOutput, is_terminated: Callable[[], bool] | None = None
     ) -> None:
         """`is_terminated` is asked before each iteration of a loop."""
-        self._start(_Run(is_terminated, self._launcher), inputs, place_output)
+        times = observers.launch_times.get()
+        self._start(_Run(is_terminated, self._launcher if times is None else self._timer(times)), inputs, place_output)
 
     def _start(self, run: _Run, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
         def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
@@ -118,6 +121,7 @@ class Executor:
                 bound.on_loan = {}
 
     def _build(self, entry: Entry, context: ExecutionContext) -> Executable:
+        check_may_build()
         with self._building:
             executable = self._executables.get(entry) or Executable(entry.plan, self._weights, context, self.options)
             self._executables[entry] = executable
@@ -145,22 +149,26 @@ class Executor:
 
     def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
         """Run once, and time each launch on the device's own clock."""
-        launcher, times = self._timer()
-        self.outputs_for(inputs, launcher)
+        times: list[LaunchTime] = []
+        self.outputs_for(inputs, self._timer(times))
         return times
 
     @contextmanager
     def timing(self) -> Iterator[list[LaunchTime]]:
         """Time each launch of the session's own runs inside the block."""
-        self._launcher, times = self._timer()
+        times: list[LaunchTime] = []
+        self._launcher = self._timer(times)
         try:
             yield times
         finally:
             self._launcher = None
 
-    def _timer(self) -> tuple[Launcher, list[LaunchTime]]:
-        queue = cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        times: list[LaunchTime] = []
+    @cached_property
+    def _timed_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def _timer(self, times: list[LaunchTime]) -> Launcher:
+        queue = self._timed_queue
 
         def launch_timed(bound: BoundPlan, context: ExecutionContext) -> None:
             context.queue.calls.append(context.queue.finish)
@@ -176,7 +184,7 @@ class Executor:
                 for kernel, nodes, event in events
             )
 
-        return launch_timed, times
+        return launch_timed
 
     def close(self) -> None:
         self._executables.clear()

@@ -21,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.host_values import as_integers
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.plan.planner import InputValue, Planner, first_plan
+from onnxruntime_ep_opencl.runtime.not_built import check_may_build
 
 MOST_PLANS = 32
 """Alternatives kept at each point of a subgraph; the one unused for longest goes first."""
@@ -126,6 +127,7 @@ class PlanCache:
         to_host: ToHost,
         make: Callable[[InputValue], tuple[Plan, Planner | None]],
     ) -> Choice:
+        check_may_build()
         with self._planning:
             if choice := self._find(alternatives, known, inputs, to_host):  # another thread has just made it
                 return choice

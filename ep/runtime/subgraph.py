@@ -30,6 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templa
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated
+from onnxruntime_ep_opencl.runtime.not_built import NotBuilt
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
 _LONGEST_CAUSE = 600  # a build log can run to pages
@@ -88,9 +89,12 @@ class Subgraph:
         self._failures = _Failures()
         self._warned = False
         if device is not None:
-            prestart(device, options, len(model.graph))
-            keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, options.cache_dir)))
-            self._profile = trusted_profile(device, options)
+            self._set_up(device)
+
+    def _set_up(self, device: Device) -> None:
+        prestart(device, self.options, len(self.model.graph))
+        keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, self.options.cache_dir)))
+        self._profile = trusted_profile(device, self.options)
 
     def renew(self) -> None:
         """Move on from a device that was lost. If that fails, so does the run."""
@@ -103,7 +107,7 @@ class Subgraph:
         if device is not None and not (failures.records and failures.call_for_a_rest(inputs)):
             try:
                 self._run_on(device, inputs, outputs)
-            except (InputError, Terminated):
+            except (InputError, Terminated, NotBuilt):
                 raise
             except Exception as failure:
                 if interrupt_in(failure):
@@ -172,10 +176,13 @@ class Subgraph:
         return uninterrupted(lambda: cpu_session(self.model))
 
     def _fall_back(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
+        self._run_on_cpu(inputs, outputs)
+        tracing.count(fallbacks=1)
+
+    def _run_on_cpu(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         results = run_on_cpu(self._cpu_session, self.model, [to_array(tensor) for tensor in inputs])
         for index, result in enumerate(results):
             write_into(outputs.place(index, result.shape), result)
-        tracing.count(fallbacks=1)
 
 
 def _updates_in_place(inputs: Sequence[Tensor], outputs: Outputs) -> bool:

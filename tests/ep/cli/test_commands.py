@@ -151,3 +151,14 @@ def test_the_demo_finds_the_similar_sentences(command):
     output = succeeded(command("demo"))
     assert "1.00    0.74" in output
     assert float(output.partition("CPU provider: ")[2].split()[0]) < 1e-4
+
+
+@pytest.mark.parametrize("arguments", [["check", "--json"], ["convert", "out.onnx", "--warm"]], ids=str)
+def test_a_terminal_is_shown_the_builds(arguments, command, mixed_model, monkeypatch):
+    assert command(arguments[0], mixed_model, *arguments[1:]).errors == ""
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = command(arguments[0], mixed_model, *arguments[1:], *["--force"] * (arguments[0] == "convert"))
+    assert result.status == 0
+    assert "Building kernels" in result.errors and "Building" not in result.output

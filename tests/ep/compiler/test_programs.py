@@ -98,7 +98,7 @@ def test_killed_workers_are_replaced(options):
     assert stored_by(build_programs(open_device(), [storing(3)], options)) == [3]
 
 
-def test_a_kernel_is_built_later_after_two_workers_have_died(options, monkeypatch):
+def test_a_kernel_is_built_later_after_every_worker_has_died(options, monkeypatch):
     ask = pool.Worker.ask
 
     def die(worker, request):
@@ -109,6 +109,24 @@ def test_a_kernel_is_built_later_after_two_workers_have_died(options, monkeypatc
         patch.setattr(pool.Worker, "ask", die)
         build_programs(open_device(), [storing(4)], options)
     assert stored_by(build_programs(open_device(), [storing(4)], options)) == [4]
+
+
+def test_the_last_attempt_is_cautious_and_its_worker_is_not_kept(options, monkeypatch):
+    start, ask, cautious = pool.Worker.__init__, pool.Worker.ask, []
+
+    def note(worker, greeting, is_cautious=False):
+        start(worker, greeting, is_cautious)
+        cautious.extend([worker] * is_cautious)
+
+    def die_unless_cautious(worker, request):
+        if worker not in cautious:
+            worker.process.kill()
+        return ask(worker, request)
+
+    monkeypatch.setattr(pool.Worker, "__init__", note)
+    monkeypatch.setattr(pool.Worker, "ask", die_unless_cautious)
+    assert stored_by(build_programs(open_device(), [storing(4)], options)) == [4]
+    assert [worker.process.poll() is None for worker in cautious] == [False]
 
 
 def test_a_program_is_loaded_later_after_the_driver_had_no_memory_for_it(options, monkeypatch):

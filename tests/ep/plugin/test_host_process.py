@@ -16,7 +16,7 @@ def test_a_first_result_changes_no_setting_of_the_interpreter():
             return {
                 "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
                 "hooks": (sys.getprofile(), sys.gettrace(), sys.excepthook, threading.excepthook, [*sys.meta_path]),
-                "limits": (sys.getswitchinterval(), threading.stack_size()),
+                "limits": (sys.getrecursionlimit(), sys.getswitchinterval(), threading.stack_size()),
                 "environment": {name: value for name, value in os.environ.items() if name != "PYOPENCL_HOME"},
                 "warnings": [entry for entry in warnings.filters if not entry[2].__module__.startswith("sympy")],
                 "numpy": np.geterr(),

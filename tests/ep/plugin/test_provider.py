@@ -129,3 +129,10 @@ def test_large_outputs_outlive_later_runs_of_other_sizes():
     assert counters.dispatches == len(inputs)
     for result, x in zip(results, inputs, strict=True):
         np.testing.assert_array_equal(result, -x)
+
+
+def test_a_session_says_which_device_it_got(device):
+    got = opencl.device_of(device_session(layer_model()))
+    assert (got.index, got.name, got.kind) == (device.listed.index, device.info.name, device.listed.kind)
+    assert opencl.device_of(cpu_session(layer_model())) is None
+    assert opencl.device_of(device_session(layer_model(), whole=False, cpu_nodes="MatMul,Tanh")) is None
