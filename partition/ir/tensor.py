@@ -228,6 +228,24 @@ class Formula(Pointwise):
         return Rewriter(dict(zip(self.vars, position, strict=True))).expr(self.body)
 
 
+class Narrowed(Pointwise):
+    """`length` elements of `source` along `axis`, from `start`."""
+
+    def __init__(self, source: Tensor, axis: int, start: Index, length: Index) -> None:
+        shape = (*source.shape[:axis], length, *source.shape[axis + 1 :])
+        super().__init__(shape, lambda *at: source[(*at[:axis], at[axis] + start, *at[axis + 1 :])])
+        self.source, self.axis, self.start = source, axis, start
+
+
+class Concatenation(Pointwise):
+    """A pointwise tensor that remembers that it is `parts` side by side."""
+
+    def __init__(self, parts: Sequence[Tensor], axis: int, element: Callable[..., Expr]) -> None:
+        shape = parts[0].shape
+        super().__init__((*shape[:axis], ix.total(part.shape[axis] for part in parts), *shape[axis + 1 :]), element)
+        self.parts, self.axis = list(parts), axis
+
+
 class Softmax(Pointwise):
     """A pointwise tensor that remembers that it is the softmax of `scores`."""
 

@@ -20,8 +20,10 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Concatenation,
     Constant,
     Formula,
+    Narrowed,
     Pointwise,
     Position,
     Product,
@@ -124,14 +126,33 @@ def replaced(position: Sequence[Index], axis: int, value: Index) -> Position:
 def narrow(tensor: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
     if start == 0 and step == 1 and ix.as_size(length) == tensor.shape[axis]:
         return tensor
+    if step == 1:
+        return Narrowed(tensor, axis, start, length)
     return Pointwise(
         replaced(tensor.shape, axis, length), lambda *at: tensor[replaced(at, axis, at[axis] * step + start)]
     )
 
 
+def _rejoined(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Neighbours that were cut from one tensor become one part again."""
+    joined = [parts[0]]
+    for part in parts[1:]:
+        last = joined[-1]
+        if (
+            isinstance(last, Narrowed)
+            and isinstance(part, Narrowed)
+            and (last.source, last.axis, part.axis) == (part.source, axis, axis)
+            and ix.unwrapped(last.start + last.shape[axis] - part.start) == 0
+        ):
+            joined[-1] = narrow(last.source, axis, last.start, last.shape[axis] + part.shape[axis])
+        else:
+            joined.append(part)
+    return joined
+
+
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The caller has checked the other axes."""
-    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    parts = _rejoined([part for part in parts if part.shape[axis] != 0] or parts[:1], axis)
     if len(parts) == 1:
         return parts[0]
     if len(parts) > _MOST_JOINED:
@@ -148,8 +169,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
             below(offset, length), element(some[:half], at, offset), element(some[half:], at, offset - length)
         )
 
-    length = ix.total(part.shape[axis] for part in parts)
-    return Pointwise(replaced(parts[0].shape, axis, length), lambda *at: element(parts, at, at[axis]))
+    return Concatenation(parts, axis, lambda *at: element(parts, at, at[axis]))
 
 
 def broadcast_shape(node: Node, *shapes: Sequence[Index]) -> Shape:

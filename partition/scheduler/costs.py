@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Concatenation,
     OpaqueOp,
     Pointwise,
     Position,
@@ -110,9 +111,9 @@ def _rounds_to_halves(tensor: Tensor) -> bool:
 
 
 def _only_chooses(tensor: Tensor) -> bool:
-    """Whether it takes the largest of some elements, which gives the same before and after rounding."""
-    if not isinstance(tensor, Pointwise):
-        return False
+    """Whether it takes one or the largest of some elements, which gives the same before and after rounding."""
+    if isinstance(tensor, Concatenation) or not isinstance(tensor, Pointwise):
+        return isinstance(tensor, Concatenation)
     calls = {node.attr if node.op == "call" else node.op for node in walk(tensor.body)}
     return "max" in calls and calls <= {"max", "read", "const", "guard", "test", "and"}
 

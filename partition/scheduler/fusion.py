@@ -2,11 +2,12 @@
 
 A tensor joins the latest kernel among its inputs if it reads that kernel's values only where they are computed.
 A map that cannot join is inlined into its readers, unless that would repeat costly work: then it starts a kernel.
+A concatenation of tensors that kernels compute anyway is assembled by those kernels.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Rewriter
 from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Concatenation,
     Constant,
     HostTensor,
     OpaqueOp,
@@ -28,11 +30,13 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     variables,
 )
 from onnxruntime_ep_opencl.partition.scheduler import costs
-from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, ranked
+from onnxruntime_ep_opencl.partition.scheduler.assemblies import Assemblies, Assembly
+from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, fastest_axis, ranked
 
 _MOST_BUFFERS = 56  # a kernel may hold two template ops and their scratch, and has room for 128 arguments
 _MOST_MEMBERS = 200
 _JOINED_BRANCH = 3
+_MOST_PIECES, _MOST_ASSEMBLIES = 256, 4
 _LONGEST_FUSED_ROW = 8192
 
 
@@ -94,14 +98,29 @@ def substituted(position: Sequence[ix.Index], names: Sequence[ix.Index], values:
 
 
 class Fusion:
-    def __init__(self, tensors: Sequence[Tensor], roots: Container[Tensor], layouts: Layouts, is_cpu: bool) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        roots: Container[Tensor],
+        exported: Container[Tensor],
+        layouts: Layouts,
+        is_cpu: bool,
+    ) -> None:
         self.groups: list[Group] = []
         self.homes: dict[Tensor, Group] = {}
         self.layouts, self._is_cpu = layouts, is_cpu
         self.readers = Counter(source for tensor in tensors for source in tensor.sources)
         self._unplaced_readers = Counter(self.readers)
         self._repeats = costs.repeats(tensors, is_cpu)
-        self._roots = roots
+        self._roots, self._exported = roots, exported
+        self.assemblies = Assemblies()
+        self._pieces: dict[Tensor, list[Tensor]] = {}
+        """The parts of each concatenation that has no kernel, with those that are such themselves opened."""
+        self._copies: dict[Tensor, Tensor] = {}
+        self._readers_of: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            for source in tensor.sources:
+                self._readers_of[source].append(tensor)
         self._inlined: dict[Tensor, _Inlined] = {}
         self._read: set[Tensor] = set()
         self._without_twin: dict[Hashable, TemplateOp] = {}
@@ -115,6 +134,8 @@ class Fusion:
                 self.homes[tensor] = self.homes[tensor.launch]
 
     def _place(self, tensor: Pointwise | Reduction | Product | TemplateOp | OpaqueOp) -> None:
+        if self._try_assembling(tensor):
+            return
         if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
             self._store_inlined([source for source in tensor.sources if len(self._leaves(source)) > 1])
         if not isinstance(tensor, Pointwise | Reduction):
@@ -183,8 +204,65 @@ class Fusion:
     def _latest_read(self, tensor: Tensor) -> int:
         return max(map(self._latest_of, tensor.sources), default=-1)
 
+    def _try_assembling(self, tensor: Tensor) -> bool:
+        """An output that is the only reader of a concatenation is assembled in its place, since its layout is given."""
+        if isinstance(tensor, Concatenation):
+            self._pieces[tensor] = pieces = [
+                piece for part in tensor.parts for piece in self._opened(part, tensor.axis)
+            ]
+            readers = self._readers_of[tensor]
+            if tensor not in self._roots and len(readers) == 1 and readers[0] in self._exported:
+                return False
+            joins = (sum(isinstance(reader, Concatenation) for reader in self._readers_of[piece]) for piece in pieces)
+            is_dense = any(isinstance(reader, Concatenation) for reader in readers) or max(joins) > 1
+            return self._assemble(tensor, tensor, may_copy=is_dense)
+        if tensor not in self._exported or not isinstance(tensor, Pointwise) or len(tensor.sources) != 1:
+            return False
+        (whole,) = tensor.sources
+        is_free = isinstance(whole, Concatenation) and whole in self._inlined
+        return is_free and isinstance(whole, Concatenation) and self._assemble(tensor, whole, may_copy=True)
+
+    def _opened(self, part: Tensor, axis: int) -> list[Tensor]:
+        is_open = isinstance(part, Concatenation) and part.axis == axis and part in self._pieces
+        return self._pieces[part] if is_open and len(self._pieces[part]) < _MOST_PIECES else [part]
+
+    def _assemble(self, tensor: Tensor, whole: Concatenation, may_copy: bool) -> bool:
+        """With `may_copy`, one piece may get a kernel of its own: that is no more than all of it would take."""
+        parts = self._pieces[whole]
+        pieces = [self._copies.get(part, part) for part in parts]
+        placed = [piece for piece in pieces if piece in self.homes and piece in self.homes[piece].members]
+        if not placed or len(set(pieces)) < len(pieces) or whole.is_small or whole.size == 0:
+            return False
+        assembly = Assembly(whole.axis, tuple(range(whole.rank)), pieces, export=None if tensor is whole else tensor)
+        if tensor is whole:
+            related = self.assemblies.related(placed, whole.axis)
+            largest = max(placed, key=lambda piece: ix.size_hint(piece.size))
+            assembly.order = order = related[0].order if related else self.layouts.of(largest)
+            placed = [p for p in placed if fastest_axis(self.layouts.of(p), p.shape) == fastest_axis(order, p.shape)]
+        missing = set(pieces).difference(placed)
+        if len(missing) > may_copy or not missing.issubset(parts) or not placed:
+            return False
+        related = self.assemblies.related(pieces, whole.axis) if tensor is whole else []
+        for group in {self.homes[piece] for piece in placed}:
+            if len(set(self.assemblies.of(list(group.members))).difference(related)) >= _MOST_ASSEMBLIES:
+                return False
+        for part in missing:
+            copy = self._copies[part] = Pointwise(part.shape, lambda *at: part[at], order=assembly.order)  # noqa: B023
+            copy.node, pieces[pieces.index(part)] = whole.node, copy
+            self._start(copy)
+        assembly.concatenations[tensor] = pieces[0]
+        self.assemblies.add(assembly, [other for other in related if missing.isdisjoint(other.pieces)])
+        self.homes[tensor] = max(map(self.homes.__getitem__, pieces), key=lambda group: group.number)
+        self.layouts.orders[tensor] = assembly.order
+        return True
+
     def _start(self, tensor: Tensor) -> None:
         inlined = self._inlined.pop(tensor, None)
+        if isinstance(tensor, Concatenation):
+            has_no_followers = not any(isinstance(reader, Pointwise | Reduction) for reader in self._readers_of[tensor])
+            if has_no_followers and self._assemble(tensor, tensor, may_copy=True):
+                return
+            del self._pieces[tensor]
         group = Group(len(self.groups), tensor, [], cost=inlined.cost if inlined else 0)
         self.groups.append(group)
         position: Position = ()

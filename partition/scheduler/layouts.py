@@ -19,8 +19,11 @@ class Storage:
     buffer: Buffer
     shape: Sequence[Index]
     order: Order
+    window: tuple[int, Index] = (0, 0)
+    """If `shape` is that of a larger tensor: an axis, and where on it this one starts."""
 
     def offset(self, position: Sequence[Index]) -> Index:
+        position = [at + self.window[1] if axis == self.window[0] else at for axis, at in enumerate(position)]
         return ix.flatten([position[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
 
 
@@ -38,6 +41,10 @@ def ranked(position: Sequence[Index], loops: Sequence[ix.Var]) -> Order:
     return _sorted_by(
         [max((n for n, var in enumerate(loops) if var in ix.free_in(at)), default=None) for at in position]
     )
+
+
+def fastest_axis(order: Order, shape: Sequence[Index]) -> int | None:
+    return next((axis for axis in reversed(order) if shape[axis] != 1), None)
 
 
 class Layouts:

@@ -33,6 +33,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     extents,
 )
 from onnxruntime_ep_opencl.partition.scheduler import costs
+from onnxruntime_ep_opencl.partition.scheduler.assemblies import Assembly, is_aligned
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group, substituted
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, Storage
 from onnxruntime_ep_opencl.partition.scheduler.matmul import matmul_of, merged_groups
@@ -84,10 +85,14 @@ class Schedule:
         tensors = dependencies(list(roots), ready.__contains__)
         while True:
             self._layouts = Layouts(self.storages)
-            self._fusion = Fusion(tensors, roots, self._layouts, profile.is_cpu)
+            self._fusion = Fusion(tensors, roots, exported, self._layouts, profile.is_cpu)
             if self._fusion.is_settled:
                 break
         self._halves = costs.storable_as_halves(tensors, roots)
+        self._windows: dict[Tensor, list[Storage]] = {}
+        """Where the pieces of concatenations are written."""
+        for assembly in self._fusion.assemblies.all:
+            self._lay_out(assembly, exported)
         for tensor, dtype in exported.items():
             self.storages.setdefault(
                 tensor, Storage(Buffer(dtype, tensor.size), tensor.shape, tuple(range(tensor.rank)))
@@ -99,12 +104,28 @@ class Schedule:
         stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion))]
         self.launches = [launch for stage in reversed(stages) for launch in stage]
 
+    def _lay_out(self, assembly: Assembly, exported: Mapping[Tensor, np.dtype]) -> None:
+        """A piece's other readers find it in its window, unless a buffer of its own would be read faster."""
+        types = {self._stored_type(tensor) for tensor in assembly.concatenations}
+        dtype = exported[assembly.export] if assembly.export else max(types, key=lambda dtype: dtype.itemsize)
+        for tensor, storage in assembly.storages(dtype):
+            if tensor in assembly.concatenations:
+                self.storages[tensor] = storage
+                continue
+            self._windows.setdefault(tensor, []).append(storage)
+            if not assembly.export and dtype == self._stored_type(tensor) and is_aligned(storage):
+                self.storages.setdefault(tensor, storage)
+
+    def _stored_type(self, tensor: Tensor) -> np.dtype:
+        if isinstance(tensor, Input | Result):
+            return tensor.stored_type
+        return FLOAT16 if tensor in self._halves else tensor.dtype
+
     def storage(self, tensor: Tensor) -> Storage:
         if isinstance(tensor, Constant):
             return self.weights.storage(tensor)
         if tensor not in self.storages:
-            dtype = FLOAT16 if tensor in self._halves else tensor.dtype
-            buffer = Buffer(tensor.stored_type if isinstance(tensor, Input | Result) else dtype, tensor.size)
+            buffer = Buffer(self._stored_type(tensor), tensor.size)
             self.storages[tensor] = Storage(buffer, tensor.shape, self._layouts.of(tensor))
         return self.storages[tensor]
 
@@ -159,14 +180,18 @@ class Schedule:
         self, group: Group, tensors: Sequence[Tensor], at: Mapping[Index, Index], given: Mapping[Tensor, Expr]
     ) -> list[Store]:
         read, place = self._member_reader(group, at, given), Rewriter(at).index
-        stores = []
-        for tensor in tensors:
-            storage, position = self.storages[tensor], group.members[tensor]
-            stores.append(Store(storage.buffer, place(storage.offset(position)), read(tensor, position)))
-        return stores
+        return [
+            Store(storage.buffer, place(storage.offset(group.members[tensor])), read(tensor, group.members[tensor]))
+            for tensor in tensors
+            for storage in self._destinations(tensor)
+        ]
+
+    def _destinations(self, tensor: Tensor) -> list[Storage]:
+        own, windows = self.storages.get(tensor), self._windows.get(tensor, [])
+        return windows if own is None or own in windows else [own, *windows]
 
     def _wanted(self, group: Group) -> list[Tensor]:
-        return [tensor for tensor in group.members if tensor in self.storages and tensor.size != 0]
+        return [tensor for tensor in group.members if self._destinations(tensor) and tensor.size != 0]
 
     def _stage(self, groups: Sequence[Group], reduction: Group | None) -> list[Launch]:
         group, first = groups[0], groups[0].first
