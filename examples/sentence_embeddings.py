@@ -6,19 +6,22 @@ pip install huggingface_hub tokenizers
 import numpy as np
 import onnxruntime as ort
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import onnxruntime_ep_opencl as opencl
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+if hasattr(tokenizer, "compile"):  # tokenizers 1 and later
+    tokenizer = tokenizer.compile()
 session = ort.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"), opencl.session_options())
 
 
 def embed(sentences: list[str]) -> np.ndarray:
-    encodings = tokenizer.encode_batch(sentences, padding=Padding())
-    ids = np.array([encoding.ids for encoding in encodings], np.int64)
-    mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
+    encodings = tokenizer.encode_batch(sentences)
+    longest = max(sum(encoding.attention_mask) for encoding in encodings)  # the file pads to 128
+    ids = np.array([encoding.ids[:longest] for encoding in encodings], np.int64)
+    mask = np.array([encoding.attention_mask[:longest] for encoding in encodings], np.int64)
     (tokens,) = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
     sums = (tokens * mask[..., None]).sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)

@@ -1,12 +1,19 @@
 """The examples, and other people's libraries under `ort-opencl run`. They need the `examples` extra."""
 
+import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 import wave
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +68,63 @@ def test_text_to_speech(tmp_path):
 
 def test_tensor_function():
     assert "100000 of 100000 points" in run_example("tensor_function.py")
+
+
+def test_object_detection(tmp_path):
+    from PIL import Image
+
+    rows = [[20, 16, 16, 8, 0.9, 0], [21, 16, 16, 8, 0.8, 0], [20, 16, 16, 8, 0, 0.7], [50, 9, 4, 4, 0.1, 0]]
+    text = """g (float[1,3,64,64] x) => (float[1,6,4] y) {
+        brightest = ReduceMax<keepdims = 0>(x)  y = Mul(brightest, rows)
+    }"""
+    model = parse_model(text, {"rows": np.float32(rows).T[None]})
+    onnx.helper.set_model_props(model, {"names": "{0: 'cat', 1: 'dog'}"})
+    onnx.save(model, tmp_path / "m.onnx")
+    Image.new("RGB", (128, 64), "white").save(tmp_path / "in.png")
+    output = run_example("object_detection.py", *(tmp_path / name for name in ("m.onnx", "in.png", "out.png")))
+    assert output.splitlines()[:-1] == ["cat 0.90 at 24 24 56 40", "dog 0.70 at 24 24 56 40"]
+    assert Image.open(tmp_path / "out.png").getpixel((24, 30)) == (255, 0, 0)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="ends the service with SIGINT")
+def test_web_service(tmp_path):
+    weights = random_array(8, 8)
+    functions = {"tanh": np.tanh, "neg": np.negative}
+    for name in functions:
+        text = f"g (float[N,8] x) => (float[N,8] y) {{ a = MatMul(x, w)  y = {name.title()}(a) }}"
+        onnx.save(parse_model(text, {"w": weights}), tmp_path / f"{name}.onnx")
+    command = [sys.executable, EXAMPLES / "web_service.py", *tmp_path.glob("*.onnx"), "--port", "0"]
+
+    def ask(path, content=None):
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("GET" if content is None else "POST", path, content and json.dumps(content))
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def check(number):
+        name, x = [*functions][number % 2], random_array(1 + number % 5, 8, seed=number)
+        assert relative_error(ask(f"/{name}", {"x": x.tolist()})[1]["y"], functions[name](x @ weights)) < 1e-5
+
+    heeds_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heeds_interrupts) as service:
+        try:
+            port = int(service.stdout.readline().rpartition(":")[2])
+            with ThreadPoolExecutor(4) as clients:
+                for _ in range(2):
+                    list(clients.map(check, range(40)))
+                    while ask("/")[1]["building"]:
+                        time.sleep(0.1)
+            assert all(ask("/")[1]["devices"].values())
+            assert [ask("/tanh", {"x": [[1]]})[0], ask("/tanh", {"z": 1})[0], ask("/cos", {"x": 1})[0]] == [
+                400,
+                400,
+                404,
+            ]
+            service.send_signal(signal.SIGINT)
+            launches, interim_runs = map(int, re.findall(r"\d+", service.communicate(timeout=60)[0]))
+        finally:
+            service.kill()
+    assert launches >= 40 and 2 <= interim_runs <= 40
 
 
 def test_ray_batch_inference(tmp_path):

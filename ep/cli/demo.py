@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -29,16 +30,22 @@ MAX_SENTENCES = 16
 def _fetch(sentences: list[str]) -> tuple[Path, Feeds]:
     try:
         from huggingface_hub import hf_hub_download
-        from tokenizers import Padding, Tokenizer
+        from tokenizers import Tokenizer
     except ImportError:
-        raise CommandError("the demo needs two more packages: pip install huggingface_hub 'tokenizers>=1'") from None
+        raise CommandError("the demo needs two more packages: pip install huggingface_hub tokenizers") from None
     try:
         model, vocabulary = (hf_hub_download(REPOSITORY, name) for name in ("onnx/model.onnx", "tokenizer.json"))
     except Exception as error:
         raise CommandError(f"cannot download {REPOSITORY} from huggingface.co: {one_line(error)}") from None
-    encodings = Tokenizer.from_file(vocabulary).compile().encode_batch([*sentences], padding=Padding())
+    tokenizer: Any = Tokenizer.from_file(vocabulary)
+    if hasattr(tokenizer, "compile"):  # from version 1, which transformers does not allow beside it
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch([*sentences])
+    longest = max(sum(encoding.attention_mask) for encoding in encodings)  # the file pads to 128
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    feeds = {name: np.array([getattr(e, field) for e in encodings], np.int64) for name, field in fields.items()}
+    feeds = {
+        name: np.array([getattr(e, field)[:longest] for e in encodings], np.int64) for name, field in fields.items()
+    }
     return Path(model), feeds
 
 
