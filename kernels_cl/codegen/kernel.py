@@ -27,6 +27,7 @@ _templates = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    keep_trailing_newline=True,
     auto_reload=False,
 )
 
@@ -124,6 +125,10 @@ class KernelBuilder:
             template = _templates.select_template([f"{folder}/functions/{helper}.cl" for folder in folders])
             suffix = width if width > 1 else ""
             self._definitions[helper, type_name] = template.render(type=type_name, width=suffix, profile=self.profile)
+
+    def limit_registers(self, count: int) -> None:
+        """Define the statement `LIMIT_REGISTERS`, which back ends follow if their compiler can."""
+        self.define("register_limit", "", count)
 
     def load_hook(
         self, name: str, parameters: Sequence[ix.Var], value: Expr, lane: Index = 0, values: Sequence[Expr] = ()

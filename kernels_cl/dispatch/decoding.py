@@ -94,6 +94,7 @@ def _on_gpu(
     builder, readers = KernelBuilder(profile), shape.readers(task) * splits * attends
     values = _define_cache(builder, task, shape.width)
     _define_result(builder, task, 1)
+    builder.limit_registers(min(profile.unit_registers // (_GROUPS_PER_UNIT * profile.group_size), 255))
     values |= {"shape": shape, "splits": splits, "partial": partial, "readers": readers}
     groups = readers + values["writers"]
     return builder.build("dispatch/flash_decoding", groups, profile.group_size, name="cached_attention", **values)

@@ -4,7 +4,7 @@
 {% set round, head_groups = slices * shape.keys, -(-task.sharers // shape.heads) %}
 {% set pitch = parts + 1 - parts % 2 %}
 #define EACH_HEAD UNROLL for (int h = 0; h < {{ heads }}; h++)
-#define EACH_KEY UNROLL for (int j = 0; j < {{ shape.keys }}; j++)
+#define EACH_KEY(count) UNROLL for (int j = 0; j < (count); j++)
 #define HEAD(h) (cache_head * {{ task.sharers }} + min(first_head + (h), {{ task.sharers - 1 }}))
 #define OWN_KEY (j * {{ slices }} + slice)
 
@@ -14,6 +14,7 @@ KERNEL {
     local {{ floats }} shared[{{ [-(-round * heads * pitch // width), slices * parts] | max }}];
     local float scores[{{ round * heads }}], slice_totals[{{ slices }}];
     local float *const products = (local float *)shared;
+    LIMIT_REGISTERS;
     if (WRITES_PRESENT) {
         extend_cache(ARGS);
         return;
@@ -32,50 +33,39 @@ KERNEL {
     float largest[{{ heads }}], totals[{{ heads }}];
     EACH_HEAD queries[h] = query(ARGS, batch, HEAD(h), token, part), sums[h] = 0, largest[h] = -INFINITY, totals[h] = 0;
 
-    NO_UNROLL for (int first = start; first < end; first += {{ round }}) {
+{% macro walk(source, origin, begin, stop, count) %}
+    NO_UNROLL for (int first = {{ begin }}; first < {{ stop }}; first += {{ slices * count }}) {
         // Keys past the end repeat the last one. With no test around them, all these loads are under way together.
-        {{ floats }} keys[{{ shape.keys }}], values[{{ shape.keys }}];
-        if (first < cached) EACH_KEY {
-            const int position = min(first + OWN_KEY, min(end, cached) - 1);
-            keys[j] = past_key(ARGS, batch, cache_head, position, part);
-            values[j] = past_value(ARGS, batch, cache_head, position, part);
+        {{ floats }} keys[{{ count }}], values[{{ count }}];
+        EACH_KEY({{ count }}) {
+            const int position = min(first + OWN_KEY, {{ stop }} - 1) - {{ origin }};
+            keys[j] = {{ source }}_key(ARGS, batch, cache_head, position, part);
+            values[j] = {{ source }}_value(ARGS, batch, cache_head, position, part);
         }
-        if (min(first + {{ round }}, end) > cached) {
-            // Every slice fetches the last key, which is often the only new one.
-            const {{ floats }} last_key = new_key(ARGS, batch, cache_head, end - 1 - cached, part);
-            const {{ floats }} last_value = new_value(ARGS, batch, cache_head, end - 1 - cached, part);
-            EACH_KEY {
-                const int position = first + OWN_KEY;
-                if (position >= end - 1) {
-                    keys[j] = last_key, values[j] = last_value;
-                } else if (position >= cached) {
-                    keys[j] = new_key(ARGS, batch, cache_head, position - cached, part);
-                    values[j] = new_value(ARGS, batch, cache_head, position - cached, part);
-                }
-            }
-        }
-        if (has_slice) EACH_KEY EACH_HEAD products[(OWN_KEY * {{ heads }} + h) * {{ pitch }} + part] = lane_sum(keys[j] * queries[h]);
+        if (has_slice) EACH_KEY({{ count }}) EACH_HEAD products[(OWN_KEY * {{ heads }} + h) * {{ pitch }} + part] = lane_sum(keys[j] * queries[h]);
         barrier(CLK_LOCAL_MEM_FENCE);
-        for (int i = item; i < {{ round * heads }}; i += {{ group_size }}) {
+        for (int i = item; i < {{ slices * count * heads }}; i += {{ group_size }}) {
             float product = 0;
             UNROLL for (int other = 0; other < {{ parts }}; other++) product += products[i * {{ pitch }} + other];
             const int position = first + i / {{ heads }};
-            scores[i] = position < end ? score(ARGS, batch, HEAD(i % {{ heads }}), token, position, product) : -INFINITY;
+            scores[i] = position < {{ stop }} ? score(ARGS, batch, HEAD(i % {{ heads }}), token, position, product) : -INFINITY;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         EACH_HEAD {
-            float own[{{ shape.keys }}], grown = -INFINITY;
-            EACH_KEY grown = fmax(grown, own[j] = scores[OWN_KEY * {{ heads }} + h]);
+            float own[{{ count }}], grown = -INFINITY;
+            EACH_KEY({{ count }}) grown = fmax(grown, own[j] = scores[OWN_KEY * {{ heads }} + h]);
             const float scale = rescale(largest + h, grown);
             sums[h] *= scale, totals[h] *= scale;
-            EACH_KEY {
+            EACH_KEY({{ count }}) {
                 const float weight = WEIGHT(own[j], largest[h]);
                 totals[h] += weight;
-                if (first + OWN_KEY < end) sums[h] += weight * values[j];
+                if (first + OWN_KEY < {{ stop }}) sums[h] += weight * values[j];
             }
         }
     }
-
+{% endmacro %}
+{{ walk("new", "cached", "max(start, cached)", "end", 1) }}
+{{ walk("past", 0, "start", "min(end, cached)", shape.keys) }}
     // The slices bring their sums to one scale, and add them.
     barrier(CLK_LOCAL_MEM_FENCE);
     if (has_slice && part == 0) EACH_HEAD scores[slice * {{ heads }} + h] = largest[h];

@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     to_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _FEW_TURNS, _BUSY_ITEMS = 64, 32768
 _CPU_BLOCK = 256

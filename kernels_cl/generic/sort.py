@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_t
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT32, Buffer, Expr, Store, bitcast, cast, equal, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _UINT64 = np.dtype(np.uint64)
 _TILE_BYTES, _WAYS = 16 * 1024, 4

@@ -20,9 +20,7 @@
 KERNEL {
     local float partial[{{ warps * blocks_down }}][{{ rows }}][16];
     EXCHANGE({{ 2 + row_tiles }});
-{% if profile.inline_ptx %}
-    asm volatile("{{ register_limit }}");
-{% endif %}
+    LIMIT_REGISTERS;
     const int item = get_local_id(0), warp = item / 32, g = item % 32 / 4, t = item % 4;
     const int block = (uint)get_group_id(0) % {{ size(blocks) }}, first_tile = (uint)get_group_id(0) / {{ size(blocks) }} * {{ group_tiles }};
     const int own_tile = first_tile + warp / {{ sliced_k }} * {{ division.down }};

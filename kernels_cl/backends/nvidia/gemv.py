@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.projection import UNIT, Projection, UnitPlace
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import REGISTER_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Buffer, named
@@ -15,6 +14,8 @@ GEMV_ROWS = 64
 _WARPS = 16
 _BATCH_ROWS = 16
 """Rows that share a pass over the weights. The passes of more rows run side by side, and meet in the cache."""
+_OCCUPANCY, _LOAD_REGISTERS = (2, 1), (27, 56)
+"""For one row and for several: groups on a compute unit, and the registers of a work-item's loads in flight."""
 
 
 class _Division(NamedTuple):
@@ -33,12 +34,12 @@ class _Division(NamedTuple):
 def _divide(projection: Projection, rows: int, profile: Profile) -> _Division:
     """As many warps as the device holds at once, each with as many loads in flight as its registers hold."""
     down = 2 if rows > 1 and projection.matrices == 1 else 1  # or fetching the activations would take longer
-    resident = _WARPS * profile.info.compute_units * (2 if rows == 1 else 1)
+    resident = _WARPS * profile.info.compute_units * _OCCUPANCY[rows > 1]
     warps_down = -(-projection.tiles // down)
     sliced_k = next((n for n in (16, 8, 4, 2) if warps_down * n <= resident and 2 * n <= projection.units), 1)
     share = -(-projection.units // sliced_k)
     registers = down * projection.matrices * (projection.bits // 2 + 1) + (8 if rows > 1 else 0)
-    most = max((27 if rows == 1 else 56) // registers, 1)
+    most = max(_LOAD_REGISTERS[rows > 1] // registers, 1)
     ahead = min(range(most, most // 2, -1), key=lambda count: -share % count) if share > most else share
     return _Division(down, sliced_k, ahead, -(-share // ahead))
 
@@ -65,6 +66,7 @@ def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index
     row, column = ix.Var(projection.M, "row"), ix.Var(projection.N, "column")
     sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices)]
     builder.store_hook("store", [row, column], sums, projection.stores(row, column, sums))
+    builder.limit_registers(profile.unit_registers // (32 * _WARPS * _OCCUPANCY[rows > 1]))
     kernel = builder.build(
         "backends/nvidia/gemv",
         blocks * enabled * -(-projection.tiles // (division.down * _WARPS // division.sliced_k)),
@@ -74,7 +76,6 @@ def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index
         division=division,
         rows=rows,
         blocks=blocks,
-        register_limit=REGISTER_LIMIT.format(64 if rows == 1 else 128),
         **values,
     )
     return [*kernels, kernel]

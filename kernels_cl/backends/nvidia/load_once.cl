@@ -1,14 +1,14 @@
-// Weights are read once, so they bypass the first cache. Being volatile, these loads stay ahead of the arithmetic.
-{% for count in [2, 4] %}
-INLINE uint{{ count }} load_once{{ count }}(global const void *address) {
+// Weights are read once, so they bypass the first cache. As read-only loads, ptxas would put them off until their use.
+{% for count in [1, 2, 4] %}
+{% set type, names = "uint" ~ (count if count > 1 else ""), "xyzw"[:count] %}
+INLINE {{ type }} load_once{{ count }}(global const void *address) {
 {% if profile.inline_ptx %}
-{% set names = "xyzw"[:count] %}
     uint {{ names | join(", ") }};
-    asm volatile("ld.global.nc.L1::no_allocate.v{{ count }}.b32 { %{{ range(count) | join(", %") }} }, [%{{ count }}];"
+    asm volatile("ld.global.L1::no_allocate{{ ".v%d" % count if count > 1 }}.b32 { %{{ range(count) | join(", %") }} }, [%{{ count }}];"
         : "=r"({{ names | join('), "=r"(') }}) : "l"(address));
-    return (uint{{ count }})({{ names | join(", ") }});
+    return ({{ type }})({{ names | join(", ") }});
 {% else %}
-    return *(global const uint{{ count }} *)address;
+    return *(global const {{ type }} *)address;
 {% endif %}
 }
 {% endfor %}

@@ -68,9 +68,7 @@ INLINE bool is_last(global int *counter, int count, local int *arrived) {
 }
 
 INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
-{% if profile.inline_ptx %}
-    asm volatile("{{ register_limit }}");
-{% endif %}
+    LIMIT_REGISTERS;
     FIND_TILE;
     local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
 {% set iterations = -(-quads // tile.group_size) %}

@@ -8,14 +8,13 @@ import re
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import TAKES_ADDRESSES
 
 DEFER_BEGIN, DEFER_END = "/*sm_90a{", "}sm_90a*/"
-REGISTER_LIMIT = "// at most {} registers"
 
 
 def finish_binary(binary: bytes, source: str) -> bytes:
-    """The binary to load: `binary` itself, unless it or its source holds one of the marks above."""
+    """The binary to load: `binary` itself, unless it or its source holds a mark."""
     if TAKES_ADDRESSES in source:
         binary = re.sub(rb"\.ptr \.global \.align \d+ ", b"", binary)
-    if limit := re.search(REGISTER_LIMIT.format(r"(\d+)").encode(), binary):
+    if limit := re.search(rb"// at most (\d+) registers", binary):
         binary = binary.replace(b".reqntid", b".maxnreg " + limit[1] + b"\n.reqntid", 1)
     if DEFER_BEGIN.encode() not in binary:
         return binary

@@ -10,7 +10,6 @@ from typing import ClassVar
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format, template_values
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.ptx import REGISTER_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer
@@ -123,6 +122,7 @@ class TensorCoreTile(Tile):
         left, right_at = self.define_left(matmul, builder), partial(matmul.right_at, layout=self.layout(matmul))
         right = self.define_quads(builder, "right", matmul, right_at, columns)
         tiles = self.count(matmul) * enabled
+        builder.limit_registers(self.registers_each(self.launched_items(profile)))
         kernel = builder.build(
             self.template,
             tiles * self.split_k,
@@ -138,7 +138,6 @@ class TensorCoreTile(Tile):
             store_width=matmul.define_store(builder, widest=4),
             partial=Buffer(matmul.result_type, tiles * (self.split_k * self.M * self.N)),
             arrivals=_ARRIVALS,
-            register_limit=REGISTER_LIMIT.format(self.registers_each(self.launched_items(profile))),
         )
         return [replace(kernel, block=self.M if matmul.batch == 1 and matmul.reduction is None else 0)]
 

@@ -16,7 +16,7 @@ INLINE Unit load_unit(PARAMS, int matrix, int tile, int unit) {
         UNROLL for (int w = 0; w < {{ count }}; w++)
             share.words[w] = load_once2({{ buffer(table.words.buffer) }} + locate_words{{ m }}(ARGS, tile, (4 * unit + t) * {{ count }} + w, g));
         global const void *scales = {{ buffer(table.scales.buffer) }} + locate_scales{{ m }}(ARGS, tile, unit, g);
-        share.scales = {{ half_scales(table) }} ? (uint2)(*(global const uint *)scales, 0) : *(global const uint2 *)scales;
+        share.scales = {{ half_scales(table) }} ? (uint2)(load_once1(scales), 0) : load_once2(scales);
 {% if table.zeros.buffer %}
         share.zeros = *(global const ushort *)({{ buffer(table.zeros.buffer) }} + locate_zeros{{ m }}(ARGS, tile, unit, g));
 {% else %}
