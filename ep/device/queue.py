@@ -43,7 +43,8 @@ class Queue:
         """What must live until the calls have been carried out."""
         self.in_flight: deque[Fence] = deque()
         self.flush, self.finish = driver.flush.call(self.handle), driver.finish.call(self.handle)
-        self._used: list[Allocation] = []
+        self._used: dict[DeviceBuffer, Allocation] = {}
+        """None of these is recycled before it has its fence."""
         self._created: list[tuple[Callable[[c_void_p], object], c_void_p]] = []
         self._marker = c_void_p()
         self._mark = driver.mark.call(self.handle, 0, 0, addressof(self._marker))
@@ -57,7 +58,7 @@ class Queue:
                 if queue is not self and not fence.is_done:
                     self.calls.append(fence.wait)
                     self.held.append(fence)
-        self._used.append(allocation)
+        self._used[buffer] = allocation
         return allocation.pointer
 
     def new_handle(self, release: Callable[[c_void_p], object]) -> c_void_p:
@@ -91,11 +92,11 @@ class Queue:
         in_flight = self.in_flight
         is_full = len(in_flight) >= MOST_IN_FLIGHT
         self.calls += (self._mark, self.flush, in_flight[0].wait) if is_full else (self._mark, self.flush)
-        fence = Fence(self._issue_marked(), [self.held, self._used])
+        fence = Fence(self._issue_marked(), [self.held, used := list(self._used.values())])
         in_flight.append(fence)
-        for allocation in self._used:
+        for allocation in used:
             allocation.fences[self] = fence
-        self.held, self._used = [], []
+        self.held, self._used = [], {}
         if is_full:
             self._retire()
 
@@ -113,7 +114,7 @@ class Queue:
         self.calls.clear()
         with suppress(DeviceError):
             self.wait()
-        self.held, self._used = [], []
+        self.held, self._used = [], {}
         while self.in_flight:
             self.in_flight.pop().held.clear()
 

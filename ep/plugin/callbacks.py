@@ -17,27 +17,42 @@ _TABLE_SLOTS = 64  # more than any table has, so a newer ONNX Runtime finds its 
 _log = logging.getLogger("onnxruntime_ep_opencl")
 
 
-def _raise_on_return(interrupt: BaseException, caller: FrameType | None) -> None:
-    """Raise `interrupt` from the call into ONNX Runtime, in place of the error that it ends with.
+class _Redelivery:
+    """Raises an interrupt from the call into ONNX Runtime, in place of the error that the call ends with.
 
     Sending the signal again would not do: it would be handled only after that error has passed the user's `except`.
-    ONNX Runtime's own Python methods are let return first, since they catch some exceptions to fall back on the CPU.
+    ONNX Runtime's own Python methods return first, since they catch some exceptions to fall back on the CPU.
     """
-    method = None
-    while caller is not None and caller.f_globals.get("__name__", "").startswith("onnxruntime.capi."):
-        method, caller = caller, caller.f_back
 
-    def watch(frame: FrameType, event: str, argument: object) -> None:
-        if frame is caller or (frame is method and event == "return"):
-            raise interrupt  # Python removes a profile function that raises
+    def __init__(self, interrupt: BaseException, caller: FrameType | None) -> None:
+        self._interrupt, self._method = interrupt, None
+        while caller is not None and caller.f_globals.get("__name__", "").startswith("onnxruntime.capi."):
+            self._method, caller = caller, caller.f_back
+        self._caller = caller
+        self._traced: list[FrameType] = []
 
-    if caller or method:
-        sys.setprofile(watch)
+    def install(self) -> None:
+        """Python removes a hook that raises, so take the one that the program is not using."""
+        frames = [frame for frame in (self._method, self._caller) if frame]
+        if not frames or any(isinstance(hook, _Redelivery) for hook in (sys.getprofile(), sys.gettrace())):
+            return
+        if sys.getprofile() is None or sys.gettrace() is not None:
+            return sys.setprofile(self)
+        self._traced = frames
+        for frame in frames:
+            frame.f_trace = self
+        sys.settrace(self)
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        if frame is self._caller or (frame is self._method and event == "return"):
+            for traced in self._traced:
+                traced.f_trace = None
+            raise self._interrupt
 
 
 def _note(error: BaseException, traceback: TracebackType | None) -> None:
     if interrupt := interrupt_in(error.with_traceback(traceback)):
-        _raise_on_return(interrupt, sys._getframe(1).f_back)
+        _Redelivery(interrupt, sys._getframe(1).f_back).install()
     else:
         _log.debug("a call from ONNX Runtime failed", exc_info=error)
 

@@ -142,3 +142,18 @@ def test_without_a_driver_models_run_on_the_cpu_with_a_remedy_or_raise(tmp_path)
         """,
         ORT_OPENCL_DEVICE="",
     )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize("output", [np.zeros((4, 8), "f"), np.zeros(24, "f"), np.zeros((3, 8), "d")])
+def test_a_bound_output_that_does_not_fit_is_the_callers_mistake(where, output):
+    session = device_session(layer_model(), on_error="fallback", device_tensors=where == "device")
+    value = opencl.to_device(output) if where == "device" else ort.OrtValue.ortvalue_from_numpy(output)
+    for _ in range(4):
+        with pytest.raises(Exception, match=r"shape|rank|type"):
+            binding = session.io_binding()
+            binding.bind_cpu_input("x", X)
+            binding.bind_ortvalue_output("y", value)
+            session.run_with_iobinding(binding)
+    assert_on_device(session)
