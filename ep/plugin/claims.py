@@ -18,11 +18,12 @@ from onnxruntime_ep_opencl.partition.graph.ep_context import Part
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, boundary, extract, values_read, weights
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.plugin.abi import api, encode, fetch, fetch_text, ffi
-from onnxruntime_ep_opencl.plugin.compute import CustomOp, has_loops
+from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, Default
 from onnxruntime_ep_opencl.plugin.graph_reader import GraphReader, input_names, output_names
 from onnxruntime_ep_opencl.plugin.late_weights import LateWeightsOp
 from onnxruntime_ep_opencl.plugin.mirrors import CpuPorts, MirroredOp
+from onnxruntime_ep_opencl.plugin.termination import Runs
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 from onnxruntime_ep_opencl.runtime.background import BackgroundSubgraph
@@ -53,7 +54,7 @@ class Claims:
         self._claimed: dict[str, _Claim] = {}
         self._custom_ops: list[CustomOp | WrappingOp] = []
         self.cpu_ports = CpuPorts()
-        self.has_loops = False
+        self.has_loops, self.runs = False, Runs()
 
     @property
     def has_subgraphs(self) -> bool:
@@ -96,7 +97,9 @@ class Claims:
             reasons = {node: why for node, why in carving.reasons.items() if node not in converted}
             for observer in observers.on_carved.copy():
                 observer(model, groups, reasons)
-        self.has_loops |= any(has_loops(part.model.graph) for part in parts)
+        self.has_loops |= any(
+            node.op_type in ("Loop", "Scan") for part in parts for node in part.model.graph.all_nodes()
+        )
         claims = [self._claim(part, model.graph) for part in parts]
         defaults = [default.weight for claim in claims for default in claim.defaults.values()]
         detach_weights([*defaults, *(weight for part in parts for weight in weights(part.model))])
@@ -162,7 +165,10 @@ class Claims:
         if part.precision is not None and not is_given("precision", self._given):
             options = replace(options, precision=part.precision)  # type: ignore[arg-type]
         slot_of = {name: slot for slot, name in enumerate(inputs)}
-        slots, make_op = [slot_of[name] for name in part.input_names], partial(_make_op, self._device, options)
+        slots, make_op = (
+            [slot_of[name] for name in part.input_names],
+            partial(_make_op, self._device, options, self.runs),
+        )
         op: CustomOp | WrappingOp
         if replaced or defaults:
             by_slot = {slot_of[name]: default for name, default in defaults.items()}
@@ -177,9 +183,9 @@ class Claims:
         return op.table.address, _create_context_node(fetch_text(api.Node_GetName, fused_node), part, options)
 
 
-def _make_op(device: Device | None, options: Options, model: ir.Model, slots: Sequence[int]) -> CustomOp:
+def _make_op(device: Device | None, options: Options, runs: Runs, model: ir.Model, slots: Sequence[int]) -> CustomOp:
     kind = BackgroundSubgraph if options.background_builds else Subgraph
-    return CustomOp(kind(model, device, options), slots)
+    return CustomOp(kind(model, device, options), slots, runs.is_terminated)
 
 
 def _keep_outputs(part: Part, names: list[str]) -> None:

@@ -15,7 +15,7 @@ from onnxruntime_ep_opencl.device.copies import copy_on_device, to_array
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
 from onnxruntime_ep_opencl.partition.frontend.support import in_place_pairs
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.plugin import device_memory, termination
+from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 from onnxruntime_ep_opencl.runtime.subgraph import Subgraph, overlap
@@ -27,31 +27,25 @@ _custom_ops: dict[int, "CustomOp"] = immortal({})  # a session that outlives thi
 class CustomOp:
     """A subgraph, and where ONNX Runtime keeps each of its inputs and outputs."""
 
-    def __init__(self, subgraph: Subgraph, input_slots: Sequence[int]) -> None:
+    def __init__(self, subgraph: Subgraph, input_slots: Sequence[int], is_terminated: Callable[[], bool]) -> None:
         graph = subgraph.model.graph
         self.subgraph = subgraph
         self.inputs = list(zip(map(c_size_t, input_slots), _numpy_types(graph.inputs), strict=True))
         self.output_types = _numpy_types(graph.outputs)
         self.in_place = in_place_pairs(graph)
-        self.has_loops = has_loops(graph)
+        self.is_terminated = is_terminated
         self.idle_calls: list[_Call] = []
         self.table = Table({1: _create_state, 2: _compute, 3: _release_state})
         _custom_ops[self.table.address] = self
 
     def run(self, context: int) -> None:
         call = pop_or_none(self.idle_calls) or _Call(self)
-        if self.has_loops:
-            call.is_terminated = termination.watcher()
         call.run(context)
         self.idle_calls.append(call)
 
     def release(self) -> None:
         del _custom_ops[self.table.address]
         self.subgraph.release()
-
-
-def has_loops(graph: ir.Graph) -> bool:
-    return any(node.op_type in ("Loop", "Scan") for node in graph.all_nodes())
 
 
 def _numpy_types(values: Sequence[ir.Value]) -> list[np.dtype]:
@@ -63,7 +57,7 @@ class _Call:
 
     def __init__(self, op: CustomOp) -> None:
         self.placed: list[Tensor] = []
-        self.is_terminated: Callable[[], bool] | None = None
+        self.is_terminated: Callable[[], bool] | None = op.is_terminated
         self._subgraph, self._inputs, self._output_types = op.subgraph, op.inputs, op.output_types
         self._context, self._in_place = c_size_t(), op.in_place
         self._output_slots = list(map(c_size_t, range(len(op.output_types))))

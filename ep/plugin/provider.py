@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
 from onnxruntime_ep_opencl.common.options import OptionError, Options
 from onnxruntime_ep_opencl.common.threads import Background, uninterrupted
-from onnxruntime_ep_opencl.plugin import allocator, termination
+from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import API_VERSION, EP_NAME, api, fetch_list, fetch_text, ffi
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant, constant_text
 from onnxruntime_ep_opencl.plugin.profiler import create_profiler
@@ -95,8 +95,7 @@ class Provider:
                 self._failure = error
             if self.claims and (self.claims.cpu_ports.ports or self.claims.has_loops):
                 self.table.set(_ON_RUN_START, _on_run_start)
-            if self.claims and self.claims.cpu_ports.ports:
-                self.table.set(_ON_RUN_END, _close_mirrors)
+                self.table.set(_ON_RUN_END, _on_run_end)
         if self._failure is not None:
             nodes = fetch_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph)
             unassigned = [node for node in nodes if not fetch_text(api.Node_GetEpName, node)]
@@ -136,7 +135,9 @@ def _compile(this: int, graphs: Any, fused_nodes: Any, count: int, compute_infos
 
 @callback("! hh")
 def _on_run_start(this: int, run_options: int) -> int:
-    provider, termination.current.options = providers[this], run_options
+    provider = providers[this]
+    if provider.claims and provider.claims.has_loops:
+        provider.claims.runs.start(run_options)
     if provider.device_tensors:
         allocator.uploads.device = provider.device
     if allocator.allocations and provider.claims and provider.claims.cpu_ports.ports:
@@ -145,8 +146,9 @@ def _on_run_start(this: int, run_options: int) -> int:
 
 
 @callback("! hhb")
-def _close_mirrors(this: int, run_options: int, waits: bool) -> int:
+def _on_run_end(this: int, run_options: int, waits: bool) -> int:
     if claims := providers[this].claims:
+        claims.runs.end()
         claims.cpu_ports.end_run()
     return 0
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from collections.abc import Callable
 from functools import cache
 
 from onnxruntime_ep_opencl.plugin.abi import api, fetch
@@ -10,12 +9,24 @@ from onnxruntime_ep_opencl.plugin.abi import api, fetch
 _SEARCHED_BYTES = 64  # the structure also holds a hash table, so it is longer than this
 
 
-class _Run(threading.local):
-    options = 0
+class Runs:
+    """The runs in progress of one session, which reports them if it has loops."""
 
+    def __init__(self) -> None:
+        self._flags: dict[int, ctypes.c_bool] = {}
+        """By the thread that made the call."""
 
-current = _Run()
-"""Sessions with loops set the `options` at the start of each run."""
+    def start(self, run_options: int) -> None:
+        self._flags[threading.get_ident()] = ctypes.c_bool.from_address(run_options + _flag_offset())
+
+    def end(self) -> None:
+        self._flags.pop(threading.get_ident(), None)
+
+    def is_terminated(self) -> bool:
+        if (flag := self._flags.get(threading.get_ident())) is not None:
+            return flag.value
+        flags = list(self._flags.values())  # in parallel mode, nothing says which run a thread is working for
+        return bool(flags) and all(flags)
 
 
 @cache
@@ -28,11 +39,3 @@ def _flag_offset() -> int:
     api.ReleaseRunOptions(options)
     (offset,) = (offset for offset in range(_SEARCHED_BYTES) if before[offset] != after[offset])
     return offset
-
-
-def watcher() -> Callable[[], bool] | None:
-    """Tells whether the run in progress on this thread has been terminated."""
-    if not current.options:
-        return None
-    flag = ctypes.c_bool.from_address(current.options + _flag_offset())
-    return lambda: flag.value

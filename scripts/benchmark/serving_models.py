@@ -34,7 +34,9 @@ class _Builder:
 
     def finish(self, y: str, *shape: int, dynamic: bool = False) -> Model:
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", *shape[1:]] if dynamic else shape)
-        graph = helper.make_graph(self.nodes, "model", [x], [helper.make_empty_tensor_value_info(y)], self.weights)
+        graph = helper.make_graph(
+            self.nodes, "model", [x], [helper.make_tensor_value_info(y, TensorProto.FLOAT, None)], self.weights
+        )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
         return Model(model.SerializeToString(), {"x": self.random.standard_normal(shape, np.float32)})
 

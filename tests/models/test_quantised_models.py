@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 import onnxruntime_ep_opencl as opencl
 from scripts.benchmark.published import MODELS
 from scripts.benchmark.quantised import FORMATS, quantise
+from scripts.benchmark.serving_models import resnet50
 from support.helpers import cpu_session, device_session, relative_error
 
 MINILM, KOKORO = MODELS["minilm_published"], MODELS["kokoro"]
@@ -95,9 +96,9 @@ def test_minilm_embeddings_keep_their_direction_at_fp16(use_profile):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", FORMATS)
 def test_resnet50_as_onnx_runtime_quantises_it(ending, tmp_path):
-    architectures = pytest.importorskip("scripts.benchmark.architectures", reason="exporting needs PyTorch")
-    original, reduced = tmp_path / "float32.onnx", tmp_path / "int8.onnx"
-    feeds = {name: tensor.numpy() for name, tensor in architectures.export("resnet50-4", original).items()}
+    original, reduced, model = tmp_path / "float32.onnx", tmp_path / "int8.onnx", resnet50(4)
+    original.write_bytes(model.data)
+    feeds = model.feeds
     quantise(original, reduced, ending, feeds)
     assert_as_close_as_the_cpu_provider(original, reduced, [feeds])
 

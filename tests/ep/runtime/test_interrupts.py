@@ -185,16 +185,15 @@ class _Timeout:
         _replaces_itself,
         _Timeout(),
         _Timeout().__call__,
-        partial(
-            _Timeout(),
-        ),
+        partial(_Timeout()),
     ],
 )
 def test_handlers_of_every_form_are_recognised(handler):
-    with handling(handler), pytest.raises(KeyError) as caught:
-        try:
-            signal.raise_signal(signal.SIGALRM)
-        except OSError as error:
-            assert interrupt_in(error) is error
-            raise KeyError from None
-    assert isinstance(interrupt_in(caught.value), Everything)
+    with handling(handler):
+        with pytest.raises(KeyError) as caught:
+            try:
+                signal.raise_signal(signal.SIGALRM)
+            except OSError as error:
+                assert interrupt_in(error) is error
+                raise KeyError from None
+        assert isinstance(interrupt_in(caught.value), Everything)

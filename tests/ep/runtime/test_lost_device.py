@@ -40,9 +40,9 @@ def test_old_and_new_sessions_go_on_in_a_fresh_context(failing, on_error, device
     session, bystander = device_session(layer_model(), on_error=on_error), device_session(layer_model())
     check_run(session), check_run(bystander)
     outcome = (
-        pytest.warns(opencl.FallbackWarning, match="lost")
+        pytest.warns(opencl.FallbackWarning, match="failed: ")
         if on_error == "fallback"
-        else pytest.raises(Exception, match="a run on the device failed")
+        else pytest.raises(Exception, match="failed: ")
     )
     with failing(), outcome:
         assert check_run(session, 1).fallbacks == 1
@@ -92,7 +92,7 @@ def test_the_lost_context_gives_its_memory_back(failing):
     session = device_session(layer_model())
     levels = []
     for _ in range(3):
-        with failing(), pytest.raises(Exception, match="lost"):
+        with failing(), pytest.raises(Exception, match="failed: "):
             check_run(session)
         check_run(session)
         levels.append(opencl.device_bytes())
