@@ -73,6 +73,7 @@ class Emitter:
         self._builder = builder
         self._lane = lane if isinstance(lane, ix.Var) else None
         self.width: int = lane.extent if isinstance(lane, ix.Var) and isinstance(lane.extent, int) else 1
+        self._varying: set[Any] = {self._lane}  # and the states of loops that run as vectors
         self._lines: list[str] = []
         self._known: dict[Any, str] = {}
         self._fill = Trampoline(_NESTED_NODES).fill
@@ -114,7 +115,7 @@ class Emitter:
         return name
 
     def varies(self, node: Expr | Index) -> bool:
-        return not isinstance(node, int) and self._lane in node.free
+        return not isinstance(node, int) and not self._varying.isdisjoint(node.free)
 
     def index(self, index: Index, lane: int = 0) -> str:
         if not isinstance(index, ix.Poly) or not index.free:
@@ -199,6 +200,9 @@ class Emitter:
             return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
             return expr.args[0].dtype == FLOAT32 or (expr.args[0].dtype == BOOL and expr.attr in ("and", "or", "not"))
+        if expr.op in ("fold", "result"):
+            loop = expr if expr.op == "fold" else expr.args[0]
+            return _carries_floats(loop) and not self.varies(loop.args[-1])
         if expr.op == "guard":
             return expr.dtype == FLOAT32 and not self.varies(expr.args[0])
         if expr.op == "cast":
@@ -228,10 +232,11 @@ class Emitter:
                 return expr.attr
             case "guard":
                 return self._guard(expr, lane, type_name)
-            case "fold":
-                return self._fold(expr, lane)
             case "result":
-                return self.scalar(expr.args[0], lane).split()[expr.attr]
+                loop = (expr.args[0], lane if self.varies(expr) else 0)
+                if loop not in self._known:
+                    self._known[loop] = self._fold(*loop)
+                return self._known[loop].split()[expr.attr]
             case "load":
                 code = self._load(expr.attr, expr.args[0], lane, expr.dtype)
             case "index":
@@ -299,13 +304,18 @@ class Emitter:
         return result
 
     def _fold(self, loop: Expr, lane: int) -> str:
-        carried, count = len(loop.attr) - 1, self.index(loop.args[-1], lane)
-        initial, steps = loop.args[:carried], loop.args[carried:-1]
-        state = [self._variable(c_type(value.dtype), self.scalar(value, lane)) for value in initial]
+        (var, *carried), count = loop.attr, self.index(loop.args[-1], max(lane, 0))
+        initial, steps = loop.args[: len(carried)], loop.args[len(carried) : -1]
+        width = self.width if lane == _VECTOR else 1
+        state = [self._variable(c_type(value.dtype, width), self._operand(value, lane)) for value in initial]
         counter = f"t{next(self._numbers)}"
-        with self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=True):
-            self._known |= dict(zip(loop.attr, [counter, *state], strict=True))
-            updated = [self._variable(c_type(step.dtype), self.scalar(step, lane)) for step in steps]
+        (self._varying.update if width > 1 else self._varying.difference_update)(carried)
+        with self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=width == 1):
+            self._known[var] = counter
+            self._known |= {
+                (name, _VECTOR) if width > 1 else name: code for name, code in zip(carried, state, strict=True)
+            }
+            updated = [self._variable(c_type(step.dtype, width), self._operand(step, lane)) for step in steps]
             for name, value in zip(state, updated, strict=True):
                 self.line(f"{name} = {value};")
         return " ".join(state)
@@ -341,6 +351,12 @@ class Emitter:
             self.line(f"vstore_half({element}, {position}, {name});" if is_half else f"{name}[{position}] = {element};")
 
 
+def _carries_floats(loop: Expr) -> bool:
+    return all(state.dtype == FLOAT32 for state in loop.attr[1:])
+
+
 def runs_as_vectors(*values: Expr) -> bool:
-    """Whether lanes gain anything: serial loops and 64-bit values would only be repeated for each lane."""
-    return not any(node.op == "fold" for node in walk(*values)) and all(value.dtype.itemsize < 8 for value in values)
+    """Whether lanes gain anything: 64-bit values, and loops but the plainest, would only be repeated for each lane."""
+    loops = (node for node in walk(*values) if node.op == "fold")
+    are_plain = all(_carries_floats(loop) and not ix.free_in(loop.args[-1]) for loop in loops)
+    return are_plain and all(value.dtype.itemsize < 8 for value in values)

@@ -38,6 +38,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
 )
 from onnxruntime_ep_opencl.partition.oplib.match_attention import as_attention
 from onnxruntime_ep_opencl.partition.oplib.match_integer_matmul import integer_operands
+from onnxruntime_ep_opencl.partition.oplib.plain_product import tiled_product
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
 _UNROLLED_TERMS = 8
@@ -279,6 +280,7 @@ def softmax(x: Tensor, axes: Sequence[int], may_split: bool = True) -> Tensor:
 
 
 def product(
+    node: Node,
     shape: Sequence[Index],
     position: Sequence[Index],
     *,
@@ -290,7 +292,7 @@ def product(
     right: Expr,
     arithmetic: Arithmetic,
 ) -> Tensor:
-    """A `Product` (see there), for any type. Only float32 is tiled; for the rest, `position` must be unflattenable."""
+    """A `Product` (see there), for any type. Unless that is float32, `position` must be unflattenable."""
     if any(extent == 0 for extent in (*shape, *extents(depth))):
         return full(shape, 0, np.dtype(np.int32) if arithmetic == "exact" else left.dtype)
 
@@ -320,6 +322,9 @@ def product(
         if scale is None:
             return sums
         return Pointwise(shape, lambda *at: cast(sums[at], FLOAT32) * Rewriter(loops_at(at)).expr(scale))
+
+    if tiled := tiled_product(shape, position, (batch, rows, columns, depth), left, right, node.profile):
+        return tiled
 
     def element(*at: Index) -> Expr:
         values = loops_at(at)
@@ -352,6 +357,7 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
     left_element, right_element = broadcast_read(left, (*batch, row, k)), broadcast_read(right, (*batch, k, column))
     shared = [var for var in batch if var in right_element.free]
     result = product(
+        node,
         (*outer, left.shape[-2], right.shape[-1]),
         (*batch, row, column),
         batch=shared,

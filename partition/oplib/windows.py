@@ -1,16 +1,19 @@
 """The geometry of a window that slides over the spatial axes, shared by convolution and pooling."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Position, Shape, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Input, Position, Shape, Tensor, variables
+from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
-_UNROLLED_TAPS = 49
+_UNROLLED_TAPS, _REREADS = 27, 4
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,23 @@ class Window:
         return guarded(self.inside(source), x[(*lead, *source)], pad)
 
     def over_taps(self, initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
-        """`state = step(tap, *state)` for every tap in turn. Small windows are unrolled, so they run as vectors."""
+        """`state = step(tap, *state)` for every tap in turn."""
         return _over(self.size, initial, step)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its taps are a loop, which is too dear to be computed again by each reader."""
+        return not ix.always_below(ix.product(self.size), _UNROLLED_TAPS + 1)
+
+    def along(self, axis: int) -> "Window":
+        """The window along one axis, on an input that has been through those of the later axes."""
+
+        def only(values: Sequence[Any], others: int) -> tuple[Any, ...]:
+            return algebra.replaced([others] * len(values), axis, values[axis])
+
+        source, result = ((*self.input[:split], *self.output[split:]) for split in (axis + 1, axis))
+        size, strides, dilations = (only(values, 1) for values in (self.size, self.strides, self.dilations))
+        return Window(size, strides, dilations, only(self.before, 0), only(self.after, 0), source, result)
 
     def sum_over(self, place: Sequence[Index], term: Callable[[Position, Position], Expr]) -> Expr:
         """The sum of `term(output, tap)` over the windows that have a tap at `place` in the input."""
@@ -73,13 +91,22 @@ class Window:
 
 
 def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
-    count = ix.product(size)
-    if not isinstance(count, int) or count > _UNROLLED_TAPS:
-        return fold(count, initial, lambda number, *state: step(ix.unflatten(number, size), *state))
-    state = list(initial)
-    for number in range(count):
-        state = list(step(ix.unflatten(number, size), *state))
-    return state
+    """Loops over the first axes, and unrolls as many of the last as few registers can hold."""
+    looped = next(n for n in range(len(size) + 1) if ix.always_below(ix.product(size[n:]), _UNROLLED_TAPS + 1))
+
+    def unrolled(number: Index, *state: Expr) -> Sequence[Expr]:
+        for rest in itertools.product(*(range(ix.size_hint(extent) * (extent != 0)) for extent in size[looped:])):
+            state = tuple(step((*ix.unflatten(number, size[:looped]), *rest), *state))
+        return state
+
+    return fold(ix.product(size[:looped]), initial, unrolled)
+
+
+def with_dense_channels(x: Tensor, window: Window) -> Tensor:
+    """A window runs as vectors along the channels. An input that it reads many times over is laid out so first."""
+    is_reread = ix.size_hint(ix.product(window.size)) >= _REREADS * math.prod(window.strides)
+    is_worthwhile = isinstance(x, Input) and is_reread and ix.is_multiple(x.shape[1], 4)
+    return algebra.laid_out(x, channel_last(x.rank)) if is_worthwhile else x
 
 
 def channel_last(rank: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window, with_dense_channels
 
 _MANY_TAPS, _MANY_TAPS_ON_CPU = 1 << 20, 1 << 14
 _FEW_CHANNELS = 8
@@ -58,7 +58,9 @@ def convolve(
     window = sliding_window(node, x, size, **geometry)
     shape = (x.shape[0], outputs, *window.output)
     if inputs == 1 and group > 1:
-        return _depthwise(x, weights, window, shape, outputs // group, arithmetic == "exact")
+        return _depthwise(
+            with_dense_channels(x, window), weights, window, shape, outputs // group, arithmetic == "exact"
+        )
     taps = ix.size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
         if group == 1 and inputs < _FEW_CHANNELS and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
@@ -69,6 +71,7 @@ def convolve(
     place, tap = variables(window.output), variables(window.size)
     output_channel = part * (outputs // group) + column
     return algebra.product(
+        node,
         shape,
         (image, output_channel, *place),
         batch=[part],
@@ -122,4 +125,4 @@ def _depthwise(
         (total,) = window.over_taps([const(0, dtype)], step)
         return cast(total, INT32) if exact else total
 
-    return Pointwise(shape, element, order=channel_last(x.rank))
+    return Pointwise(shape, element, order=channel_last(x.rank), stored=window.is_large)

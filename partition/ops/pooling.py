@@ -1,5 +1,6 @@
 """Pooling over windows and over whole images."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,22 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window, with_dense_channels
 from onnxruntime_ep_opencl.partition.ops.reductions import exact_mean
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
 
 
 def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr] = lambda value: value) -> Tensor:
+    """Large windows that overlap are taken one axis after the other."""
+    x, taps = with_dense_channels(x, window), [ix.size_hint(extent) for extent in window.size]
+    if not window.is_large or math.prod(taps) < 2 * sum(taps) * math.prod(window.strides):
+        return _in_one_pass(x, window, combine, term, window.is_large)
+    for axis in reversed(range(len(taps))):
+        x, term = _in_one_pass(x, window.along(axis), combine, term, stored=True), lambda value: value
+    return x
+
+
+def _in_one_pass(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr], stored: bool) -> Tensor:
     neutral = identity(combine, x.dtype)
 
     def element(*at: Index) -> Expr:
@@ -24,7 +35,7 @@ def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr
 
         return window.over_taps([neutral], step)[0]
 
-    return Pointwise((*x.shape[:2], *window.output), element)
+    return Pointwise((*x.shape[:2], *window.output), element, stored=stored)
 
 
 @lowers("MaxPool")

@@ -1,9 +1,5 @@
 """Fourier transforms, as products with their basis."""
 
-import math
-
-import numpy as np
-
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
@@ -13,61 +9,16 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     call,
     const,
     from_index,
-    to_index,
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Tensor, variables
-from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.oplib import algebra, fourier
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.arithmetic import converted, plain_type
 
-_LONGEST_STORED_BASIS, _SHORT_FRAME = 2048, 32
-
-
-def _basis(length: Index, shape: tuple[Index, ...], dtype: np.dtype, sign: int) -> Tensor:
-    """[sample, its part, bin, its part]: what a real or imaginary part adds to those of a bin.
-
-    That is a cosine, whose angle is counted in steps of a quarter turn divided by `length`.
-    """
-
-    def on_host() -> np.ndarray:
-        steps = 4 * ix.static(length)
-        cosines = np.cos(2 * math.pi / steps * np.arange(steps))
-        cosines[[steps // 4, 3 * steps // 4]] = 0
-        sample, given, frequency, wanted = np.indices([ix.static(extent) for extent in shape], sparse=True)
-        return cosines.astype(dtype)[(4 * sign * sample * frequency + (given - wanted) * (steps // 4)) % steps]
-
-    def element(sample: Index, given: Index, frequency: Index, wanted: Index) -> Expr:
-        turn = to_index(call("fmod", from_index(sample) * from_index(frequency), from_index(length)), length)
-        return cosines[(4 * sign * turn + (given - wanted) * length) % (4 * length)]
-
-    extents = [extent for extent in shape if isinstance(extent, int) and extent > 0]
-    if isinstance(length, int) and length <= _LONGEST_STORED_BASIS and len(extents) == len(shape):
-        return Constant(("fourier", length, shape, dtype, sign), extents, dtype, on_host)
-    cosines = Pointwise(
-        [4 * length], lambda at: call("cospi", from_index(at, dtype) / from_index(2 * length, dtype)), stored=True
-    )
-    return Pointwise(shape, element)
-
-
-def _transform(node: Node, x: Tensor, length: Index, bins: Index, parts: int, sign: int) -> Tensor:
-    """Along the last axis but one of `x`, which is no longer than `length`. The last axis holds the complex parts."""
-    node.require(node.guards.at_least(length, 1), "the length of the transform is not positive")
-    basis = _basis(length, (*x.shape[-2:], ix.as_size(bins), parts), x.dtype, sign)
-    rows, depth, columns = variables(x.shape[:-2]), variables(x.shape[-2:]), variables(basis.shape[2:])
-    return algebra.product(
-        (*x.shape[:-2], *basis.shape[2:]),
-        (*rows, *columns),
-        batch=[],
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        left=x[(*rows, *depth)],
-        right=basis[(*depth, *columns)],
-        arithmetic="fp32",
-    )
+_SHORT_FRAME = 32
 
 
 def _signal(node: Node, x: Tensor) -> Tensor:
@@ -102,7 +53,7 @@ def dft(
 
     bins = length // 2 + 1 if onesided and not inverse else length
     source = Pointwise(samples.shape, with_mirror_image) if to_real else samples
-    result = _transform(node, source, length, bins, 1 if to_real else 2, 1 if inverse else -1)
+    result = fourier.transform(node, source, length, bins, 1 if to_real else 2, 1 if inverse else -1)
     if inverse:
         result = algebra.pointwise(node, lambda value: value / from_index(length, x.dtype), result)
     return algebra.transpose(result, [order.index(other) for other in range(x.rank)])
@@ -134,7 +85,7 @@ def stft(
         value = x[member, frame * step + sample, part]
         return value * window[sample] if window else value
 
-    return _transform(node, Pointwise((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
+    return fourier.transform(node, Pointwise((x.shape[0], count, length, x.shape[2]), element), length, bins, 2, -1)
 
 
 def _short_frames(x: Tensor, window: Tensor, length: int, step: Index, shape: tuple[Index, ...]) -> Tensor:
@@ -142,7 +93,7 @@ def _short_frames(x: Tensor, window: Tensor, length: int, step: Index, shape: tu
 
     A chain of fused multiply-adds ends in rounding noise, as the CPU provider's transform does. Tiles may end in 0.
     """
-    basis = _basis(length, (length, 1, *shape[2:]), x.dtype, -1)
+    basis = fourier.basis(length, (length, 1, *shape[2:]), x.dtype, -1)
 
     def element(member: Index, frame: Index, *column: Index) -> Expr:
         total = const(0, x.dtype)

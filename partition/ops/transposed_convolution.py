@@ -86,6 +86,7 @@ def _by_phases(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None, wind
     place = [at * stride + offset for at, stride, offset in zip(period, strides, phase, strict=True)]
     flipped = [(count - 1 - n) * s + offset for count, n, s, offset in zip(taps, tap, strides, phase, strict=True)]
     result = algebra.product(
+        node,
         (x.shape[0], group * outputs, *(count * stride for count, stride in zip(periods, strides, strict=True))),
         (image, part * outputs + column, *place),
         batch=[part],
@@ -108,6 +109,7 @@ def _by_columns(node: Node, x: Tensor, weights: Tensor, window: Window, group: i
     image, part, column, channel = variables((x.shape[0], group, outputs, inputs))
     place, tap = variables(x.shape[2:]), variables(window.size)
     columns = algebra.product(
+        node,
         (x.shape[0], *x.shape[2:], *window.size, group * outputs),
         (image, *place, *tap, part * outputs + column),
         batch=[part],

@@ -16,9 +16,11 @@ class Stored:
 
 
 class Call:
-    def __init__(self, operator: str, *inputs: Any, outputs: int = 1, opset: int = 21, **attributes: Any) -> None:
+    def __init__(
+        self, operator: str, *inputs: Any, outputs: int = 1, opset: int = 21, tolerance: float = 1e-3, **attributes: Any
+    ) -> None:
         self.operator, self.inputs, self.outputs, self.opset = operator, inputs, outputs, opset
-        self.attributes = attributes
+        self.attributes, self.tolerance = attributes, tolerance
         self.is_random = operator.startswith("Random") or operator in ("Bernoulli", "Multinomial")
 
 
@@ -186,6 +188,7 @@ CASES: dict[str, Callable[[int], Call]] = {
     "Det": lambda n: Call("Det", real(1000 * n, 4, 4)),
     "Conv": lambda n: Call("Conv", image(n), weights(64, 64, 3, 3), **_SAME),
     "Conv depthwise": lambda n: Call("Conv", image(n), weights(64, 1, 3, 3), group=64, **_SAME),
+    "Conv depthwise 7x7": lambda n: Call("Conv", image(n), weights(64, 1, 7, 7), group=64, pads=[3] * 4),
     "Conv depthwise 9x9": lambda n: Call("Conv", image(n), weights(64, 1, 9, 9), group=64, pads=[4] * 4),
     "Conv depthwise 31 long": lambda n: Call("Conv", real(n, 256, 500), weights(256, 1, 31), group=256, pads=[15, 15]),
     "ConvTranspose": lambda n: Call("ConvTranspose", image(n), weights(64, 32, 4, 4), strides=[2, 2], pads=[1] * 4),
@@ -238,7 +241,7 @@ CASES: dict[str, Callable[[int], Call]] = {
     "LSTM": lambda n: _recurrent("LSTM", 4, 50 * n, 1, 512),
     "LSTM of a batch": lambda n: _recurrent("LSTM", 4, 50, 8 * n, 256),
     "DFT": lambda n: Call("DFT", real(n, 16384, 1)),
-    "DFT of a prime length": lambda n: Call("DFT", real(n, 10007, 2)),
+    "DFT of a prime length": lambda n: Call("DFT", real(n, 10007, 2), tolerance=1e-2),  # the CPU provider's error
     "DFT of short rows": lambda n: Call("DFT", real(1024 * n, 128, 2)),
     "STFT": lambda n: Call("STFT", real(1, 48_000 * n, 1), number(160), weights(400)),
     "STFT of long frames": lambda n: Call("STFT", real(1, 88_200 * n, 1), number(1024), weights(4096)),

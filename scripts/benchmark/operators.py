@@ -22,8 +22,6 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device.devices import open_device
 from scripts.benchmark.operator_cases import CASES, Call, Stored, stored
 
-_TOLERANCE = 1e-3
-
 
 @dataclass(frozen=True)
 class Timing:
@@ -92,7 +90,7 @@ def _agrees(result: np.ndarray, expected: np.ndarray, call: Call) -> bool:
     if expected.dtype.kind != "f" and expected.dtype.itemsize > 1:
         return bool(np.array_equal(result, expected))
     expected = expected.astype(np.float64)
-    return bool(np.linalg.norm(result - expected) <= _TOLERANCE * np.linalg.norm(expected))
+    return bool(np.linalg.norm(result - expected) <= call.tolerance * np.linalg.norm(expected))
 
 
 def measure(name: str, call: Call, seconds: float, is_cpu: bool) -> Timing:

@@ -31,6 +31,14 @@ test_convolution = comparing_with_cpu(
     case("ConvTranspose", VOLUME, weights(4, 2, 3, 2, 1), strides=[1, 2, 2], output_padding=[0, 1, 1]),
     *(case("ConvTranspose", IMAGE, weights(4, 2, 3, 4), strides=[2, 3], auto_pad=mode, dynamic=True) for mode in SAME),
     *(case("ConvTranspose", IMAGE, weights(4, 2, 3, 3), strides=[2, 2], output_shape=s) for s in ([14, 18], [16, 22])),
+    case("Conv", random_array(1, 16, 9, 8), weights(16, 1, 9, 9), group=16, pads=[4] * 4, quick=True),
+    case("Conv", random_array(2, 4, 70), weights(8, 1, 31), group=4, pads=[30, 0], strides=[2], dynamic=True),
+    case("MaxPool", random_array(1, 16, 9, 20), kernel_shape=[13, 13], pads=[6] * 4, outputs=2, quick=True),
+    case("LpPool", random_array(2, 3, 30, 31), kernel_shape=[9, 12], strides=[1, 2], dilations=[2, 1], p=3),
+    case(
+        "AveragePool", random_array(1, 4, 20, 21), kernel_shape=[11, 11], pads=[5, 2, 0, 3], ceil_mode=1, dynamic=True
+    ),
+    case("Col2Im", random_array(1, 128, 25), ints(12, 12), ints(8, 8)),
     case("Col2Im", random_array(2, 12, 12), ints(6, 7), ints(2, 3), strides=[2, 2], pads=[0, 1, 0, 1]),
     case(
         "DeformConv",
