@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
@@ -56,7 +57,7 @@ class Declarations(Protocol):
 
     def scalar(self, index: Index) -> str: ...
 
-    def size(self, index: Index) -> str: ...
+    def size(self, index: Index, role: Role = Role.SIZE) -> str: ...
 
     def error_arguments(self, code: int) -> str: ...
 
@@ -129,7 +130,10 @@ class Emitter:
             factor = ix.from_terms(factors[on_device])
             names = [self._atom(atom, lane) for atom in on_device]
             if "0" not in names:
-                parts.append(" * ".join(names if factor == 1 and names else [*names, self._builder.size(factor)]))
+                scale = (
+                    [] if factor == 1 and names else [self._builder.size(factor, Role.SIZE if names else Role.OFFSET)]
+                )
+                parts.append(" * ".join([*names, *scale]))
         code = " + ".join(parts) or "0"
         return self._temporary("int", code) if " " in code else code
 
@@ -151,8 +155,10 @@ class Emitter:
             return f"{atom.kind}({left}, {self.index(atom.right, lane)})"
         is_div = atom.kind == "div"
         if isinstance(atom.right, int) and atom.right.bit_count() == 1:
-            return f"{left} >> {atom.right.bit_length() - 1}" if is_div else f"{left} & {atom.right - 1}"
-        right = self.index(ix.maximum(atom.right, 1), lane)
+            operand = self._builder.size(atom.right.bit_length() - 1 if is_div else atom.right - 1)
+            return f"{left} {'>>' if is_div else '&'} {operand}"
+        divisor = ix.maximum(atom.right, 1)
+        right = self._builder.size(divisor, Role.DIVISOR) if isinstance(divisor, int) else self.index(divisor, lane)
         if ix.never_negative(atom.left):
             return f"(uint){left} {'/' if is_div else '%'} (uint){right}"
         return f"floor_div({left}, {right})" if is_div else f"{left} - floor_div({left}, {right}) * {right}"

@@ -6,9 +6,6 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size({{ group_size }}, 1, 1))) void run(PARAMS)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-{% if scalars %}
-typedef struct { long at[{{ scalars }}]; } Sizes;
-{% endif %}
 
 // A float that does not fit becomes the lowest integer, as on the CPU.
 #define truncated_int(x) ((x) >= -0x1p31f && (x) < 0x1p31f ? (int)(x) : INT_MIN)

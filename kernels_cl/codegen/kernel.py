@@ -10,6 +10,7 @@ from typing import Any, Literal
 import jinja2
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role, marked, unmarked
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -43,7 +44,7 @@ class Kernel:
     name: str
     """As the command prints it."""
     code: str
-    """Its source, but for the macros `PARAMS` and `ARGS`."""
+    """Its source, but for the macros `PARAMS` and `ARGS` and the type `Sizes`, and with marks on its literals."""
     arguments: Mapping[Buffer, str]
     written: frozenset[Buffer]
     scalars: tuple[Index, ...]
@@ -55,6 +56,8 @@ class Kernel:
     """The keys of the problem that it solves and of the tile that was chosen, if there was a choice."""
     block: int = 0
     """If any range of its work-groups can be launched alone: they take so many rows or elements at a time, in order."""
+    is_memory_bound: bool = False
+    """Whether it loses next to nothing when a few of its sizes are not compiled in."""
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -68,7 +71,12 @@ class Kernel:
         }
         if self.scalars:
             parameters["sizes"] = "const Sizes sizes"
-        return f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n{self.code}"
+        macros = f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n"
+        return macros + self.sizes_type + unmarked(self.code)
+
+    @property
+    def sizes_type(self) -> str:
+        return f"typedef struct {{ long at[{len(self.scalars)}]; }} Sizes;\n" if self.scalars else ""
 
     def only_if(self, enabled: Index) -> Kernel:
         """A variant for the sizes at which `enabled` is 1."""
@@ -82,7 +90,8 @@ class Kernel:
         """The kernel that finds these buffers, which it only reads, at those bytes of `pool`."""
         name = f"pool_{min(self.arguments[buffer] for buffer in starts)}"
         aliases = "".join(
-            f"#define {self.arguments[buffer]} ((global const {c_type(buffer.dtype)} *)({name} + {start}))\n"
+            f"#define {self.arguments[buffer]} ((global const {c_type(buffer.dtype)} *)"
+            f"({name} + {marked(start, Role.OFFSET)}))\n"
             for buffer, start in starts.items()
         )
         others = {buffer: own for buffer, own in self.arguments.items() if buffer not in starts}
@@ -109,11 +118,11 @@ class KernelBuilder:
         """A 64-bit argument that the host computes."""
         return self._scalars.setdefault(index, f"sizes.at[{len(self._scalars)}]")
 
-    def size(self, index: Index) -> str:
+    def size(self, index: Index, role: Role = Role.SIZE) -> str:
         """C for an `int` that is compiled in, or else passed by the host."""
         if isinstance(index, ix.Poly):
             return f"(int){self.scalar(index)}"
-        return str(index) if index >= 0 else f"({index})"
+        return marked(index, role)
 
     def error_arguments(self, code: int) -> str:
         return f"{self.buffer(ERROR_FLAG, written=True)}, {self.scalar(code)}"
@@ -176,7 +185,6 @@ class KernelBuilder:
         code = _templates.get_template("codegen/frame.cl").render(
             profile=self.profile,
             group_size=group_size,
-            scalars=len(self._scalars),
             functions=[*self._definitions.values(), *self._hooks],
             body=body,
         )

@@ -32,7 +32,7 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
         streaming="all",
         items=item.extent,
     )
-    return replace(kernel, block=group_size * Emitter(builder, lane).width)
+    return replace(kernel, block=group_size * Emitter(builder, lane).width, is_memory_bound=True)
 
 
 def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tuple[ix.Var, Index, list[Store]]:
@@ -70,7 +70,7 @@ def _on_cpu(shape: Sequence[Index], split: int, stores_at: StoresAt, profile: Pr
             builder.store_hook("compute_whole", [line, item], [], stores, lane)
             whole = profile.lanes
     pieces, lines_per_group = ix.ceil_div(length, _CPU_CHUNK), ix.maximum(_CPU_CHUNK // ix.maximum(length, 1), 1)
-    return builder.build(
+    kernel = builder.build(
         "generic/pointwise_cpu",
         ix.ceil_div(lines, lines_per_group) * pieces * enabled,
         1,
@@ -82,3 +82,4 @@ def _on_cpu(shape: Sequence[Index], split: int, stores_at: StoresAt, profile: Pr
         width=width,
         whole=whole,
     )
+    return replace(kernel, is_memory_bound=True)

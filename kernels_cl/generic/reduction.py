@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -201,7 +201,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         group_size = profile.group_size if rows.interleaved else max(code.team, min(profile.group_size, 128))
         rows_per_group = group_size // code.team
     groups = ix.ceil_div(code.count, rows_per_group)
-    return builder.build(
+    kernel = builder.build(
         "generic/reduction",
         groups,
         group_size,
@@ -211,3 +211,4 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         rows_per_group=rows_per_group,
         interleaved=rows.interleaved,
     )
+    return replace(kernel, is_memory_bound=True)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import within_argument_limit
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
+from onnxruntime_ep_opencl.kernels_cl.codegen.sharing import with_shared_code
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -133,7 +134,7 @@ def _finished(schedule: Schedule, profile: Profile) -> tuple[list[Launch], dict[
     kernels, weights = [launch.kernel for launch in launches], schedule.weights.by_buffer
     if not profile.is_cpu:
         kernels, weights = pooled(kernels, weights)
-    parts = [within_argument_limit(kernel, profile) for kernel in kernels]
+    parts = [within_argument_limit(kernel, profile) for kernel in with_shared_code(kernels)]
     return [launch._replace(kernel=part) for launch, own in zip(launches, parts, strict=True) for part in own], weights
 
 

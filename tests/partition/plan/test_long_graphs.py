@@ -4,13 +4,12 @@ import cProfile
 import inspect
 import sys
 
-import onnx_ir as ir
 import pytest
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import argument_bytes
-from onnxruntime_ep_opencl.partition.plan.planner import first_plan
 from support.helpers import assert_matches_cpu, run_python
 from support.long_graphs import LONG_GRAPHS
+from support.planning import plan_of
 
 FRAMES = 350
 QUICK = {"reflect_pads", "shuffles_of_unknown_size", "newton_steps_on_an_input", "joined_inputs", "gathers"}
@@ -21,11 +20,11 @@ every_graph = pytest.mark.parametrize(
 
 def planned(model, feeds, profile):
     """The first plan, and how many calls it took."""
-    model, arrays, limit = ir.from_proto(model), list(feeds.values()), sys.getrecursionlimit()
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(len(inspect.stack(0)) + FRAMES)
     try:
         with cProfile.Profile() as profiler:
-            plan, _ = first_plan(model, [array.shape for array in arrays], arrays.__getitem__, profile, "fp32")
+            plan = plan_of(model, feeds, profile)
     finally:
         sys.setrecursionlimit(limit)
     return plan, sum(entry.callcount for entry in profiler.getstats())

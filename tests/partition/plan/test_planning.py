@@ -3,7 +3,6 @@
 import gc
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from onnx.helper import make_node
 
@@ -11,9 +10,9 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import argument_bytes
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FALSE, below
-from onnxruntime_ep_opencl.partition.plan.planner import first_plan
 from support.helpers import assert_matches_cpu, build_model, device_session, parse_model, random_array
 from support.operator_cases import ints
+from support.planning import plan_of
 
 
 def test_a_map_that_a_late_reader_wants_stored_is_ready_for_an_earlier_one():
@@ -85,6 +84,6 @@ def test_values_that_a_later_plan_needs_are_not_all_stored_by_one_kernel(device)
             nothing = Slice(v0, zero, count) {cuts} y = {total} }}""",
         {"zero": ints(0)},
     )
-    plan, _ = first_plan(ir.from_proto(model), [(5,)], None, device.profile, "fp32")
+    plan = plan_of(model, {"v0": random_array(5)}, device.profile)
     assert not plan.is_last
     assert max(map(argument_bytes, plan.kernels)) <= 1024
