@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxruntime_ep_opencl.api.device_tensors import close_device as close_device
     from onnxruntime_ep_opencl.api.device_tensors import to_device as to_device
     from onnxruntime_ep_opencl.api.device_tensors import to_host as to_host
+    from onnxruntime_ep_opencl.api.genai import genai_config as genai_config
     from onnxruntime_ep_opencl.api.registration import get_ep_name as get_ep_name
     from onnxruntime_ep_opencl.api.registration import get_ep_names as get_ep_names
     from onnxruntime_ep_opencl.api.registration import get_library_path as get_library_path
@@ -37,6 +38,7 @@ _MODULE_OF = {
     "convert": "api.conversion",
     "device_bytes": "common.tracing",
     "device_of": "api.session_device",
+    "genai_config": "api.genai",
     "get_ep_name": "api.registration",
     "get_ep_names": "api.registration",
     "get_library_path": "api.registration",

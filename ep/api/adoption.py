@@ -2,8 +2,10 @@
 
 import functools
 import glob
+import inspect
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from typing import Any
 import onnxruntime as ort
 
 from onnxruntime_ep_opencl.api.adoption_settings import LOG_VARIABLE, MODE_VARIABLE, environment_for
+from onnxruntime_ep_opencl.api.genai import genai_config
 from onnxruntime_ep_opencl.api.registration import get_ep_name, register
 from onnxruntime_ep_opencl.common import observers, tracing
 from onnxruntime_ep_opencl.common.cpu_provider import LOG_ID
@@ -37,12 +40,27 @@ def adopt(*, small_models: bool = False, **provider_options: Any) -> None:
     """
     os.environ.update(environment_for(small_models, provider_options))
     patch_sessions()
+    if genai := sys.modules.get("onnxruntime_genai"):
+        patch_genai(genai)
 
 
 def patch_sessions() -> None:
     register()
     ort.InferenceSession.__init__ = init_session
     ort.InferenceSession.run = _run
+
+
+def patch_genai(genai: Any) -> None:
+    """ONNX Runtime GenAI makes its sessions in native code."""
+    original = inspect.unwrap(genai.Model.__init__)
+
+    @functools.wraps(original)
+    def init_model(self: Any, model: Any) -> None:
+        name = "an ONNX Runtime GenAI model" if isinstance(model, genai.Config) else os.fspath(model)
+        with watching(observers.on_carved, functools.partial(_log_placement, name)):
+            original(self, genai_config(model))
+
+    genai.Model.__init__ = init_model
 
 
 @dataclass

@@ -30,6 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templa
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated
+from onnxruntime_ep_opencl.runtime.host_cache import executor_for
 from onnxruntime_ep_opencl.runtime.not_built import NotBuilt
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
@@ -167,7 +168,7 @@ class Subgraph:
         with self._starting:
             executor = self._executor
             if executor is None or executor.device is not device:
-                self._executor = executor = Executor(self.model.clone(), device, self.options, self._profile)
+                self._executor = executor = executor_for(self.model.clone(), device, self.options, self._profile)
                 self._has_run = False
             return executor
 

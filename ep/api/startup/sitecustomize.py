@@ -13,7 +13,7 @@ from typing import Any
 
 class AfterOnnxRuntime:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != "onnxruntime":
+        if name not in _PATCHES:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
@@ -22,7 +22,8 @@ class AfterOnnxRuntime:
 
             def execute_and_wrap(module: ModuleType) -> None:
                 execute(module)
-                _patch_at_first_session(module)
+                if importlib.util.find_spec("onnxruntime_ep_opencl"):  # a child may run in another environment
+                    _PATCHES[name](module)
 
             spec.loader.exec_module = execute_and_wrap
         return spec
@@ -30,8 +31,6 @@ class AfterOnnxRuntime:
 
 def _patch_at_first_session(onnxruntime: Any) -> None:
     """Not sooner, because it may be one of the provider's own half-imported modules that imports onnxruntime."""
-    if importlib.util.find_spec("onnxruntime_ep_opencl") is None:  # a child that runs in another environment
-        return
     session_class = onnxruntime.InferenceSession
 
     def first_init(*arguments: Any, **keywords: Any) -> None:
@@ -42,6 +41,15 @@ def _patch_at_first_session(onnxruntime: Any) -> None:
 
     first_init.replaced_init = session_class.__init__  # type: ignore[attr-defined]
     session_class.__init__ = first_init
+
+
+def _patch_genai(genai: Any) -> None:
+    from onnxruntime_ep_opencl.api import adoption
+
+    adoption.patch_genai(genai)
+
+
+_PATCHES = {"onnxruntime": _patch_at_first_session, "onnxruntime_genai": _patch_genai}
 
 
 def _run_the_hidden_sitecustomize() -> None:
