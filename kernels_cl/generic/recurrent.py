@@ -1,16 +1,18 @@
-"""The recurrence: every time step of every sequence in one launch."""
+"""The recurrence: every time step of every sequence in one launch, or a launch for each step of a large layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, cast, named
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, cast, load, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_SHORTEST_SHARE = 16
+_SHORTEST_SHARE, _UNITS_IN_A_GROUP = 16, 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Recurrence:
     """Takes the sequence, the step, the unit and the first of its state; or zero, past the sequence's length."""
     final_stores: Callable[[Index, Index, Sequence[Expr]], list[Store]]
 
+    @property
+    def states(self) -> int:
+        return len(self.initial(ix.Var(self.sequences), ix.Var(self.units)))
+
 
 @dataclass(frozen=True)
 class _Sharing:
@@ -59,25 +65,64 @@ def _sharing(columns: int, units: int, profile: Profile) -> _Sharing:
     return _Sharing(columns, width, vectors, max(splits, 1))
 
 
-def recurrent_kernel(recurrence: Recurrence, profile: Profile) -> Kernel:
-    builder, units = KernelBuilder(profile), recurrence.units
-    sequence, step = ix.Var(recurrence.sequences, "sequence"), ix.Var(recurrence.steps, "step")
-    unit, k = ix.Var(units, "unit"), ix.Var(units, "k")
-    initial = recurrence.initial(sequence, unit)
-    state = [named(f"state{number}", FLOAT32) for number in range(len(initial))]
+def _builder(recurrence: Recurrence, profile: Profile) -> tuple[KernelBuilder, ix.Var, ix.Var, list[Expr]]:
+    """With the hooks that make a step; and the sequence, the unit and the state that hooks take."""
+    builder, sequence = KernelBuilder(profile), ix.Var(recurrence.sequences, "sequence")
+    step, unit = ix.Var(recurrence.steps, "step"), ix.Var(recurrence.units, "unit")
+    state = [named(f"state{number}", FLOAT32) for number in range(recurrence.states)]
     builder.load_hook("length_of", [sequence], cast(recurrence.length(sequence), INT32))
-    for number, value in enumerate(initial):
+    for turn, phase in enumerate(recurrence.phases):
+        sums = [named(f"sum{gate}", FLOAT32) for gate in range(phase.gates)]
+        for number, value in enumerate(phase.update(sequence, step, unit, sums, state)):
+            builder.load_hook(f"update{turn}_{number}", [sequence, step, unit], value, values=[*sums, *state])
+    stores = recurrence.step_stores(sequence, step, unit, state[0])
+    builder.store_hook("store_step", [sequence, step, unit], state[:1], stores)
+    return builder, sequence, unit, state
+
+
+def stepwise_kernels(recurrence: Recurrence, most_steps: int, profile: Profile) -> list[Kernel]:
+    """Many work-groups share each step. They cannot wait for each other, so each of its phases is a launch."""
+    sequences, units, states = recurrence.sequences, recurrence.units, recurrence.states
+    memory, blocks = Buffer(FLOAT32, sequences * 2 * states * units), ix.ceil_div(units, _UNITS_IN_A_GROUP)
+    any_step = ix.Symbol()
+
+    def offsets(sequence: Index, unit: Index, side: Index) -> list[Index]:
+        return [((2 * sequence + side) * states + number) * units + unit for number in range(states)]
+
+    def first(at: Sequence[Index]) -> list[Store]:
+        return [Store(memory, *pair) for pair in zip(offsets(at[0], at[1], 0), recurrence.initial(*at), strict=True)]
+
+    def last(at: Sequence[Index]) -> list[Store]:
+        side = recurrence.steps * len(recurrence.phases) % 2
+        return recurrence.final_stores(at[0], at[1], [load(memory, offset) for offset in offsets(at[0], at[1], side)])
+
+    def phase_kernel(turn: int, phase: Phase) -> Kernel:
+        builder, sequence, _, _ = _builder(recurrence, profile)
+        column, k = ix.Var(phase.gates * units, "column"), ix.Var(units, "k")
+        builder.load_hook("weight", [sequence, column, k], phase.weight(sequence, column, k))
+        values: dict[str, Any] = {"recurrence": recurrence, "phase": phase, "turn": turn, "step": any_step}
+        values |= {"memory": memory, "states": states, "block": _UNITS_IN_A_GROUP, "blocks": blocks}
+        return builder.build("generic/recurrent_step", sequences * blocks, profile.group_size, **values)
+
+    def at_step(kernel: Kernel, step: int) -> Kernel:
+        scalars = tuple(step if scalar is any_step else scalar for scalar in kernel.scalars)
+        return replace(kernel, scalars=scalars, groups=kernel.groups * ix.at_least(recurrence.steps, step + 1))
+
+    phases = [phase_kernel(*numbered) for numbered in enumerate(recurrence.phases)]
+    start, end = (pointwise_kernel((sequences, units), stores, profile) for stores in (first, last))
+    return [start, *(at_step(kernel, step) for step in range(most_steps) for kernel in phases), end]
+
+
+def recurrent_kernel(recurrence: Recurrence, profile: Profile) -> Kernel:
+    builder, sequence, unit, state = _builder(recurrence, profile)
+    units, k = recurrence.units, ix.Var(recurrence.units, "k")
+    for number, value in enumerate(recurrence.initial(sequence, unit)):
         builder.load_hook(f"initial{number}", [sequence, unit], value)
     sharings = [_sharing(phase.gates * units, units, profile) for phase in recurrence.phases]
     for turn, (phase, sharing) in enumerate(zip(recurrence.phases, sharings, strict=True)):
         vector, lane = ix.Var(sharing.columns // sharing.width, "vector"), lane_of(sharing.width)
         weight = phase.weight(sequence, vector * sharing.width + lane, k)
         builder.load_hook(f"weight{turn}", [sequence, vector, k], weight, lane)
-        sums = [named(f"sum{gate}", FLOAT32) for gate in range(phase.gates)]
-        for number, value in enumerate(phase.update(sequence, step, unit, sums, state)):
-            builder.load_hook(f"update{turn}_{number}", [sequence, step, unit], value, values=[*sums, *state])
-    stores = recurrence.step_stores(sequence, step, unit, state[0])
-    builder.store_hook("store_step", [sequence, step, unit], state[:1], stores)
     builder.store_hook("store_final", [sequence, unit], state, recurrence.final_stores(sequence, unit, state))
     floats = len(state) * units + max(sharing.columns * sharing.splits for sharing in sharings)
     return builder.build(

@@ -1,11 +1,11 @@
-"""RNN, GRU and LSTM: one product projects the whole input, and one launch makes all the steps."""
+"""RNN, GRU and LSTM: one product projects the whole input, and a recurrence makes the steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.generic.recurrent import Phase, Recurrence, recurrent_kernel
+from onnxruntime_ep_opencl.kernels_cl.generic.recurrent import Phase, Recurrence, recurrent_kernel, stepwise_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
@@ -32,6 +32,8 @@ _USUAL_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sig
 _PARAMETERS = {"Sigmoid": 0, "Tanh": 0, "Relu": 0, "Softsign": 0, "Softplus": 0, "LeakyRelu": 1, "ThresholdedRelu": 1}
 _PARAMETERS |= {"Elu": 1, "HardSigmoid": 2, "Affine": 2, "ScaledTanh": 2}
 _ZERO = const(0, FLOAT32)
+_WEIGHTS_WORTH_A_LAUNCH = 1 << 19
+_LAUNCHED_STEPS = (64, 256, 1024, 4096)  # a length that changes gets a plan for each of these limits
 
 
 @dataclass(frozen=True)
@@ -191,9 +193,20 @@ class _Layer:
         self.steps, self.batch, _ = self.projected.shape
         self.directions = len(self.functions)
         self.columns, self.units = (self.node.guards.fixed(extent) for extent in self.weights.shape[1:])
+        self.most_steps = self._launched_steps()
         if given := self.lengths:
             message = "a sequence length is out of range"
             self.lengths = Pointwise([self.batch], lambda at: self.node.checked(given[at], self.steps + 1, message))
+
+    def _launched_steps(self) -> int:
+        """How many steps get launches of their own: none, unless one work-group would take longer than that."""
+        profile, sequences = self.node.profile, ix.size_hint(self.batch) * self.directions
+        is_large = self.columns * self.units >= _WEIGHTS_WORTH_A_LAUNCH * len(self.cell)
+        if profile.is_cpu or not is_large or 2 * sequences > profile.info.compute_units:
+            return 0
+        if isinstance(self.steps, int):
+            return self.steps if self.steps <= _LAUNCHED_STEPS[-1] else 0
+        return next((most for most in _LAUNCHED_STEPS if self.node.guards.at_least(most, self.steps)), 0)
 
     def operands(self) -> list[Tensor]:
         return [*filter(None, (self.projected, self.weights, self.bias, self.lengths, self.peepholes, *self.initial))]
@@ -248,6 +261,8 @@ class _Layer:
         phases = [phase(*described) for described in self.cell]
         sequences = self.batch * directions
         recurrence = Recurrence(sequences, self.steps, units, length, initial, phases, step_stores, final_stores)
+        if self.most_steps:
+            return stepwise_kernels(recurrence, self.most_steps, self.node.profile)
         return [recurrent_kernel(recurrence, self.node.profile)]
 
     def _activated(self, way: Index, number: int, value: Expr, clipped: bool) -> Expr:
