@@ -11,13 +11,17 @@ import sys
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl
 
-# These must come from the loader that pyopencl is linked against, which its wheels bring along except on Windows.
-_LOADER = "OpenCL" if sys.platform == "win32" else _cl.__file__
+# These must come from the loader that pyopencl is linked against, which its wheels bring along.
+if sys.platform == "win32":  # where a module does not answer for the libraries that it has loaded
+    _LOADER = str(next(Path(_cl.__file__).parent.with_name("pyopencl.libs").glob("opencl*.dll"), "OpenCL"))
+else:
+    _LOADER = _cl.__file__
 _library = ctypes.CDLL(_LOADER)
 _library.clCreateContext.restype = c_void_p
 _shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
