@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Expr, const
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Arithmetic, Expr, const, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition import ops
@@ -22,12 +22,14 @@ from onnxruntime_ep_opencl.partition.graph.extract import is_constant, values_re
 from onnxruntime_ep_opencl.partition.ir import host_values
 from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.host_values import NotOnHost
-from onnxruntime_ep_opencl.partition.ir.loop import Call, Region
+from onnxruntime_ep_opencl.partition.ir.loop import Call, Loop, Region
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
     Formula,
     HostTensor,
     Input,
+    Pointwise,
+    Shape,
     Tensor,
     TensorSequence,
     dependencies,
@@ -155,20 +157,49 @@ class Lowering:
         self._input_count = len(shapes)
 
     def start_iteration(self, loop: Region, shapes: Sequence[Sequence[int]]) -> None:
-        """Sizes that are compiled in around the loop are compiled into its body, where they prove true."""
-        scope = Scope(loop.graph, dict(loop.opsets))
+        self._start_region(loop, self._region_inputs(loop.likely_inputs, shapes))
+
+    def start_iterations(
+        self, loop: Loop, shapes: Sequence[Sequence[int]], iteration: ix.Var
+    ) -> tuple[list[Tensor], Index]:
+        """For any one of several iterations. Returns the state, and how many iterations are left.
+
+        Sliced inputs arrive whole. Two empty inputs follow, whose first extents are the counter and that number.
+        """
+        likely = {value: (tensor.shape, tensor.dtype) for value, tensor in loop.given.items()}
+        inputs = self._region_inputs(likely, shapes[:-2])
+        first, left = (self._next_input(shape, INT64, ()).shape[0] for shape in shapes[-2:])
+
+        def slice_of(whole: Tensor) -> Tensor:
+            return Pointwise(whole.shape[1:], lambda *at: whole[(first + iteration, *at)])
+
+        inputs |= {value: slice_of(inputs[value]) for value in loop.sliced}
+        if loop.counter:
+            inputs[loop.counter] = Pointwise((), lambda: from_index(first) + from_index(iteration))
+        self._start_region(loop, inputs)
+        return [inputs[each.input] for each in loop.carried], left
+
+    def _region_inputs(
+        self, likely_inputs: Mapping[ir.Value, tuple[Shape, np.dtype]], shapes: Sequence[Sequence[int]]
+    ) -> dict[ir.Value, Tensor]:
+        """Sizes that are compiled in around a region are compiled into it, where they prove true."""
         symbols: dict[Index, Index] = {}
-        self._tensors = {(scope, value): tensor for value, tensor in loop.constants.items()}
-        self.called = loop.node if isinstance(loop, Call) else None
-        for (value, (outer, dtype)), shape in zip(loop.likely_inputs.items(), shapes, strict=True):
+        inputs: dict[ir.Value, Tensor] = {}
+        for (value, (outer, dtype)), shape in zip(likely_inputs.items(), shapes, strict=True):
             likely: list[Index | None] = []
             for size, extent in zip(outer, shape, strict=False):
                 if not isinstance(size, int) and size not in symbols:
                     symbols[size] = self.guards.symbol(extent, ix.size_hint(size))
                 likely.append(symbols.get(size, size))
-            self._tensors[scope, value] = self._next_input(shape, dtype, likely)
-        self.pending = [Step(node, scope) for node in loop.nodes]
-        self._outputs = [(scope, value) for value in loop.outputs]
+            inputs[value] = self._next_input(shape, dtype, likely)
+        return inputs
+
+    def _start_region(self, region: Region, inputs: Mapping[ir.Value, Tensor]) -> None:
+        scope = Scope(region.graph, dict(region.opsets))
+        self._tensors = {(scope, value): tensor for value, tensor in {**region.constants, **inputs}.items()}
+        self.called = region.node if isinstance(region, Call) else None
+        self.pending = [Step(node, scope) for node in region.nodes]
+        self._outputs = [(scope, value) for value in region.outputs]
 
     def _next_input(self, shape: Sequence[int], dtype: np.dtype, likely: Sequence[Index | None]) -> Input:
         guesses = likely if len(likely) == len(shape) else [None] * len(shape)
@@ -222,7 +253,7 @@ class Lowering:
                 results.append(later._next_input(shape, ir.DataType(dtype).numpy(), likely))
         return later
 
-    def advance(self, input_value: Callable[[int], np.ndarray]) -> None:
+    def advance(self, input_value: Callable[[int], np.ndarray] | None) -> None:
         """Lower every pending step that does not wait for a read-back."""
         self._input_value = input_value
         steps, self.pending = self.pending[::-1], []

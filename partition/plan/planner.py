@@ -12,10 +12,12 @@ import onnx_ir as ir
 from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import within_argument_limit
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
 from onnxruntime_ep_opencl.kernels_cl.codegen.sharing import with_shared_code
+from onnxruntime_ep_opencl.kernels_cl.generic.loop import iteration_variable
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.lowering import Lowering
+from onnxruntime_ep_opencl.partition.ir.loop import Loop
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Input, Pointwise, Result, Tensor
 from onnxruntime_ep_opencl.partition.plan.plan import Export, Plan
 from onnxruntime_ep_opencl.partition.plan.size_function import size_function
@@ -23,6 +25,7 @@ from onnxruntime_ep_opencl.partition.scheduler.constant_pool import pooled
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
 from onnxruntime_ep_opencl.partition.scheduler.memory_plan import assign_slots
 from onnxruntime_ep_opencl.partition.scheduler.schedule import Launch, Schedule
+from onnxruntime_ep_opencl.partition.scheduler.small_loops import Body, in_one_kernel
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import upload_overlap_of
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, PrepackedWeight
 
@@ -54,19 +57,45 @@ class Planner:
         return _plan(self._lowering.resumed(numbers, values), input_value, self._output_types, self._kept)
 
     def for_iteration(self, shapes: Sequence[Sequence[int]], input_value: InputValue) -> tuple[Plan, Planner | None]:
-        """The first plan of the loop's body. Its outputs keep the types that they are computed in."""
-        assert self._lowering.loop
+        """The first plan of the region. Its outputs keep the types that they are computed in."""
+        loop = self._lowering.loop
+        assert loop
         lowering = Lowering(self._lowering.profile, self._lowering.precision)
-        lowering.start_iteration(self._lowering.loop, shapes)
+        if isinstance(loop, Loop) and len(shapes) > len(loop.likely_inputs):
+            return _plan_for(lowering, _many_iterations(lowering, loop, shapes), [], {}, is_last=True)
+        lowering.start_iteration(loop, shapes)
         return _plan(lowering, input_value, [], {})
+
+
+def _many_iterations(lowering: Lowering, loop: Loop, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """Nothing, if the iterations must run one by one."""
+    iteration = iteration_variable()
+    state, left = lowering.start_iterations(loop, shapes, iteration)
+    lowering.advance(None)
+    if lowering.pending or lowering.value_inputs:
+        return []
+    outputs = lowering.outputs()
+    body = Body(iteration, left, state, outputs[: len(state)], outputs[len(state) :], loop.has_condition)
+    return in_one_kernel(body, lowering.guards, lowering.profile)
 
 
 def _plan(
     lowering: Lowering, input_value: InputValue, output_types: list[np.dtype], ready: Mapping[Tensor, Storage]
 ) -> tuple[Plan, Planner | None]:
     lowering.advance(input_value)
-    profile, loop, is_last = lowering.profile, lowering.loop, not lowering.pending
+    loop, is_last = lowering.loop, not lowering.pending
     wanted = lowering.outputs() if is_last else [*lowering.needed, *(loop.operands if loop else ())]
+    return _plan_for(lowering, wanted, output_types, ready, is_last)
+
+
+def _plan_for(
+    lowering: Lowering,
+    wanted: Sequence[Tensor],
+    output_types: list[np.dtype],
+    ready: Mapping[Tensor, Storage],
+    is_last: bool,
+) -> tuple[Plan, Planner | None]:
+    profile = lowering.profile
     types = output_types if is_last and output_types else [tensor.dtype for tensor in wanted]
     exported = [_exportable(tensor, dtype) for tensor, dtype in zip(wanted, types, strict=True)]
     alive = [] if is_last else lowering.alive()
@@ -122,8 +151,8 @@ def _plan(
         checks_indices=ERROR_FLAG in used,
         errors=tuple(lowering.errors),
         is_last=is_last,
-        read_backs=len(lowering.needed),
-        loop=loop,
+        read_backs=0 if is_last else len(lowering.needed),
+        loop=None if is_last else lowering.loop,
     )
     return plan, None if is_last else Planner(lowering, output_types, kept)
 

@@ -80,7 +80,7 @@ def test_a_new_number_of_turns_is_not_planned_again(monkeypatch):
         feeds = {"x": random_array(steps, batch, 8), "start": random_array(batch, 8)}
         with opencl.trace() as counters:
             assert_same(session.run(None, feeds), reference.run(None, feeds))
-        assert counters.dispatches >= steps
+        assert counters.dispatches < 20
         monkeypatch.setattr(Plan, "__init__", None)
 
 
