@@ -39,7 +39,9 @@ def use_profile(device, monkeypatch):
             pytest.skip("a GPU has too little private memory for the CPU's kernels")
         if name == "tensor":
             name = "nvidia" if device.profile.inline_ptx else "tensor-emulated"
-        monkeypatch.setattr(device, "profile", replace(profile_for(device.info, name), **changes))
+        monkeypatch.setattr(
+            device, "profile", replace(profile_for(device.info, name), **{"calibrates": False} | changes)
+        )
         return device.profile
 
     return use

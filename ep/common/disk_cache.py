@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -35,16 +36,23 @@ class DiskCache:
         digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         return data if digest == _digest(key.encode() + data) else None
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes, publish: Callable[[str, Path], None] = os.replace) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._check_private()
             self._trim_once()
-            self._replace(self._path(key), _digest(key.encode() + data) + data)
+            self._replace(self._path(key), _digest(key.encode() + data) + data, publish)
         except OSError as error:
             if not self._warned:
                 _log.warning("Built kernels cannot be cached: %s. Set cache_dir to a folder of your own.", error)
             self._warned = True
+
+    def write_first(self, key: str, data: bytes) -> bytes:
+        """Write, unless another process has. Returns what the entry holds."""
+        self.write(key, data, os.link)
+        if (stored := self.read(key)) is None:  # a damaged entry is in the way
+            self.write(key, stored := data)
+        return stored
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{_digest(key.encode()).hex()[:40]}.bin"
@@ -55,12 +63,13 @@ class DiskCache:
         if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             raise PermissionError(f"other users can write to {self.folder}")
 
-    def _replace(self, path: Path, content: bytes) -> None:
+    def _replace(self, path: Path, content: bytes, publish: Callable[[str, Path], None]) -> None:
         descriptor, partial = tempfile.mkstemp(dir=self.folder, suffix=".partial")
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
-            os.replace(partial, path)
+            with contextlib.suppress(FileExistsError):
+                publish(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
 

@@ -17,13 +17,14 @@ from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
+from onnxruntime_ep_opencl.runtime.calibration import calibrated_profile
 from onnxruntime_ep_opencl.runtime.executor import Executor
 
 _SIZES = (2048, 384, 384, 384, 8)
 """Rows, and the widths of a chain of products: two for the tiles of large products, and one small."""
 _TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 5e-3}
 _lock = threading.Lock()
-_verdicts: weakref.WeakKeyDictionary[Device, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+_trusted: weakref.WeakKeyDictionary[Device, dict[Hashable, Profile]] = weakref.WeakKeyDictionary()
 
 
 def _chain() -> tuple[ir.Model, np.ndarray, np.ndarray]:
@@ -66,13 +67,17 @@ def _passes(device: Device, profile: Profile, options: Options) -> bool:
 
 
 def trusted_profile(device: Device, options: Options) -> Profile:
-    """The device's profile, or its fallback if it computes wrongly at this precision."""
+    """The device's profile as calibrated, or its fallback if it computes wrongly at this precision."""
     profile = device.profile
-    if profile.fallback is None:
+    if profile.fallback is None and not profile.calibrates:
         return profile
-    key = profile.name, options.precision, options.cache_dir  # each cache must learn of it, for the next process
+    key = profile, options.precision, options.cache_dir  # each cache must learn of it, for the next process
     with _lock:
-        verdicts = _verdicts.setdefault(device, {})
-        if key not in verdicts:
-            verdicts[key] = _passes(device, profile, options)
-    return profile if verdicts[key] else profile_for(device.info, profile.fallback)
+        trusted = _trusted.setdefault(device, {})
+        if key not in trusted:
+            if profile.calibrates:
+                trusted[key] = calibrated_profile(device, options)
+            else:
+                works = _passes(device, profile, options)
+                trusted[key] = profile if works else profile_for(device.info, profile.fallback)
+        return trusted[key]

@@ -95,7 +95,9 @@ class Subgraph:
     def _set_up(self, device: Device) -> None:
         prestart(device, self.options, len(self.model.graph))
         keep_compiled_templates(TemplateCache(cache_for(device.listed.identity, self.options.cache_dir)))
-        self._profile = trusted_profile(device, self.options)
+        self._profile = None
+        with suppress(BuildError, DeviceError, DriverError, MemoryError):  # the first run meets it again
+            self._profile = trusted_profile(device, self.options)
 
     def renew(self) -> None:
         """Move on from a device that was lost. If that fails, so does the run."""
@@ -168,7 +170,8 @@ class Subgraph:
         with self._starting:
             executor = self._executor
             if executor is None or executor.device is not device:
-                self._executor = executor = executor_for(self.model.clone(), device, self.options, self._profile)
+                profile = self._profile or trusted_profile(device, self.options)
+                self._executor = executor = executor_for(self.model.clone(), device, self.options, profile)
                 self._has_run = False
             return executor
 

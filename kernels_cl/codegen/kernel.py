@@ -11,6 +11,7 @@ import jinja2
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role, marked, unmarked
+from onnxruntime_ep_opencl.kernels_cl.codegen.no_addresses import with_half_conversions, with_unpacked_sizes
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -58,6 +59,7 @@ class Kernel:
     """If any range of its work-groups can be launched alone: they take so many rows or elements at a time, in order."""
     is_memory_bound: bool = False
     """Whether it loses next to nothing when a few of its sizes are not compiled in."""
+    unpacks_sizes: bool = False
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -69,6 +71,8 @@ class Kernel:
             name: f"global {'const ' * (buffer not in self.written)}{c_type(buffer.dtype)} *restrict {name}"
             for buffer, name in self.arguments.items()
         }
+        if self.scalars and self.unpacks_sizes:
+            return with_unpacked_sizes(self.sizes_type + unmarked(self.code), parameters, len(self.scalars))
         if self.scalars:
             parameters["sizes"] = "const Sizes sizes"
         macros = f"#define PARAMS {', '.join(parameters.values())}\n#define ARGS {', '.join(parameters)}\n"
@@ -188,5 +192,10 @@ class KernelBuilder:
             functions=[*self._definitions.values(), *self._hooks],
             body=body,
         )
+        if self.profile.avoids_addresses and "cl_khr_fp16" in self.profile.info.extensions:
+            code = with_half_conversions(code)
         arguments = dict(self._buffers), frozenset(self._written), tuple(self._scalars)
-        return Kernel(name or template.rpartition("/")[2], code, *arguments, groups, group_size, streaming)
+        name = name or template.rpartition("/")[2]
+        return Kernel(
+            name, code, *arguments, groups, group_size, streaming, unpacks_sizes=self.profile.avoids_addresses
+        )

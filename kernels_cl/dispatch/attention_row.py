@@ -18,10 +18,12 @@ def attention_by_row(attention: Attention, profile: Profile, enabled: Index) -> 
     define_score(builder, "score", attention, 1)
     define_store(builder, attention, width)
     return builder.build(
-        "dispatch/attention_row",
+        "dispatch/attention_row_shared" if profile.is_short_of_registers else "dispatch/attention_row",
         attention.batch * attention.queries * enabled,
         min(profile.group_size, 128),
+        name="attention_row",
         attention=attention,
         width=width,
+        passed=builder.scalar,  # not every compiler heeds NO_UNROLL, but none unrolls a count that it cannot see
         local_floats=min(profile.local_bytes, _MOST_LOCAL_BYTES) // 4,
     )

@@ -34,6 +34,11 @@ class Tile(ABC):
     def key(self) -> str:
         return f"{self.family} {tuning_key(asdict(self))}"
 
+    @property
+    def variant(self) -> str:
+        """Tiles of one variant reach the hardware by the same path, so one of them is tested and timed for all."""
+        return self.family
+
     def can_fuse_reduction(self, problem: Problem) -> bool:
         """Whether it is quick with a `Matmul.reduction`."""
         return False

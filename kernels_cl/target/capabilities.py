@@ -2,27 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
-
-
-class SubGroups(NamedTuple):
-    size: int = 1
-    operations: frozenset[Literal["broadcast", "shuffle"]] = frozenset()
-
-    def width_of(self, operation: str) -> int:
-        """How many work-items the operation reaches: 1 if there is no such operation."""
-        return self.size if operation in self.operations else 1
-
-
-class MatrixInstruction(NamedTuple):
-    """One multiply-add of M by K with K by N values of 16 bits. Wider types take fewer k."""
-
-    name: str
-    M: int
-    N: int
-    K: int
+from onnxruntime_ep_opencl.kernels_cl.target.instructions import IntegerDot, MatrixInstruction, SubGroups
 
 
 @dataclass(frozen=True)
@@ -44,6 +26,7 @@ class Profile:
     """Neighbouring elements that one work-item computes as a vector."""
     sub_groups: SubGroups = SubGroups()  # noqa: RUF009 (a tuple)
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    integer_dot: IntegerDot | None = None
     halves: bool = False
     """Whether products at the precision `fp16` may multiply in float16."""
     inline_ptx: bool = False
@@ -52,14 +35,18 @@ class Profile:
     """Whether turning an integer into a float costs several additions."""
     has_slow_division: bool = False
     """Whether a correctly rounded division takes a branch."""
+    avoids_addresses: bool = False
+    """Whether its compiler puts a private value in scratch memory once its address is taken, as for a struct."""
 
     local_bytes: int = 32 * 1024
     unit_local_bytes: int = 64 * 1024
     """Local memory that the groups on one compute unit share."""
     unit_registers: int = 65536
     """32-bit registers that they share."""
+    registers: int = 128
+    """That one work-item can use before it spills, however its compiler orders the code."""
     accumulators: int = 64
-    """The most results of a tile that one work-item keeps in registers."""
+    """The most registers that one work-item spends on the results of a tile."""
     largest_tile: int = 128
     """The longest side of a matmul's tile."""
 
@@ -72,6 +59,12 @@ class Profile:
     overlaps_uploads: bool = False
     """Whether kernels may read one part of a buffer while another queue fills the next."""
 
+    calibrates: bool = False
+    """Whether its variants of tiles are tested and timed on the device before they are used."""
+    cycles_per_second: float = 2e8
+    """Of the cycles that estimates count. Until it is measured, that of a slow device."""
+    slowdowns: tuple[tuple[str, float], ...] = ()
+    """By `Tile.variant`: time over estimate, if not 1. Infinity rules the variant out."""
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The key of the tile that measured fastest, by the key of its problem."""
     trial: int = 0
@@ -80,6 +73,18 @@ class Profile:
     @property
     def has_double(self) -> bool:
         return "cl_khr_fp64" in self.info.extensions
+
+    @property
+    def is_short_of_registers(self) -> bool:
+        return self.registers < 255
+
+    @property
+    def unrolled_taps(self) -> int:
+        """The most taps of a window that one work-item has in flight."""
+        return self.registers // 14 if self.is_short_of_registers else 27
+
+    def slowdown(self, variant: str) -> float:
+        return dict(self.slowdowns).get(variant, 1)
 
     def has_instruction(self, name: str) -> bool:
         return any(instruction.name == name for instruction in self.matrix_instructions)

@@ -29,15 +29,12 @@ class DeviceInfo:
     """Whether `fma` is an instruction. Otherwise it is a long routine."""
     sub_group_sizes: tuple[int, ...] = ()
     """Those that its compiler may choose, if it says."""
-    platform: str = ""
+    is_mesa: bool = False
+    is_version_3: bool = False
+    """Whether its driver is of OpenCL 3.0 or later."""
     has_images: bool = False
     has_unified_memory: bool = False
     """Whether its memory is the host's."""
-
-    @property
-    def has_integer_dot(self) -> bool:
-        """Whether it multiplies and adds four pairs of bytes at once."""
-        return not self.extensions.isdisjoint({"cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"})
 
     @property
     def compiles_on_load(self) -> bool:

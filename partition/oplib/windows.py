@@ -27,6 +27,7 @@ class Window:
     output: Shape
     is_padded: bool = False
     """Whether the input already holds its margins."""
+    unrolled_taps: int = _UNROLLED_TAPS
 
     def source(self, output: Sequence[Index], tap: Sequence[Index]) -> Position:
         """Where a tap of the window at `output` lies in the unpadded input."""
@@ -52,7 +53,7 @@ class Window:
 
     def over_taps(self, initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
         """`state = step(tap, *state)` for every tap in turn."""
-        return _over(self.size, initial, step)
+        return _over(self.size, initial, step, self.unrolled_taps)
 
     @property
     def is_large(self) -> bool:
@@ -67,7 +68,17 @@ class Window:
 
         source, result = ((*self.input[:split], *self.output[split:]) for split in (axis + 1, axis))
         size, strides, dilations = (only(values, 1) for values in (self.size, self.strides, self.dilations))
-        return Window(size, strides, dilations, only(self.before, 0), only(self.after, 0), source, result)
+        return Window(
+            size,
+            strides,
+            dilations,
+            only(self.before, 0),
+            only(self.after, 0),
+            source,
+            result,
+            False,
+            self.unrolled_taps,
+        )
 
     def sum_over(self, place: Sequence[Index], term: Callable[[Position, Position], Expr]) -> Expr:
         """The sum of `term(output, tap)` over the windows that have a tap at `place` in the input."""
@@ -87,12 +98,12 @@ class Window:
             return [total + guarded(present, term(tuple(output), tuple(taps)), 0)]
 
         zero = const(0, term(variables(self.output), variables(self.size)).dtype)
-        return _over(list(map(ix.ceil_div, self.size, periods)), [zero], step)[0]
+        return _over(list(map(ix.ceil_div, self.size, periods)), [zero], step, self.unrolled_taps)[0]
 
 
-def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
+def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]], most: int) -> list[Expr]:
     """Loops over the first axes, and unrolls as many of the last as few registers can hold."""
-    looped = next(n for n in range(len(size) + 1) if ix.always_below(ix.product(size[n:]), _UNROLLED_TAPS + 1))
+    looped = next(n for n in range(len(size) + 1) if ix.always_below(ix.product(size[n:]), most + 1))
 
     def unrolled(number: Index, *state: Expr) -> Sequence[Expr]:
         for rest in itertools.product(*(range(ix.size_hint(extent) * (extent != 0)) for extent in size[looped:])):
@@ -151,4 +162,6 @@ def sliding_window(
                 count = ix.minimum(count, ix.ceil_div(extent + before[axis], stride))
         node.require(node.guards.at_least(count, 0), misfit, size, x.shape)
         output.append(ix.as_size(count))
-    return Window(tuple(size), strides, dilations, before, after, x.shape[2:], tuple(output))
+    return Window(
+        tuple(size), strides, dilations, before, after, x.shape[2:], tuple(output), False, node.profile.unrolled_taps
+    )

@@ -54,7 +54,17 @@ def conv_transpose(
             before = (max(total, 0) + (auto_pad != "SAME_UPPER")) // 2
         crops.append(before)
         spatial.append(node.size(whole - total))
-    window = Window(tuple(size), strides, dilations, crops, [0] * rank, tuple(spatial), x.shape[2:])
+    window = Window(
+        tuple(size),
+        strides,
+        dilations,
+        crops,
+        [0] * rank,
+        tuple(spatial),
+        x.shape[2:],
+        False,
+        node.profile.unrolled_taps,
+    )
     if channels == group > 1:
         return with_bias(node, _depthwise(x, weights, window), bias)
     steps = zip(size, strides, dilations, strict=True)

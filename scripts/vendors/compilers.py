@@ -63,7 +63,7 @@ class Intel(Compiler):
         ocloc, name = tree.file("usr/bin/ocloc*"), names[0]
         flags = f"$(<{name}.flags) -cl-fp32-correctly-rounded-divide-sqrt"
         steps = [
-            f'{ocloc} compile -file {name}.cl -device {self.device} -options "{flags}" -output {name} -output_no_suffix',
+            f'{ocloc} compile -file {name}.cl -device {self.device} -options "{flags}" -o {name}.bin',
             f"{ocloc} disasm -file {name}.bin -device {self.device} -dump {name}",
             f"cat {name}/.ze_info {name}/.text.run.asm",
         ]

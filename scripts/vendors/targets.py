@@ -26,23 +26,19 @@ def _gpu(name: str, vendor: str, units: int, group: int, local_kib: int, extensi
 def _intel(device: str, name: str, units: int, group: int, local_kib: int, narrowest: int, more: set[str]) -> Target:
     info = _gpu(name, "Intel(R) Corporation", units, group, local_kib, _INTEL | more)
     sizes = tuple(size for size in (8, 16, 32) if size >= narrowest)
-    platform = "Intel(R) OpenCL Graphics"
     return Target(
-        Intel(device), replace(info, platform=platform, has_ieee_half=True, rounds_division=True, sub_group_sizes=sizes)
+        Intel(device), replace(info, is_version_3=True, has_ieee_half=True, rounds_division=True, sub_group_sizes=sizes)
     )
 
 
 def _amd(device: str, units: int, wave: int) -> Target:
     info = _gpu(device, "Advanced Micro Devices, Inc.", units, 256, 64, {"cl_khr_subgroups", *_DOUBLE})
-    platform = "AMD Accelerated Parallel Processing"
-    return Target(
-        Amd(device), replace(info, platform=platform, has_ieee_half=True, rounds_division=True, sub_group_sizes=(wave,))
-    )
+    return Target(Amd(device), replace(info, has_ieee_half=True, rounds_division=True, sub_group_sizes=(wave,)))
 
 
 def _mesa(compiler: Mesa, name: str, vendor: str, units: int, group: int, local_kib: int, wave: int) -> Target:
     info = _gpu(name, vendor, units, group, local_kib, {"cl_khr_integer_dot_product"})
-    info = replace(info, platform="rusticl", has_flushing_half=True, has_fma=vendor != "Qualcomm")
+    info = replace(info, is_mesa=True, is_version_3=True, has_flushing_half=True, has_fma=vendor != "Qualcomm")
     return Target(compiler, replace(info, sub_group_sizes=(wave,) if wave else ()))
 
 

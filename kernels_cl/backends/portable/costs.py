@@ -30,3 +30,10 @@ class PortableCosts(NamedTuple):
     """Of the kernel that adds the parts of split-K."""
     part: float = 0.75
     """Of each element that it reads."""
+    cached_read: float = 2.5
+    """Of one element that a work-item reads from global memory for itself. A guess, like those below."""
+    gather: float = 16
+    """Of finding four elements of an operand that is not plain rows."""
+    broadcast: float = 0.5
+    matrix_rate: float = 0.15
+    """The time of multiplying with matrix instructions, as a factor."""

@@ -1,7 +1,7 @@
 {# The main loop of matmul.cl. It multiplies in `type`, and leaves an item's results in `total_acc`. #}
 {% set flush_every = tile.flush_every(matmul.arithmetic, type) %}
 {% set left_loads = -(-left_quads // group_size) %}
-{% set right_loads = 0 if tile.broadcasts else -(-right_quads // group_size) %}
+{% set right_loads = -(-right_quads // group_size) %}
 {% set iterations = left_loads + right_loads %}
 {% macro if_present(iteration, quads) %}{{ "if (item < %d) " % (quads % group_size) if iteration == quads // group_size }}{% endmacro %}
 {% macro fetch(k_tile) %}
@@ -19,6 +19,16 @@
 {{ if_present(iteration - left_loads, right_quads) }}PUT_RIGHT({{ type }}, {{ k_tile }}, {{ iteration - left_loads }});
 {%- endif %}
 {% endmacro %}
+{% macro refill() %}
+        if (next > k_tile) {
+{% for iteration in range(iterations) %}
+            {{ put("next", iteration) }}
+{% endfor %}
+        }
+        if (after_next > next) {
+            {{ fetch("after_next") | indent(12) | trim }}
+        }
+{% endmacro %}
 {
     // While one slice of the operands is multiplied, the next goes from registers to local memory and a third is fetched.
     local {{ type }}4 *const slices = (local {{ type }}4 *)shared;
@@ -26,7 +36,7 @@
     local const {{ type }}4 *const own_right = slices + {{ tile.left_quads }} + k_slice * {{ share * tile.N // 4 }} + x;
     {{ type }}4 acc[{{ tile.item_rows }}][{{ column_quads }}], rows[2][{{ row_quads }}], columns[2][{{ column_quads }}];
     {{ left.type }} next_left[{{ left_loads }}];
-    {{ right.type }} next_right[{{ right_loads or column_quads }}];
+    {{ right.type }} next_right[{{ right_loads }}];
     int ready = 0, filling = 0;
     EACH_ACC total_acc[r][c] = 0;
     EACH_ACC acc[r][c] = 0;
@@ -34,9 +44,6 @@
     EACH_COLUMN columns[1][c] = 0;
     if (first_k_tile < last_k_tile) {
         {{ fetch("first_k_tile") | indent(8) | trim }}
-{% if tile.broadcasts %}
-        EACH_COLUMN next_right[c] = fetch_right(OWN_WEIGHTS(first_k_tile));
-{% endif %}
 {% for iteration in range(iterations) %}
         {{ put("first_k_tile", iteration) }}
 {% endfor %}
@@ -50,19 +57,13 @@
     NO_UNROLL for (int k_tile = first_k_tile; k_tile < last_k_tile; k_tile++) {
         const int next = min(k_tile + 1, last_k_tile - 1), after_next = min(k_tile + 2, last_k_tile - 1);
         filling = {{ tile.slice_quads }} - ready;
-{% if tile.broadcasts %}
-        {{ type }}4 weights[{{ column_quads }}];
-        EACH_COLUMN weights[c] = convert_{{ type }}4(right(OWN_WEIGHTS(k_tile), next_right[c]));
-        EACH_COLUMN next_right[c] = fetch_right(OWN_WEIGHTS(next));
-{% endif %}
+{% if profile.is_short_of_registers %}
+        // With branches after them, a compiler may put off all the products, and keep their operands until then.
+{{ refill() }}{% endif %}
 {% for k in range(share) %}
         EACH_ROW rows[{{ k % 2 }}][r] = (own_left + ready)[{{ k * tile.M // 4 + k // 4 * tile.skew }} + r * {{ down }}];
-{% if tile.broadcasts %}
-        EACH_COLUMN columns[{{ k % 2 }}][c] = broadcast_{{ type }}4(weights[c], {{ k }});
-{% else %}
         EACH_COLUMN columns[{{ k % 2 }}][c] = (own_right + ready)[{{ k * tile.N // 4 }} + c * {{ across }}];
-{% endif %}
-        multiply_{{ type }}(acc, rows[{{ 1 - k % 2 }}], columns[{{ 1 - k % 2 }}]);
+        MULTIPLY_{{ type }}({{ 1 - k % 2 }});
 {% if flush_every and loop.first %}
         if (k_tile % {{ flush_every }} == 0) EACH_ACC {
             total_acc[r][c] += convert_{{ sum_type }}4(acc[r][c]);
@@ -75,20 +76,12 @@
 {% endfor %}
 {% if is_branchless %}
         {{ fetch("after_next") | indent(8) | trim }}
-{% else %}
-        if (next > k_tile) {
-{% for iteration in range(iterations) %}
-            {{ put("next", iteration) }}
-{% endfor %}
-        }
-        if (after_next > next) {
-            {{ fetch("after_next") | indent(12) | trim }}
-        }
-{% endif %}
+{% elif not profile.is_short_of_registers %}
+{{ refill() }}{% endif %}
         ready = filling;
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    multiply_{{ type }}(acc, rows[1], columns[1]);
+    MULTIPLY_{{ type }}(1);
     // Unlike a copy, an addition does not tie the accumulators to the registers that vector stores need.
     EACH_ACC total_acc[r][c] += convert_{{ sum_type }}4(acc[r][c]);
 }

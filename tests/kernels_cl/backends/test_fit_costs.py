@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile, portable_tiles
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.backend import BACKEND
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
@@ -17,7 +18,7 @@ def test_the_fit_finds_the_costs_behind_some_timings():
     samples = [
         fit_costs.Sample(problem, tile, tile.estimate(problem, profile, true))
         for problem in problems
-        for tile in portable_tiles(problem, profile)
+        for tile in BACKEND.matmul_tiles(problem, profile)
     ]
     fitted = fit_costs.fit(samples, profile, usual)
     assert fitted.fetch == pytest.approx(true.fetch, rel=0.1)

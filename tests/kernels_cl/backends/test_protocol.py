@@ -25,7 +25,7 @@ def test_a_new_back_end_is_one_folder_and_one_row(tmp_path):
         shutil.copytree(ROOT / name, package / name)
     shutil.copytree(Path(__file__).with_name("toy"), package / "kernels_cl/backends/toy")
     table = package / "kernels_cl/target/profiles.py"
-    table.write_text(table.read_text().replace('"gpu": {},', '"gpu": {}, "toy": {"backend": "toy"},'))
+    table.write_text(table.read_text().replace('"gpu":', '"toy": {"backend": "toy"}, "gpu":'))
     script = """
         from onnxruntime_ep_opencl.common import observers
         from support.helpers import assert_matches_cpu, parse_model, random_array
@@ -58,7 +58,7 @@ def test_tuning_keys_are_those_of_their_version():
         '"has_residual": false, "left_bytes": 4, "left_is_dense": false, "left_loads": 1}'
     )
     assert PortableTile(64, 32, 16, 2, 8, 4, puts=range(1, 3)).key == (
-        'portable {"K": 16, "M": 64, "N": 32, "broadcasts": false, "halves": false, "item_columns": 4, '
+        'portable {"K": 16, "M": 64, "N": 32, "halves": false, "item_columns": 4, '
         '"item_rows": 8, "puts": [1, 2], "sliced_k": 1, "split_k": 2}'
     )
     assert MmaTile(16, 32, 16, 1, 2, 16, 32, 4).key == (

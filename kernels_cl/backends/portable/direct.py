@@ -1,0 +1,121 @@
+"""Matmul tiles without local memory: each work-item reads its operands through the cache."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCosts
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.packed_bytes import define_right_words, define_words
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.row_terms import RowTerms
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import (
+    MOST_OCCUPANCY,
+    MULTIPLIERS,
+    SplitTile,
+    result_registers,
+    run_length,
+)
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic
+from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+_ITEM_SHAPES = ((2, 4), (4, 4), (4, 8), (8, 8))
+_GROUP_SIZE = 64
+
+
+@dataclass(frozen=True)
+class DirectTile(SplitTile):
+    item_rows: int
+    item_columns: int
+    multiplied_as: Literal["float", "half", "int"] = "float"
+    """`int` is by dot products of four bytes."""
+    broadcasts: bool = False
+    """Whether the items of a row are a sub-group, in which each fetches one quad of the left operand for all."""
+
+    family = "direct"
+
+    @property
+    def variant(self) -> str:
+        suffix = {"float": "", "half": " half", "int": " dot"}[self.multiplied_as]
+        return ("broadcast" if self.broadcasts else "direct") + suffix
+
+    @property
+    def across(self) -> int:
+        return self.N // self.item_columns
+
+    @property
+    def down(self) -> int:
+        return self.M // self.item_rows
+
+    @property
+    def group_size(self) -> int:
+        return self.across * self.down
+
+    def flush_every(self, arithmetic: Arithmetic, multiplied_as: str) -> int:
+        """After how many k-tiles an item flushes its accumulators to wider ones; 0 for never."""
+        return run_length(arithmetic, multiplied_as) // self.K
+
+    def fits(self, arithmetic: Arithmetic, profile: Profile) -> bool:
+        registers = result_registers(self.item_rows * self.item_columns, arithmetic, self.multiplied_as)
+        registers += 4 * self.item_rows * (self.multiplied_as == "int")  # a k-tile of its rows
+        registers -= 16 * self.broadcasts  # it holds no rows of its own
+        is_run_whole = run_length(arithmetic, self.multiplied_as) % self.K == 0
+        return self.group_size <= profile.group_size and registers <= profile.accumulators and is_run_whole
+
+    def _cycles(self, problem: Problem, profile: Profile, costs: PortableCosts) -> float:
+        rows, columns = self.item_rows, self.item_columns
+        steps = self.K // 4 if self.multiplied_as == "int" else self.K
+        multiplying = steps * rows * columns * (costs.half_rate if self.multiplied_as == "half" else 1)
+        quad = 4 * costs.cached_read * problem.left_loads + (0 if problem.left_is_dense else costs.gather)
+        left = quad + steps * rows * costs.broadcast if self.broadcasts else quad * rows * steps / 4
+        k_tile = multiplying + left + steps * columns * costs.cached_read
+
+        def wave(groups: int) -> float:
+            turns = math.ceil(groups * self.group_size / MULTIPLIERS)
+            looping = self._k_tiles(problem) * math.hypot(turns * k_tile, costs.latency)
+            return looping + turns * rows * columns * costs.store + costs.start * costs.latency
+
+        by_registers = profile.unit_registers // (self.group_size * (2 * rows * columns + 32))
+        occupancy = max(1, min(by_registers, MOST_OCCUPANCY))
+        waves, rest = divmod(self._groups_per_unit(problem, profile), occupancy)
+        return waves * wave(occupancy) + (wave(rest) if rest else 0)
+
+    def _kernel(self, matmul: Matmul, parts: Matmul, profile: Profile, enabled: Index) -> Kernel:
+        builder = KernelBuilder(profile)
+        parameters, k, lane = self.operand_position(matmul, self.padded_rows(matmul), 4)
+        batch, row = parameters[:2]
+        row_terms = RowTerms(batch, row)
+        left = row_terms.expr(matmul.left_at(batch, row, k))
+        terms = row_terms.define(builder)
+        if self.multiplied_as != "int":
+            builder.load_hook("left", parameters, left, lane, terms)
+            self.define_right(matmul, builder)
+        elif not (
+            define_words(builder, "left", parameters, left, lane, terms) and define_right_words(builder, self, matmul)
+        ):
+            rows = max(self.item_rows // 2, 1)  # floats need two sets of accumulators
+            floats = replace(self, M=rows * self.down, K=4, item_rows=rows, multiplied_as="float")
+            return floats._kernel(matmul, parts, profile, enabled)
+        return self._build("direct", matmul, parts, builder, enabled, self.group_size, terms=len(terms))
+
+
+def smallest_tile(profile: Profile) -> DirectTile:
+    return DirectTile(2 * min(profile.group_size, 16), 4, 4, 1, 2, 4)
+
+
+def direct_tiles(arithmetic: Arithmetic, halves: bool, profile: Profile) -> Iterator[DirectTile]:
+    plain = [
+        DirectTile(rows * _GROUP_SIZE // across, columns * across, 4, 1, rows, columns)
+        for rows, columns in _ITEM_SHAPES
+        for across in (4, 8)
+    ]
+    if arithmetic == "exact" and profile.integer_dot:
+        yield from (replace(tile, K=16, multiplied_as="int") for tile in plain)
+    if (width := profile.sub_groups.width_of("broadcast")) > 1:
+        down = max(_GROUP_SIZE // width, 1)
+        plain += [DirectTile(8 * down, each * width, width // 2, 1, 8, each, broadcasts=True) for each in (4, 8)]
+    yield from plain
+    if halves:
+        yield from (replace(tile, multiplied_as="half") for tile in plain)
