@@ -71,6 +71,8 @@ class BoundPlan:
         self._stages: tuple[list[tuple[int, bytes]], bytes, int, Any] | None = None
         self.shapes: Sequence[tuple[int, ...]] = ()
         """Of the plan's exports."""
+        self.ranges: Sequence[Sequence[tuple[int, int]]] = ()
+        """Of its footprints."""
 
     def _launch(self, number: int, offset: int, items: int) -> bytes:
         group_size = addressof(self._group_sizes) + number * _WORD
@@ -90,11 +92,11 @@ class BoundPlan:
             self._sizes = sizes
 
     def _resize(
-        self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, overlap: Any
+        self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, overlap: Any, ranges: Any
     ) -> None:
         if max(elements, default=0) > _MOST_ELEMENTS:
             raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
-        self.shapes, self._overlap_sizes, self._stages = shapes, overlap, None
+        self.shapes, self.ranges, self._overlap_sizes, self._stages = shapes, ranges, overlap, None
         if groups != self._groups:
             self._groups = None
             active = [number for number, count in enumerate(groups) if count > 0]

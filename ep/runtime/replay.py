@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
+from onnxruntime_ep_opencl.runtime.partial_uploads import parts_to_upload
 
 Launcher = Callable[[BoundPlan, ExecutionContext], None]
 """Launches a plan's kernels in place of the prepared calls."""
@@ -25,7 +26,8 @@ def replay(
     launcher: Launcher | None,
 ) -> None:
     plan, queue, transfers = bound.plan, context.queue, context.transfers
-    binding = IOBinding(plan, inputs, targets, queue.device, may_overlap=launcher is None)
+    parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if plan.footprints else {}
+    binding = IOBinding(plan, inputs, targets, queue.device, may_overlap=launcher is None and not parts)
     uploads, downloads = len(binding.shared_in), len(binding.shared_out)
     if plan.checks_indices:
         flag = np.zeros(1, np.int32)
@@ -36,7 +38,8 @@ def replay(
     pointers = bound.pointers
     for buffer, source in binding.copied_in:
         if isinstance(source, np.ndarray):
-            transfers.upload(source, pointers[buffer])
+            for part, start in parts.get(buffer, [(source, 0)]):
+                transfers.upload(part, pointers[buffer], start)
             uploads += 1
         else:
             queue.copy(queue.use(source.buffer), source.offset_bytes, pointers[buffer], 0, source.nbytes)

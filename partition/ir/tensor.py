@@ -237,6 +237,14 @@ class Narrowed(Pointwise):
         self.source, self.axis, self.start = source, axis, start
 
 
+class Gathered(Pointwise):
+    """A pointwise tensor that remembers that it reads its other source at `indices` along `axis`."""
+
+    def __init__(self, shape: Sequence[Index], element: Callable[..., Expr], indices: Tensor, axis: int) -> None:
+        super().__init__(shape, element)
+        self.indices, self.axis = indices, axis
+
+
 class Concatenation(Pointwise):
     """A pointwise tensor that remembers that it is `parts` side by side."""
 

@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import opaque
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Gathered, HostTensor, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.shapes import axes_of
@@ -144,4 +144,4 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         place = node.index_into(indices[at[axis : axis + indices.rank]], extent, indices.size)
         return x[(*at[:axis], place, *at[axis + indices.rank :])]
 
-    return Pointwise(shape, element)
+    return Gathered(shape, element, indices, axis)

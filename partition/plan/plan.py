@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.ir.loop import Region
 from onnxruntime_ep_opencl.partition.ir.tensor import Shape
+from onnxruntime_ep_opencl.partition.scheduler.footprints import Footprint
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import UploadOverlap
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight
 
@@ -33,11 +34,13 @@ class Plan:
     sizes: Callable[[Sequence[int]], Any]
     """Given the numbers of a run, None if it does not fit. Otherwise, in this order: each launch's groups, each
     launch's scalars, the bytes of each buffer in each slot, the elements of each buffer, each export's shape,
-    and the samples and lines of the `overlap`."""
+    the samples and lines of the `overlap`, and the ranges of each footprint."""
     value_inputs: Sequence[int | None]
     """The inputs whose elements end the numbers of a run; None stands for the count of runs."""
 
     inputs: Sequence[tuple[int, Buffer]]
+    footprints: Mapping[Buffer, Footprint]
+    """Of the inputs that may be read only in part."""
     exports: Sequence[Export]
     export_types: Sequence[np.dtype]
     weights: Mapping[Buffer, AnyWeight]

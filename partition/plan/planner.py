@@ -22,6 +22,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Inpu
 from onnxruntime_ep_opencl.partition.plan.plan import Export, Plan
 from onnxruntime_ep_opencl.partition.plan.size_function import size_function
 from onnxruntime_ep_opencl.partition.scheduler.constant_pool import pooled
+from onnxruntime_ep_opencl.partition.scheduler.footprints import footprint_of
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
 from onnxruntime_ep_opencl.partition.scheduler.memory_plan import assign_slots
 from onnxruntime_ep_opencl.partition.scheduler.schedule import Launch, Schedule
@@ -110,6 +111,8 @@ def _plan_for(
     inputs = {
         t: s for t, s in schedule.storages.items() if isinstance(t, Input) and t not in ready and s.buffer in used
     }
+    found = ((storage.buffer, footprint_of(x, schedule.readers[x])) for x, storage in inputs.items())
+    footprints = {buffer: footprint for buffer, footprint in found if footprint} if is_last else {}
     overlap = None
     if profile.overlaps_uploads and (batches := [tensor for tensor in inputs if tensor.rank]):
         largest = max(batches, key=lambda tensor: ix.size_hint(tensor.size))
@@ -131,6 +134,7 @@ def _plan_for(
         list(dict.fromkeys(buffer.size for buffer in used | late)),
         [export.shape for export in exports],
         [overlap.samples, overlap.lines] if overlap else [0, []],
+        [footprint.ranges for footprint in footprints.values()],
     ]
     plan = Plan(
         kernels=kernels,
@@ -139,6 +143,7 @@ def _plan_for(
         sizes=size_function(lowering.pattern, lowering.checked, lowering.guards.recorded, sizes),
         value_inputs=tuple(lowering.value_inputs),
         inputs=[(tensor.number, storage.buffer) for tensor, storage in inputs.items()],
+        footprints=footprints,
         exports=exports,
         export_types=[export.buffer.dtype for export in exports],
         weights=weights,

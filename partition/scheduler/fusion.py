@@ -109,18 +109,17 @@ class Fusion:
         self.groups: list[Group] = []
         self.homes: dict[Tensor, Group] = {}
         self.layouts, self._is_cpu = layouts, is_cpu
-        self.readers = Counter(source for tensor in tensors for source in tensor.sources)
-        self._unplaced_readers = Counter(self.readers)
+        self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            for source in tensor.sources:
+                self.readers[source].append(tensor)
+        self._unplaced_readers = Counter({tensor: len(readers) for tensor, readers in self.readers.items()})
         self._repeats = costs.repeats(tensors, is_cpu)
         self._roots, self._exported = roots, exported
         self.assemblies = Assemblies()
         self._pieces: dict[Tensor, list[Tensor]] = {}
         """The parts of each concatenation that has no kernel, with those that are such themselves opened."""
         self._copies: dict[Tensor, Tensor] = {}
-        self._readers_of: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            for source in tensor.sources:
-                self._readers_of[source].append(tensor)
         self._inlined: dict[Tensor, _Inlined] = {}
         self._read: set[Tensor] = set()
         self._without_twin: dict[Hashable, TemplateOp] = {}
@@ -178,7 +177,7 @@ class Fusion:
         cost = self._inlined[tensor].cost if tensor in self._inlined else 0
         if cost <= limit or all(isinstance(leaf, Constant) for leaf in self._leaves(tensor)):
             return False
-        if cost > costs.DEAREST_UNLAUNCHED or self.readers[tensor] > 1:
+        if cost > costs.DEAREST_UNLAUNCHED or len(self.readers[tensor]) > 1:
             return True
         if self._is_cpu:  # its products gather each element once
             return self._repeats[tensor] > 1
@@ -210,10 +209,10 @@ class Fusion:
             self._pieces[tensor] = pieces = [
                 piece for part in tensor.parts for piece in self._opened(part, tensor.axis)
             ]
-            readers = self._readers_of[tensor]
+            readers = self.readers[tensor]
             if tensor not in self._roots and len(readers) == 1 and readers[0] in self._exported:
                 return False
-            joins = (sum(isinstance(reader, Concatenation) for reader in self._readers_of[piece]) for piece in pieces)
+            joins = (sum(isinstance(reader, Concatenation) for reader in self.readers[piece]) for piece in pieces)
             is_dense = any(isinstance(reader, Concatenation) for reader in readers) or max(joins) > 1
             return self._assemble(tensor, tensor, may_copy=is_dense)
         if tensor not in self._exported or not isinstance(tensor, Pointwise) or len(tensor.sources) != 1:
@@ -259,7 +258,7 @@ class Fusion:
     def _start(self, tensor: Tensor) -> None:
         inlined = self._inlined.pop(tensor, None)
         if isinstance(tensor, Concatenation):
-            has_no_followers = not any(isinstance(reader, Pointwise | Reduction) for reader in self._readers_of[tensor])
+            has_no_followers = not any(isinstance(reader, Pointwise | Reduction) for reader in self.readers[tensor])
             if has_no_followers and self._assemble(tensor, tensor, may_copy=True):
                 return
             del self._pieces[tensor]

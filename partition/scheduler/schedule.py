@@ -88,6 +88,7 @@ class Schedule:
             self._fusion = Fusion(tensors, roots, exported, self._layouts, profile.is_cpu)
             if self._fusion.is_settled:
                 break
+        self.readers = self._fusion.readers
         self._halves = costs.storable_as_halves(tensors, roots)
         self._windows: dict[Tensor, list[Storage]] = {}
         """Where the pieces of concatenations are written."""
@@ -137,7 +138,7 @@ class Schedule:
         if group is None or tensor is group.first or tensor.stored:
             return group is None
         is_trifle = len(tensor.reads) == 1 and costs.own_cost(tensor) <= _CHEAP
-        return costs.is_view(tensor) or (is_trifle and self._fusion.readers[tensor.sources[0]] > 1)
+        return costs.is_view(tensor) or (is_trifle and len(self.readers[tensor.sources[0]]) > 1)
 
     def reader(self, special: Callable[[Tensor, Position], Expr | None] | None = None) -> Inliner:
         """Gives elements as expressions of loads. `special` is asked first."""
