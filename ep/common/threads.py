@@ -144,9 +144,12 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
         return results.pop()
     finally:
         has_left += [None]
+        later = None
         while True:  # the work may be using the caller's memory, so later interrupts must wait too
             try:
                 with working:
                     break
-            except BaseException:
-                continue
+            except BaseException as interrupt:
+                later = interrupt
+        if later:
+            raise later

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from onnxruntime_ep_opencl.device import driver, memory
@@ -15,6 +16,9 @@ from onnxruntime_ep_opencl.device.scratch import Scratch
 from onnxruntime_ep_opencl.device.transfers import STAGING_BYTES, Transfers
 
 Result = TypeVar("Result")
+LONG_SECONDS = 0.04
+"""Runs that take longer give way to new ones."""
+_YOUNG_SECONDS = 0.1
 _MOST_CONTEXTS = 32
 _SHARE_OF_MEMORY = 0.25  # for all the contexts, beyond which runs take turns
 _IDLE_SECONDS = 5.0
@@ -57,8 +61,8 @@ class _Habit(threading.local):
 class ContextPool:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.contexts = [ExecutionContext(device)]
-        self.contexts[0].transfers.pin()
+        self.contexts: list[ExecutionContext] = []
+        self._add_context().transfers.pin()
         self._busy: dict[object, ExecutionContext] = {}
         """By a token of the holder's. Giving one back is a single step, which no signal handler can come between."""
         self._lock = threading.RLock()
@@ -76,7 +80,11 @@ class ContextPool:
         try:
             context = self._take(token)
             context.last_run = start = time.perf_counter()
-            if (idle := start - self._last_end) > 0 and len(busy) == 1:
+            if len(busy) > 1:
+                for other in list(busy.values()):
+                    if start - other.last_run > LONG_SECONDS / 2:
+                        other.queue.checkpoint.request()
+            elif (idle := start - self._last_end) > 0:
                 self._load = max(self._load - _IDLE_WEIGHT * idle, -_LOAD_SECONDS)
             context.transfers.may_spin = self._load > 0
             if not context.is_clean:
@@ -128,8 +136,23 @@ class ContextPool:
         affordable = _SHARE_OF_MEMORY * self._device.info.memory_bytes // each
         if len(self.contexts) >= min(max(affordable, 2), _MOST_CONTEXTS):
             return None
-        self.contexts.append(ExecutionContext(self._device))
-        return self.contexts[-1]
+        return self._add_context()
+
+    def _add_context(self) -> ExecutionContext:
+        self.contexts.append(context := ExecutionContext(self._device))
+        context.queue.give_way = partial(self._give_way, context)
+        return context
+
+    def _give_way(self, context: ExecutionContext) -> None:
+        """Leave the device to the runs that have just started, until they end or prove to be long too."""
+        context.queue.checkpoint.request(False)
+        deadlines = {
+            token: other.last_run + _YOUNG_SECONDS
+            for token, other in self._busy.copy().items()
+            if other.last_run > context.last_run + LONG_SECONDS / 2
+        }
+        while any(token in self._busy and time.perf_counter() < end for token, end in deadlines.items()):
+            time.sleep(_POLL_SECONDS)
 
     def synchronize(self) -> None:
         """Wait for all the work that has been submitted."""
@@ -202,6 +225,7 @@ class ContextPool:
         for context in self.contexts:
             context.empty()
             context.transfers.unpin()
+            context.queue.give_way = lambda: None  # which ends a cycle of references
         memory.release_all(self._device)
         _pools.pop(self._device, None)
 

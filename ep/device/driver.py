@@ -8,7 +8,7 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +23,7 @@ if sys.platform == "win32":  # where a module does not answer for the libraries 
 else:
     _LOADER = _cl.__file__
 _library = ctypes.CDLL(_LOADER)
-_library.clCreateContext.restype = c_void_p
+_library.clCreateContext.restype = _library.clGetExtensionFunctionAddressForPlatform.restype = c_void_p
 _shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
 _issue_calls = ctypes.CDLL(_shim.origin).issue_calls
 _CALL = struct.Struct("10N")
@@ -58,6 +58,22 @@ class Function:
         return _CALL.pack(self._key, *arguments, *_SPARE_ARGUMENTS[len(arguments)])
 
 
+class Checkpoint(Function):
+    """A call that does nothing, unless another thread has asked for a pause there."""
+
+    def __init__(self) -> None:
+        super().__init__(ctypes.memset, _PAUSE, None)  # which returns its first argument
+        self.pause_point = self.call(self._key)
+
+    @property
+    def is_requested(self) -> bool:
+        return bool(self.entry[1])
+
+    def request(self, is_wanted: bool = True) -> None:
+        self.entry[1] = -is_wanted
+
+
+_PAUSE = "a pause"
 WAITING = "a run on the device"
 launch = Function(_library.clEnqueueNDRangeKernel, "a launch")
 write = Function(_library.clEnqueueWriteBuffer, "an upload")
@@ -74,12 +90,17 @@ host_fill = Function(ctypes.memset, "", None)
 release_event = ctypes.PyDLL(_LOADER).clReleaseEvent
 
 
-def issue(calls: Sequence[bytes]) -> None:
-    """Make the calls in order, up to the first that fails."""
+def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> None:
+    """Make the calls in order, up to the first that fails. `pause` is called at a checkpoint that was requested."""
     data, status = b"".join(calls), c_size_t()
-    done = _issue_calls(data, c_size_t(len(data) // _CALL.size), byref(status))
-    if status:
-        raise DriverError(_actions[_CALL.unpack_from(data, done * _CALL.size)[0]], c_int(status.value).value)
+    while True:
+        stop = _issue_calls(data, c_size_t(len(data) // _CALL.size), byref(status)) * _CALL.size
+        if not status:
+            return
+        if (action := _actions[_CALL.unpack_from(data, stop)[0]]) is not _PAUSE:
+            raise DriverError(action, c_int(status.value).value)
+        pause()
+        data, status.value = data[stop + _CALL.size :], 0
 
 
 def check(status: int, action: str) -> None:
@@ -96,6 +117,12 @@ def load_drivers() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
     _library.clGetPlatformIDs(0, None, byref(c_int()))
+
+
+def extension_function(platform: cl.Platform, name: str) -> int:
+    if address := _library.clGetExtensionFunctionAddressForPlatform(c_void_p(platform.int_ptr), name.encode()):
+        return address
+    raise DriverError(f"looking for {name}", cl.status_code.INVALID_OPERATION)
 
 
 def create_context(device: cl.Device) -> cl.Context:

@@ -43,6 +43,9 @@ class Queue:
         """What must live until the calls have been carried out."""
         self.in_flight: deque[Fence] = deque()
         self.flush, self.finish = driver.flush.call(self.handle), driver.finish.call(self.handle)
+        self.checkpoint = driver.Checkpoint()
+        self.give_way: Callable[[], None] = lambda: None
+        """Called where a pause was requested."""
         self._used: dict[DeviceBuffer, Allocation] = {}
         """None of these is recycled before it has its fence."""
         self._created: list[tuple[Callable[[c_void_p], object], c_void_p]] = []
@@ -75,7 +78,7 @@ class Queue:
         calls, self.calls, marker = self.calls, [], self._marker
         marker.value = None
         try:
-            driver.issue(calls)
+            driver.issue(calls, self.give_way)
         except driver.DriverError as error:
             if marker:
                 driver.release_event(marker)

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 from ctypes import addressof, c_uint8
+from typing import Any
+from weakref import WeakSet
 
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, Pointer
@@ -36,6 +38,8 @@ class Scratch:
         self.version = 0
         """Changes whenever a slot has gone."""
         self.needs_trim = False
+        self.recordings: WeakSet[Any] = WeakSet()
+        """They keep slots alive in the driver, so each is told to `discard` when one goes."""
 
     @property
     def nbytes(self) -> int:
@@ -97,6 +101,8 @@ class Scratch:
 
     def _drop(self, key: Hashable) -> None:
         self.version += 1
+        for recording in list(self.recordings):
+            recording.discard()
         queue, buffer = self._queue, self._slots[key]
         if (queue.in_flight or queue.calls) and not queue.device.closed:
             queue.held.append(buffer.allocation)

@@ -11,12 +11,14 @@ from typing import Any
 
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device import command_buffers, driver
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
 from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.micro_batches import micro_batches_of
+from onnxruntime_ep_opencl.runtime.pacing import Pace
+from onnxruntime_ep_opencl.runtime.recording import FEWEST_LAUNCHES, Recording
 
 _MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
 _WORD = sizeof(c_size_t)
@@ -50,6 +52,11 @@ class BoundPlan:
         for handle, kernel in zip(self._handles, plan.kernels, strict=True):
             for place, buffer in enumerate(kernel.buffers):
                 self._users.setdefault(buffer, []).append((handle, place))
+        self.pace, self.total_groups = Pace(), 0
+        self.recording: Recording | None = None
+        if command_buffers.EXTENSION in self._queue.device.info.extensions and len(programs) >= FEWEST_LAUNCHES:
+            self.recording = Recording()
+            self._scratch.recordings.add(self.recording)
         self.pointers: dict[Buffer, Pointer] = {}
         """The device memory behind each buffer in the current run."""
         self._on_host: dict[Buffer, int] = {}
@@ -68,7 +75,7 @@ class BoundPlan:
         """The kernels that have any work at these sizes."""
         self.launches = b""
         """The calls that launch them."""
-        self._stages: tuple[list[tuple[int, bytes]], bytes, int, Any] | None = None
+        self._stages: tuple[list[tuple[int, bytes]], int, Any] | None = None
         self.shapes: Sequence[tuple[int, ...]] = ()
         """Of the plan's exports."""
         self.ranges: Sequence[Sequence[tuple[int, int]]] = ()
@@ -78,11 +85,16 @@ class BoundPlan:
         group_size = addressof(self._group_sizes) + number * _WORD
         return driver.launch.call(self._queue.handle, self._handles[number].value, 1, offset, items, group_size)
 
-    def _joined(self, numbers: Sequence[int]) -> bytes:
+    def launch_calls(self, numbers: Sequence[int]) -> list[bytes]:
         calls = [self._launch_calls[number] for number in numbers]
         if step := self._queue.device.profile.flush_every:
             calls[step - 1 :: step] = [call + self._queue.flush for call in calls[step - 1 :: step]]
-        return b"".join(calls)
+        return calls
+
+    def record(self) -> command_buffers.CommandBuffer:
+        items, sizes = addressof(self._items), addressof(self._group_sizes)
+        launches = [(self._handles[n].value, items + n * _WORD, sizes + n * _WORD) for n in self.active]
+        return command_buffers.CommandBuffer(self._queue, launches)
 
     def resize(self, sizes: Any) -> None:
         """Prepare for a run, given what `Plan.sizes` gave for it."""
@@ -98,15 +110,17 @@ class BoundPlan:
             raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
         self.shapes, self.ranges, self._overlap_sizes, self._stages = shapes, ranges, overlap, None
         if groups != self._groups:
-            self._groups = None
+            self._groups, self.total_groups = None, sum(groups)
+            self._unsettle()
             active = [number for number, count in enumerate(groups) if count > 0]
             if active != self.active:
-                self.active, self.launches = active, self._joined(active)
+                self.active, self.launches = active, b"".join(self.launch_calls(active))
             self._items[:] = list(map(int.__mul__, groups, self._group_sizes))
             self._groups = groups
         current, kernels = self._scalars, self.plan.kernels
         for number in [number for number in self.active if scalars[number] != current[number]]:
             current[number] = None
+            self._unsettle()
             status = driver.set_argument(self._handles[number], len(kernels[number].buffers), *_packed(scalars[number]))
             driver.check(status, "setting sizes")
             current[number] = scalars[number]
@@ -163,6 +177,7 @@ class BoundPlan:
             self._on_host[buffer] = address
 
     def _set(self, buffer: Buffer, argument: int) -> None:
+        self._unsettle()
         self.pointers.pop(buffer, None)
         self._on_host.pop(buffer, None)
         value = byref(c_size_t(argument))
@@ -170,11 +185,15 @@ class BoundPlan:
             if status := driver.set_argument(handle, place, _POINTER_BYTES, value):
                 raise driver.DriverError("setting a buffer", status)
 
+    def _unsettle(self) -> None:
+        if self.recording:
+            self.recording.discard()
+
     def items(self, number: int) -> int:
         return self._items[number]
 
-    def stages(self) -> tuple[list[tuple[int, bytes]], bytes, int]:
-        """For upload overlap: each micro-batch's end and launches, the launches that follow, and the count of all."""
+    def stages(self) -> tuple[list[tuple[int, bytes]], int]:
+        """For upload overlap: each micro-batch's end and launches, and how many of the active kernels they launch."""
         if self._stages is None:
             assert self._groups is not None
             micro_batches = micro_batches_of(self.plan.kernels, self._groups, *self._overlap_sizes)
@@ -186,5 +205,5 @@ class BoundPlan:
                     ranges.append(span := (c_size_t * 2)(start * size, (end - start) * size))
                     calls.append(self._launch(number, addressof(span), addressof(span) + _WORD))
                 stages.append((micro_batch.samples, b"".join(calls)))
-            self._stages = stages, self._joined(self.active[early:]), len(ranges) + len(self.active) - early, ranges
-        return self._stages[:3]
+            self._stages = stages, early, ranges
+        return self._stages[:2]

@@ -94,6 +94,8 @@ class Executor:
         """Run the subgraph, or one iteration of the loop that `owner` ends in."""
         if owner and run.is_terminated and run.is_terminated():
             raise Terminated("Exiting due to terminate flag being set to true.")
+        if owner and context.queue.checkpoint.is_requested:
+            context.queue.give_way()
         to_host = partial(to_array, context=context)
         choice = self._plans.first(inputs, to_host, owner)
         chain: list[BoundPlan] = []

@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.cpu_provider import cpu_options, cpu_session
-from onnxruntime_ep_opencl.common.interrupts import pop_or_none
+from onnxruntime_ep_opencl.common.interrupts import interrupt_in, pop_or_none
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext, pool_of
@@ -90,7 +90,9 @@ class _DecoderExecutor(Executor):
         try:
             last_positions, total = session.run(None, feeds)
             return int(last_positions.min()) + 1, max(total.item(), 0)
-        except Exception:  # ONNX Runtime's errors have no narrower base
+        except Exception as error:  # ONNX Runtime's errors have no narrower base
+            if interrupt_in(error):
+                raise
             return 0, 0
 
     def _shared(self, inputs: Sequence[Tensor], place: PlaceOutput, total: int) -> dict[int, np.ndarray]:

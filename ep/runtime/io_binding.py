@@ -28,6 +28,8 @@ class IOBinding:
         self.shared_out: dict[Buffer, np.ndarray] = {}
         self.copied_in: list[tuple[Buffer, Tensor]] = []
         self.copied_out: list[tuple[Buffer, Tensor]] = []
+        self.reaches_host = False
+        """Whether any output does."""
         self.batch: np.ndarray | None = None
         """The input of the plan's upload overlap, if it is worth sending while the kernels start."""
         if plan.overlap and may_overlap:
@@ -49,9 +51,10 @@ class IOBinding:
             if is_free and type(target) is DeviceTensor and not target.offset_bytes:
                 self.borrowed[buffer] = target.buffer
             elif buffer in shareable and isinstance(target, np.ndarray) and 0 < target.nbytes <= SHARED_LIMIT:
-                self.shared_out[buffer] = target
+                self.shared_out[buffer], self.reaches_host = target, True
             elif target.nbytes:
                 self.copied_out.append((buffer, target))
+                self.reaches_host |= isinstance(target, np.ndarray)
                 in_place = is_free and device.info.is_cpu and plan.is_last
                 if in_place and isinstance(target, np.ndarray) and _is_worth_writing_into(target):
                     self.borrowed[buffer] = DeviceBuffer(device, target.nbytes, host=target)

@@ -1,5 +1,6 @@
 """One pass through one plan: its copies in, its launches and its copies out, issued together."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
+from onnxruntime_ep_opencl.runtime.pacing import launch_in_slices
 from onnxruntime_ep_opencl.runtime.partial_uploads import parts_to_upload
 
 Launcher = Callable[[BoundPlan, ExecutionContext], None]
@@ -47,13 +49,22 @@ def replay(
         addresses = transfers.share(binding.shared_in.values(), binding.shared_out.values())
         for buffer, address in zip(shared, addresses, strict=True):
             bound.point_at_host(buffer, address)
-    dispatches = len(bound.active)
+    waits = int(plan.checks_indices or binding.reaches_host)
+    dispatches, early, recording = len(bound.active), 0, None
+    if binding.batch is not None:
+        early, micro_batches = _launch_while_uploading(bound, context, binding.batch)
+        dispatches, uploads = dispatches + early * (micro_batches - 1), uploads + 1
+    slices = bound.pace.slices(bound.total_groups) if dispatches > 2 else 0
     if launcher:
         launcher(bound, context)
-    elif binding.batch is None:
-        queue.calls.append(bound.launches)
+    elif slices:
+        launch_in_slices(queue, bound.launch_calls(bound.active[early:]), slices)
+    elif early:
+        queue.calls += bound.launch_calls(bound.active[early:])
+    elif waits and not bound.on_loan and (recording := bound.recording):
+        queue.calls.append(recording.call(bound.record) or bound.launches)
     else:
-        dispatches, uploads = _launch_while_uploading(bound, context, binding.batch), uploads + 1
+        queue.calls.append(bound.launches)
     for buffer, target in binding.copied_out:
         if isinstance(target, np.ndarray):
             transfers.download(pointers[buffer], target)
@@ -63,21 +74,26 @@ def replay(
     if plan.checks_indices and not binding.shares:
         transfers.download(pointers[ERROR_FLAG], flag)
     queue.held.append(bound)  # for its weights
-    if waits := int(downloads > 0 or plan.checks_indices):
+    start = time.perf_counter()
+    if waits:
         transfers.wait()
     else:
         queue.submit()
+    if waits or slices:
+        bound.pace.note(seconds := time.perf_counter() - start, bound.total_groups)
+        if recording:
+            recording.note(seconds)
     tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
     if plan.checks_indices and flag[0]:
         raise InputError(plan.errors[flag[0] - 1])
 
 
-def _launch_while_uploading(bound: BoundPlan, context: ExecutionContext, batch: np.ndarray) -> int:
+def _launch_while_uploading(bound: BoundPlan, context: ExecutionContext, batch: np.ndarray) -> tuple[int, int]:
+    """Returns how many kernels it launches, and how often."""
     assert bound.plan.overlap
-    (stages, rest, count), buffer = bound.stages(), bound.pointers[bound.plan.overlap.input]
+    (stages, early), buffer = bound.stages(), bound.pointers[bound.plan.overlap.input]
     if stages:
         context.transfers.upload_in_stages(batch, buffer, [(batch[:end].nbytes, calls) for end, calls in stages])
     else:
         context.transfers.upload(batch, buffer)
-    context.queue.calls.append(rest)
-    return count
+    return early, len(stages)

@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 from onnxruntime_ep_opencl.compiler import programs
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.plugin import claims
-from onnxruntime_ep_opencl.runtime import plan_cache, subgraph
+from onnxruntime_ep_opencl.runtime import executor, plan_cache
 from support.faults import refusing
 from support.helpers import assert_same, cpu_session, device_session, layer_model, parse_model, random_array
 
@@ -121,7 +121,9 @@ def signal_from(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, interrupted)
 
 
-@pytest.mark.parametrize("place", [(plan_cache, "first_plan"), (programs._Compiler, "program"), (subgraph, "Executor")])
+@pytest.mark.parametrize(
+    "place", [(plan_cache, "first_plan"), (programs._Compiler, "program"), (executor, "PlanCache")]
+)
 def test_while_planning_and_building(place, raised, monkeypatch):
     session = device_session(layer_model(), on_error="fallback")
     signal_from(monkeypatch, *place)

@@ -1,5 +1,6 @@
 """A failed command gives a fallback or an error, never a wrong result, and then a fresh context."""
 
+import gc
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +12,12 @@ from support.faults import ending_in_a_failed_event, fail_a_command, refusing
 from support.helpers import assert_same, device_session, layer_model, random_array
 
 W = random_array(8, 8)
+
+
+@pytest.fixture(autouse=True)
+def _no_lost_tensor_outlives_its_test():
+    yield
+    gc.collect()
 
 
 @pytest.fixture(params=["command", "event", "finish"])

@@ -15,6 +15,7 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.compiler import programs
 from onnxruntime_ep_opencl.device import contexts, driver, queue
 from onnxruntime_ep_opencl.runtime import plan_cache
+from scripts.benchmark.serving_models import products
 from support.faults import block, intercepting
 from support.helpers import assert_same, device_session, layer_model, parse_model, random_array
 
@@ -113,6 +114,29 @@ def test_a_model_answers_while_another_waits_for_the_device(pool):
         check_run(quick)
         assert not waiting.done()
     waiting.result()
+
+
+def test_a_long_run_pauses_for_a_short_one(pool, monkeypatch):
+    monkeypatch.setattr(contexts, "_YOUNG_SECONDS", PATIENCE)
+    model = products(3, 8, 30)
+    long, short, order = device_session(model.data), warm(), []
+    expected = long.run(None, model.feeds)
+    with ThreadPoolExecutor(1) as threads:
+        pool.run(None, lambda _: threads.submit(check_run, short).result())  # so that it is warm in a second context
+        main = threading.get_ident()
+
+        def slowly(launch, *arguments):
+            order.append("long" if threading.get_ident() == main else "short")
+            if order.count("long") == 35 and order[-1] == "long":
+                threads.submit(check_run, short)
+            time.sleep(0.01 if order[-1] == "long" else 0.3)
+            order.append("short has launched") if threading.get_ident() != main else None
+            return launch(*arguments)
+
+        with intercepting(driver.launch, slowly):
+            for _ in range(2):  # the first shows that it is long
+                assert_same(long.run(None, model.feeds), expected)
+    assert order.index("short has launched") - order.index("short") < 5 and order[-1] == "long"
 
 
 def test_a_tensor_is_read_in_another_queue_only_once_it_has_been_written(pool):
