@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.plugin.weight_store import FILE_KEY, raw_bytes
 
 DEFAULT_KEY = "default"
 """Where an input's `meta` holds its Default."""
-_SMALLEST_KEPT_BYTES = 1024  # ONNX Runtime shows a provider only a passing copy of a small or external weight
+_SMALLEST_KEPT_BYTES = 128  # ONNX Runtime shows a provider only a passing copy of a small or external weight
 
 
 class Default:

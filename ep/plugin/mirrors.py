@@ -16,11 +16,11 @@ from onnxruntime_ep_opencl.device.memory import DeviceTensor
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import values_read
 from onnxruntime_ep_opencl.plugin import allocator
-from onnxruntime_ep_opencl.plugin.abi import EP_NAME, api, fetch
+from onnxruntime_ep_opencl.plugin.abi import EP_NAME
 from onnxruntime_ep_opencl.plugin.allocator import Allocation
 from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.device_memory import buffer_of
-from onnxruntime_ep_opencl.plugin.values import host_bytes, type_and_shape
+from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 
 _BYTE = np.dtype(np.uint8)
@@ -29,7 +29,7 @@ _mirrors: dict[Allocation, "_Mirror"] = {}
 
 
 def note_form(value: int) -> None:
-    allocation = allocator.allocations.get(fetch(api.GetTensorData, value))
+    allocation = allocator.allocations.get(address_and_size(value)[0])
     if allocation and not allocation.form:
         dtype, shape = type_and_shape(value)
         allocation.form = dtype.numpy(), shape

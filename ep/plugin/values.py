@@ -1,22 +1,32 @@
 """Reading an OrtValue's type, shape and memory."""
 
 import os
+from ctypes import POINTER, byref, c_int, c_int64, c_size_t
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.plugin.abi import api, decode_path, fetch, ffi
+from onnxruntime_ep_opencl.plugin.abi import api, decode_path, error_from, fetch, ffi
 from onnxruntime_ep_opencl.plugin.weight_store import FILE_KEY, tensor_over
 
 
+def _ask(function: str, value: int, *results: Any) -> None:
+    """Runs ask too, so Python's lock is kept."""
+    if status := api.quick[function](c_size_t(value), *map(byref, results)):
+        raise error_from(status)
+
+
 def type_and_shape(value: int) -> tuple[ir.DataType, tuple[int, ...]]:
-    element_type, dimensions, rank = ffi.new("int *"), ffi.new("int64_t **"), ffi.new("size_t *")
-    api.GetTensorElementTypeAndShapeDataReference(value, element_type, dimensions, rank)
-    return ir.DataType(element_type[0]), tuple(dimensions[0][axis] for axis in range(rank[0]))
+    element_type, dimensions, rank = c_int(), POINTER(c_int64)(), c_size_t()
+    _ask("GetTensorElementTypeAndShapeDataReference", value, element_type, dimensions, rank)
+    return ir.DataType(element_type.value), tuple(dimensions[: rank.value]) if rank.value else ()
 
 
 def address_and_size(value: int) -> tuple[int, int]:
-    return fetch(api.GetTensorData, value), fetch(api.GetTensorSizeInBytes, value)
+    _ask("GetTensorData", value, address := c_size_t())
+    _ask("GetTensorSizeInBytes", value, nbytes := c_size_t())
+    return address.value, nbytes.value
 
 
 def host_bytes(address: int, nbytes: int) -> memoryview:

@@ -133,12 +133,12 @@ def test_defaults_are_uploaded_only_by_runs_that_feed_them(external, tmp_path):
         assert assert_matches_cpu(tmp_path / "m.onnx", runs).uploads == uploads
 
 
-def test_a_large_default_is_recognised_without_being_read(monkeypatch):
+def test_a_default_is_recognised_without_being_read(monkeypatch):
     session, compared, equals = device_session(model_with_defaults()), [], Default.equals
     session.run(None, {"x": X})
     monkeypatch.setattr(Default, "equals", lambda self, value: compared.append(self.weight.name) or equals(self, value))
     session.run(None, {"x": X})
-    assert compared == ["b"]
+    assert not compared
 
 
 def test_a_feed_that_starts_equal_to_the_default_may_change_in_place():
