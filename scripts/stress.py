@@ -14,11 +14,13 @@ import statistics
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import numpy as np
 import onnxruntime as ort
@@ -26,6 +28,7 @@ import onnxruntime as ort
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.device import driver
 from scripts.benchmark.serving_models import products
+from tests.support import faults
 from tests.support.faults import ending_in_a_failed_event, refusing
 from tests.support.helpers import cpu_session, device_session, parse_model, random_array
 
@@ -117,7 +120,7 @@ class Stress:
             self.counts[f"{name} faults"] += 1
 
     def time_out(self, end: float) -> None:
-        """On the main thread. The provider must not swallow the exception, or the inner loop would not end."""
+        """On the main thread, where signal handlers run."""
         session = self.workloads[0].shared[1]
         while time.monotonic() < end:
             with suppress(Timeout):
@@ -136,8 +139,11 @@ class Stress:
                 job.result()
 
 
-def _raise_timeout(number: int, frame: object) -> None:
-    raise Timeout
+def _raise_timeout(number: int, frame: FrameType | None) -> None:
+    if any(caller.f_code.co_filename == faults.__file__ for caller, _ in traceback.walk_stack(frame)):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)  # ctypes would swallow it, in a fault's callback
+    else:
+        raise Timeout
 
 
 def _resident_bytes() -> int:

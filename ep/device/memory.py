@@ -134,10 +134,12 @@ def is_lack_of_memory(error: BaseException) -> bool:
 
 
 def release_all(device: Device) -> None:
+    """No run may be in progress. Idle sessions still refer to their weights, so dropping references would not do."""
     _spares.pop(device, None)
     for reference in tracing.allocations.copy():
         lease = reference()
         if lease and getattr(lease, "device", None) is device:
+            lease.allocation.buffer.release()
             vars(lease).clear()
             tracing.allocations[reference] = 0
 

@@ -190,5 +190,5 @@ class Executor:
 
     def close(self) -> None:
         self._executables.clear()
-        self._weights.release_except(())
+        self._weights = DeviceWeights()
         self._pool.forget(self._name)

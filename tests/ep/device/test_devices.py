@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.common.tracing import device_bytes
@@ -51,8 +52,10 @@ def test_closing_releases_only_its_own_buffers():
     device = Device(open_device().listed)
     pool_of(device)
     buffer = DeviceBuffer(device, 4096)
-    before = device_bytes()
+    before, kept_by_a_plan = device_bytes(), buffer.allocation
     device.close()
+    with pytest.raises(cl.Error, match="double-unref"):
+        kept_by_a_plan.buffer.release()
     assert device_bytes() == before - buffer.nbytes
     assert kept.allocation.buffer.size == 1024
     with pytest.raises(DeviceError, match="retired"):
