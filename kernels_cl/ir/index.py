@@ -64,10 +64,10 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + other * -1
+        return _difference(self, other) if isinstance(other, Poly) else self + -int(other)
 
     def __rsub__(self, other: Index) -> Index:
-        return self * -1 + other
+        return _difference(other, self)
 
     def __floordiv__(self, divisor: Index) -> Index:
         return _divide(self, divisor, "div")
@@ -195,6 +195,15 @@ def total(parts: Iterable[Index]) -> Index:
     return from_terms(terms)
 
 
+def _difference(left: Index, right: Index, constant: int = 0) -> Index:
+    terms = dict(terms_of(left))
+    for key, count in terms_of(right).items():
+        terms[key] = terms.get(key, 0) - count
+    if constant:
+        terms[()] = terms.get((), 0) + constant
+    return from_terms(terms)
+
+
 def product(factors: Iterable[Index]) -> Index:
     return math.prod(factors)
 
@@ -217,17 +226,18 @@ def bounds(index: Index) -> tuple[Index | None, Index | None]:
 
 
 def _extreme(index: Poly, side: int) -> Index | None:
-    result: Index = 0
+    terms: Terms = {}
     for key, count in index.terms.items():
         if len(key) > 1 and any(atom.free for atom in key) and not all(map(never_negative, key)):
             return None
-        part: Index = count
+        part: Index = 1
         for atom in key:
             if (limit := bounds(atom)[side if count > 0 else 1 - side]) is None:
                 return None
             part *= limit
-        result += part
-    return result
+        for monomial, times in terms_of(part).items():
+            terms[monomial] = terms.get(monomial, 0) + count * times
+    return from_terms(terms)
 
 
 def _op_bounds(kind: str, left: Index, right: Index) -> tuple[Index | None, Index | None]:
@@ -287,7 +297,11 @@ def never_negative(index: Index) -> bool:
 
 def always_below(index: Index, limit: Index) -> bool:
     high = bounds(index)[1]
-    return high < limit if type(high) is int and type(limit) is int else never_negative(limit - index - 1)
+    if type(high) is int and type(limit) is int:
+        return high < limit
+    if free_in(limit):
+        return never_negative(limit - index - 1)
+    return high is not None and never_negative(_difference(limit, high, -1))
 
 
 def minimum(left: Index, right: Index) -> Index:
