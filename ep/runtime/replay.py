@@ -74,13 +74,13 @@ def replay(
     if plan.checks_indices and not binding.shares:
         transfers.download(pointers[ERROR_FLAG], flag)
     queue.held.append(bound)  # for its weights
-    start = time.perf_counter()
+    began = time.perf_counter()
     if waits:
         transfers.wait()
     else:
         queue.submit()
     if waits or slices:
-        bound.pace.note(seconds := time.perf_counter() - start, bound.total_groups)
+        bound.pace.note(seconds := time.perf_counter() - began, bound.total_groups)
         if recording:
             recording.note(seconds)
     tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
