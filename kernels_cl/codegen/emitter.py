@@ -31,6 +31,10 @@ def c_type(dtype: np.dtype, width: int = 1) -> str:
     return f"int{width}" if dtype == BOOL else f"{c_type(dtype)}{width}"  # vector tests give masks
 
 
+def _in_memory(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.uint8) if dtype == BOOL else dtype
+
+
 def c_literal(value: np.generic) -> str:
     number: Any = value.item()
     if value.dtype.kind != "f":
@@ -201,11 +205,13 @@ class Emitter:
 
     def _can_be_vector(self, expr: Expr) -> bool:
         if expr.op == "load":
-            return self._is_dense(expr.args[0]) and expr.dtype != BOOL
+            return self._is_dense(expr.args[0])
         if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):
             return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
-            return expr.args[0].dtype == FLOAT32 or (expr.args[0].dtype == BOOL and expr.attr in ("and", "or", "not"))
+            return expr.args[0].dtype == FLOAT32 or (
+                expr.args[0].dtype == BOOL and expr.attr in ("and", "or", "xor", "not")
+            )
         if expr.op in ("fold", "result"):
             loop = expr if expr.op == "fold" else expr.args[0]
             return _carries_floats(loop) and not self.varies(loop.args[-1])
@@ -221,7 +227,7 @@ class Emitter:
         """Whether every step is one vector instruction, so that the code is no longer than for a scalar."""
         nodes = walk(*values, *(store.value for store in stores))
         return all(self._is_vector(node) for node in nodes if self.varies(node)) and all(
-            self._is_dense(store.offset) and store.value.dtype != BOOL and store.condition is None for store in stores
+            self._is_dense(store.offset) and store.condition is None for store in stores
         )
 
     def _is_dense(self, offset: Index) -> bool:
@@ -287,7 +293,7 @@ class Emitter:
     def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
         width = self.width if lane == _VECTOR else 1
         is_half = buffer.dtype == FLOAT16 and dtype == FLOAT32
-        moved = _HALF_BITS if is_half else buffer.dtype if width > 1 else dtype
+        moved = _HALF_BITS if is_half else _in_memory(buffer.dtype) if width > 1 else dtype
         if width > 1:
             address, aligned = self._vector_address(buffer, offset, written=False)
             pointer = f"(global const {c_type(moved, width if aligned else 1)} *)({address})"
@@ -299,7 +305,7 @@ class Emitter:
         if is_half:
             bits = self._temporary(c_type(moved, width), code)
             return f"vload_half{width if width > 1 else ''}(0, (const half *)&{bits})"
-        return code
+        return f"convert_int{width}({code}) != 0" if dtype == BOOL and width > 1 else code
 
     def _guard(self, expr: Expr, lane: int, type_name: str) -> str:
         condition = self.scalar(expr.args[0], max(lane, 0))
@@ -343,8 +349,10 @@ class Emitter:
             return
         buffer, value = store.buffer, store.value
         is_half = buffer.dtype == FLOAT16
-        if self._is_dense(store.offset) and value.dtype != BOOL:
-            vector, moved = self.value(value), buffer.dtype
+        if self._is_dense(store.offset):
+            vector, moved = self.value(value), _in_memory(buffer.dtype)
+            if value.dtype == BOOL:
+                vector = f"convert_uchar{self.width}(-{vector})"
             if is_half:
                 vector, moved = self._half_bits(vector), _HALF_BITS
             address, aligned = self._vector_address(buffer, store.offset, written=True)
@@ -362,7 +370,6 @@ def _carries_floats(loop: Expr) -> bool:
 
 
 def runs_as_vectors(*values: Expr) -> bool:
-    """Whether lanes gain anything: 64-bit values, and loops but the plainest, would only be repeated for each lane."""
+    """Whether lanes gain anything: 64-bit values, and loops of integers, would only be repeated for each lane."""
     loops = (node for node in walk(*values) if node.op == "fold")
-    are_plain = all(_carries_floats(loop) and not ix.free_in(loop.args[-1]) for loop in loops)
-    return are_plain and all(value.dtype.itemsize < 8 for value in values)
+    return all(map(_carries_floats, loops)) and all(value.dtype.itemsize < 8 for value in values)

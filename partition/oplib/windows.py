@@ -1,15 +1,17 @@
 """The geometry of a window that slides over the spatial axes, shared by convolution and pooling."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Input, Position, Shape, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Position, Shape, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
@@ -76,7 +78,7 @@ class Window:
             only(self.after, 0),
             source,
             result,
-            False,
+            self.is_padded,
             self.unrolled_taps,
         )
 
@@ -106,18 +108,34 @@ def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Se
     looped = next(n for n in range(len(size) + 1) if ix.always_below(ix.product(size[n:]), most + 1))
 
     def unrolled(number: Index, *state: Expr) -> Sequence[Expr]:
-        for rest in itertools.product(*(range(ix.size_hint(extent) * (extent != 0)) for extent in size[looped:])):
+        for rest in itertools.product(*(range(ix.static(extent)) for extent in size[looped:])):
             state = tuple(step((*ix.unflatten(number, size[:looped]), *rest), *state))
         return state
 
     return fold(ix.product(size[:looped]), initial, unrolled)
 
 
-def with_dense_channels(x: Tensor, window: Window) -> Tensor:
-    """A window runs as vectors along the channels. An input that it reads many times over is laid out so first."""
+def with_margins(x: Tensor, window: Window, pad: Operand, order: Sequence[int]) -> tuple[Tensor, Window]:
+    """A copy of `x` that holds its padding, so that no tap needs a test."""
+    sizes = zip(window.output, window.strides, window.size, window.dilations, strict=True)
+    reach = tuple(ix.as_size(ix.maximum((n - 1) * step + (taps - 1) * gap + 1, 0)) for n, step, taps, gap in sizes)
+
+    def pixel(image: Index, channel: Index, *place: Index) -> Expr:
+        source = [at - margin for at, margin in zip(place, window.before, strict=True)]
+        inside = functools.reduce(operator.and_, map(within, source, window.input))
+        return guarded(inside, x[(image, channel, *source)], pad)
+
+    padded = Pointwise((*x.shape[:2], *reach), pixel, order=order, stored=True)
+    return padded, replace(window, before=[0] * len(reach), input=reach, is_padded=True)
+
+
+def for_vectors(node: Node, x: Tensor, window: Window, pad: Operand) -> tuple[Tensor, Window]:
+    """In a model's input, vectors run along the lines and not the channels. A CPU would test each of their lanes."""
     is_reread = ix.size_hint(ix.product(window.size)) >= _REREADS * math.prod(window.strides)
-    is_worthwhile = isinstance(x, Input) and is_reread and ix.is_multiple(x.shape[1], 4)
-    return algebra.laid_out(x, channel_last(x.rank)) if is_worthwhile else x
+    is_tested = window.inside(window.source(variables(window.output), variables(window.size))) is not TRUE
+    if node.profile.is_cpu and isinstance(x, Input) and is_reread and is_tested:
+        return with_margins(x, window, pad, range(x.rank))
+    return x, window
 
 
 def channel_last(rank: int) -> tuple[int, ...]:

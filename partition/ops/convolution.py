@@ -1,20 +1,23 @@
 """Convolution: a product whose left operand is gathered on the fly, or a window if each channel stands alone."""
 
-import functools
-import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Expr, below, call, cast, const, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Expr, below, call, cast, const, guarded
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Input, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window, with_dense_channels
+from onnxruntime_ep_opencl.partition.oplib.windows import (
+    Window,
+    channel_last,
+    for_vectors,
+    sliding_window,
+    with_margins,
+)
 
 _MANY_TAPS, _MANY_TAPS_ON_CPU = 1 << 20, 1 << 14
 _FEW_CHANNELS = 8
@@ -58,13 +61,12 @@ def convolve(
     window = sliding_window(node, x, size, **geometry)
     shape = (x.shape[0], outputs, *window.output)
     if inputs == 1 and group > 1:
-        return _depthwise(
-            with_dense_channels(x, window), weights, window, shape, outputs // group, arithmetic == "exact"
-        )
+        return _depthwise(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
     taps = ix.size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
         if group == 1 and inputs < _FEW_CHANNELS and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
-            x, window = _with_margins(x, window)
+            # In a padded, channel-last copy, each line of a patch lies in one piece, and is read in place.
+            x, window = with_margins(x, window, 0, channel_last(x.rank))
     elif group == 1 and inputs == 3 and isinstance(weights, Constant) and taps > _MANY_TAPS:
         x, weights, inputs = *_with_fourth_channel(x, weights), 4
     image, part, column, channel = variables((x.shape[0], group, outputs // group, inputs))
@@ -84,20 +86,6 @@ def convolve(
     )
 
 
-def _with_margins(x: Tensor, window: Window) -> tuple[Tensor, Window]:
-    """In a padded, channel-last copy, each line of a patch lies in one piece, and a CPU reads it in place."""
-    sizes = zip(window.output, window.strides, window.size, window.dilations, strict=True)
-    reach = tuple(ix.as_size(ix.maximum((n - 1) * step + (taps - 1) * gap + 1, 0)) for n, step, taps, gap in sizes)
-
-    def pixel(image: Index, channel: Index, *place: Index) -> Expr:
-        source = [at - margin for at, margin in zip(place, window.before, strict=True)]
-        inside = functools.reduce(operator.and_, map(within, source, window.input))
-        return guarded(inside, x[(image, channel, *source)], 0)
-
-    padded = Pointwise((*x.shape[:2], *reach), pixel, order=channel_last(x.rank), stored=True)
-    return padded, replace(window, before=[0] * len(reach), input=reach, is_padded=True)
-
-
 def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
     """Patches of a large colour image are gathered much faster once each pixel is one vector."""
 
@@ -111,8 +99,10 @@ def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
 
 
 def _depthwise(
-    x: Tensor, weights: Tensor, window: Window, shape: Sequence[Index], multiplier: int, exact: bool
+    node: Node, x: Tensor, weights: Tensor, window: Window, shape: Sequence[Index], multiplier: int, exact: bool
 ) -> Tensor:
+    order = range(x.rank) if isinstance(x, Input) else channel_last(x.rank)
+    x, window = for_vectors(node, x, window, 0)
     if isinstance(weights, Constant):
         weights = weights.in_order([*range(1, weights.rank), 0])
     dtype = INT32 if exact and not ix.always_below(ix.product(window.size), 257) else x.dtype
@@ -125,4 +115,4 @@ def _depthwise(
         (total,) = window.over_taps([const(0, dtype)], step)
         return cast(total, INT32) if exact else total
 
-    return Pointwise(shape, element, order=channel_last(x.rank), stored=window.is_large)
+    return Pointwise(shape, element, order=order, stored=window.is_large)

@@ -11,14 +11,17 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.oplib.windows import Window, sliding_window, with_dense_channels
+from onnxruntime_ep_opencl.partition.oplib.windows import Window, for_vectors, sliding_window
 from onnxruntime_ep_opencl.partition.ops.reductions import exact_mean
 from onnxruntime_ep_opencl.partition.ops.scattering import scattered
 
 
-def _pooled(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr] = lambda value: value) -> Tensor:
+def _pooled(
+    node: Node, x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr] = lambda value: value
+) -> Tensor:
     """Large windows that overlap are taken one axis after the other."""
-    x, taps = with_dense_channels(x, window), [ix.size_hint(extent) for extent in window.size]
+    x, window = for_vectors(node, x, window, identity(combine, x.dtype))
+    taps = [ix.size_hint(extent) for extent in window.size]
     if not window.is_large or math.prod(taps) < 2 * sum(taps) * math.prod(window.strides):
         return _in_one_pass(x, window, combine, term, window.is_large)
     for axis in reversed(range(len(taps))):
@@ -43,7 +46,7 @@ def max_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **geometry: Any
 ) -> list[Tensor]:
     window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
-    result = _pooled(x, window, "max")
+    result = _pooled(node, x, window, "max")
     if not node.wants(1):
         return [result]
     direction = -1 if storage_order else 1
@@ -75,7 +78,7 @@ def average_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
     window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
-    total = _pooled(x, window, "add")
+    total = _pooled(node, x, window, "add")
 
     def element(*at: Index) -> Expr:
         count = ix.maximum(_taps_counted(window, at[2:], bool(count_include_pad)), 1)
@@ -100,7 +103,7 @@ def _root(total: Tensor, p: int) -> Tensor:
 def lp_pool(node: Node, x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **geometry: Any) -> Tensor:
     node.require(p > 0, "p must be positive")
     window = sliding_window(node, x, kernel_shape, is_pool=True, **geometry)
-    return _root(_pooled(x, window, "add", lambda value: _raised(value, p)), p)
+    return _root(_pooled(node, x, window, "add", lambda value: _raised(value, p)), p)
 
 
 @lowers("GlobalAveragePool")

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, call, cast, equal, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT64, Expr, call, cast, equal, from_index, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import HostTensor, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra, integers
@@ -103,12 +103,14 @@ def reduce(
 def place_of_extreme(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
     best = algebra.reduce(x, [axis], combine)
     choose = "max" if last else "min"
+    dtype = FLOAT32 if x.dtype == FLOAT32 and ix.always_below(x.shape[axis], 2**24) else INT64  # floats run as vectors
 
     def candidate(*at: Index) -> Expr:
-        place = from_index(at[axis])
+        place = from_index(at[axis], dtype)
         return where(equal(x[at], best[at]) | ~equal(x[at], x[at]), place, identity(choose, place.dtype))
 
-    return algebra.reduce_terms(x.shape, [axis], choose, candidate)
+    found = algebra.reduce_terms(x.shape, [axis], choose, candidate)
+    return Pointwise(found.shape, lambda *at: cast(found[at], INT64))
 
 
 @lowers("ArgMax", "ArgMin")

@@ -139,26 +139,31 @@ def cubic_weight(distance: Expr, a: float) -> Expr:
 def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, exclude_outside: bool) -> Tensor:
     """A weighted mean of the neighbours. With `antialias`, the filter widens as the axis shrinks."""
     narrowing = call("min", axis.scale, 1) if antialias else _ONE
-    reach = const(1 if cubic is None else 2, FLOAT32)
-    radius = call("ceil", quotient(reach, narrowing))
+    radius = call("ceil", quotient(const(1 if cubic is None else 2, FLOAT32), narrowing))
+    taps = 2 * host_index(cast(radius, INT64))
+
+    def place_of(output: Index, tap: Index) -> Expr:
+        return call("floor", axis.source(output)) - radius + _real(tap + 1)
+
+    def weight_of(tap: Index, output: Index) -> Expr:
+        place = place_of(output, tap)
+        distance = call("abs", place - axis.source(output)) * narrowing
+        weight = call("max", 1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
+        return where(equal(axis.clamped(place), place), weight, 0) if exclude_outside else weight
+
+    # A wide filter is worked out once, and not for every line again.
+    table = Pointwise((taps, axis.after), weight_of, stored=True) if antialias else None
 
     def element(*at: Index) -> Expr:
-        source = axis.source(at[axis.number])
-
         def step(tap: Index, total: Expr, weights: Expr) -> list[Expr]:
-            place = call("floor", source) - radius + _real(tap + 1)
-            distance = call("abs", place - source) * narrowing
-            weight = call("max", 1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
-            if exclude_outside:
-                weight = where(equal(axis.clamped(place), place), weight, 0)
-            term = cast(weight, x.dtype) * axis.read(x, at, place)
-            return [total + (where(distance < reach, term, 0) if antialias else term), weights + weight]
+            weight = table[tap, at[axis.number]] if table else weight_of(tap, at[axis.number])
+            term = cast(weight, x.dtype) * axis.read(x, at, place_of(at[axis.number], tap))
+            return [total + (where(equal(weight, 0), 0, term) if antialias else term), weights + weight]
 
-        taps = 2 * host_index(cast(radius, INT64))
         total, weights = fold(taps, [const(0, x.dtype), const(0, FLOAT32)], step)
         return quotient(total, cast(weights, x.dtype)) if antialias or exclude_outside else total
 
-    return Pointwise(axis.shape(x), element)
+    return Pointwise(axis.shape(x), element, stored=antialias)
 
 
 def _scaled_size(extent: Index, scale: Expr) -> Index:
@@ -237,7 +242,7 @@ def resize(
             has_source = node.guards.at_least(x.shape[number], 1) or node.guards.equal(size, 0)
             node.require(has_source, f"axis {number} of {{}} is empty", x.shape)
             resized.append(_Axis(number, x.shape[number], node.size(size), scale, (start, end), transform, widest))
-    for axis in reversed(resized):
+    for axis in resized if antialias else reversed(resized):  # the last axis is the dearest: do it on the smaller image
         if mode == "nearest":
             x = _nearest(x, axis, nearest_mode)
         elif mode == "linear" and not antialias:

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -48,6 +48,11 @@ def _cubic(place: Expr) -> Taps:
 
 _TAPS: dict[str, Callable[[Expr], Taps]] = {"linear": _linear, "cubic": _cubic}
 _TAPS |= {"nearest": lambda place: [(call("rint", place), const(1, place.dtype))]}
+
+
+def _by_pixels(x: Tensor) -> Tensor:
+    """All channels are sampled at the same places, so they can be vectors if they lie side by side."""
+    return algebra.laid_out(x, channel_last(x.rank)) if isinstance(x, Input) and ix.is_multiple(x.shape[1], 4) else x
 
 
 def _weighted(x: Tensor, lead: Sequence[Index], taps: Sequence[Taps], combine: str = "add") -> Expr:
@@ -81,6 +86,7 @@ def grid_sample(
         raise Unsupported("this mode of sampling is not implemented")
     node.require(grid.rank == x.rank > 2, "a grid of {} does not fit an input of {}", grid.shape, x.shape)
     node.require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid")
+    x = _by_pixels(x)
 
     def taps(share: Expr, extent: Index) -> Taps:
         size = from_index(extent, x.dtype)
@@ -115,6 +121,7 @@ def roi_align(
     bins, combine = (output_height, output_width), "add" if mode == "avg" else "max"
     node.require(x.rank == 4 and images.rank == 1 and min(bins) > 0, "cannot pool {} bins from {}", bins, x.shape)
     node.require_shape(regions, (images.shape[0], 4), "the tensor of regions")
+    x = _by_pixels(x)
 
     def element(region: Index, channel: Index, *at: Index) -> Expr:
         image = node.index_into(node.checked(images[region], x.shape[0]), x.shape[0], images.size)
@@ -144,7 +151,7 @@ def roi_align(
         (total,) = fold(down * across, [const(0, x.dtype)], step)
         return total / from_index(ix.maximum(down * across, 1), x.dtype) if combine == "add" else total
 
-    return Pointwise((images.shape[0], x.shape[1], *bins), element, stored=True)
+    return Pointwise((images.shape[0], x.shape[1], *bins), element, order=channel_last(4), stored=True)
 
 
 @lowers("DeformConv")
@@ -167,20 +174,19 @@ def deformable_conv(
     rank, taps = x.rank - 2, ix.product(window.size)
     node.require_shape(offsets, (x.shape[0], offset_group * taps * rank, *window.output), "the tensor of offsets")
     node.require_shape(mask, (x.shape[0], offset_group * taps, *window.output), "the mask")
+    x = _by_pixels(x)
 
-    def element(image: Index, column: Index, *at: Index) -> Expr:
-        channel, tap = column // taps, column % taps
+    def element(image: Index, channel: Index, *position: Index) -> Expr:
+        *at, tap = position
         moved = channel // (x.shape[1] // offset_group) * taps + tap
         source = window.source(at, ix.unflatten(tap, window.size))
         places = [from_index(source[n], x.dtype) + offsets[(image, moved * rank + n, *at)] for n in range(rank)]
         value = _weighted(x, (image, channel), list(map(_linear, places)))
         return value * mask[(image, moved, *at)] if mask else value
 
-    patches = Pointwise(
-        (x.shape[0], x.shape[1] * taps, *window.output), element, order=channel_last(x.rank), stored=True
-    )
-    flat = algebra.reshape(weights, (weights.shape[0], weights.shape[1] * taps, *[1] * rank))
-    return with_bias(node, convolve(node, patches, flat, group), bias)
+    patches = Pointwise((*x.shape[:2], *window.output, taps), element, order=channel_last(x.rank + 1), stored=True)
+    result = convolve(node, patches, algebra.reshape(weights, (*weights.shape[:2], *[1] * rank, taps)), group)
+    return with_bias(node, algebra.reshape(result, result.shape[:-1]), bias)
 
 
 @lowers("AffineGrid")
@@ -206,6 +212,7 @@ def max_roi_pool(
     fits = x.rank == 4 and regions.rank == len(pooled_shape) == 2 and min(pooled_shape) > 0
     node.require(fits, "cannot pool {} bins from {}", pooled_shape, x.shape)
     node.require_shape(regions, (regions.shape[0], 5), "the tensor of regions")
+    x = _by_pixels(x)
 
     def span(region: Index, axis: int, place: Index) -> tuple[Index, Index]:
         scaled = [regions[region, number - axis] * spatial_scale for number in (2, 4)]
@@ -224,4 +231,4 @@ def max_roi_pool(
 
         return where(from_index(height * width) > 0, fold(height, [identity("max", x.dtype)], line)[0], 0)
 
-    return Pointwise((regions.shape[0], x.shape[1], *pooled_shape), element, stored=True)
+    return Pointwise((regions.shape[0], x.shape[1], *pooled_shape), element, order=channel_last(4), stored=True)
