@@ -85,7 +85,12 @@ FUNCTIONS: dict[str, Function] = {
         cost=12,
     ),
     "pow": Function(np.power, {"f": "pow({0}, {1})"}, cost=30),
-    "pow_exactly": Function(np.power, {"f": "pow_exactly_{T}({0}, {1})"}, cost=30, helper="pow_exactly"),
+    "pow_exactly": Function(
+        lambda x, y: np.float64(x) ** y, {"f": "pow_exactly_{T}({0}, {1})"}, cost=30, helper="pow_exactly"
+    ),
+    "log_exactly": Function(
+        lambda x: np.log(np.float64(x)), {"f": "log_exactly_{T}({0})"}, cost=16, helper="log_exactly"
+    ),
     "sqrt_exactly": Function(np.sqrt, {"f": "sqrt_exactly_{T}({0})"}, cost=12, helper="sqrt_exactly"),
     "fractional_power": Function(
         _fractional_power, {"u": "fractional_power_{T}({0}, {1})"}, cost=500, helper="fractional_power"

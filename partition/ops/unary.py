@@ -10,12 +10,10 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
 from onnxruntime_ep_opencl.partition.oplib.algebra import pointwise, quotient, scalar
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
-_REAL = {name: name.lower() for name in ("Erf", "Exp", "Log", "Log1p", "Expm1", "Floor", "Ceil")}
+_REAL = {name: name.lower() for name in ("Erf", "Exp", "Log1p", "Expm1", "Floor", "Ceil")}
 _REAL |= {name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")}
-_REAL |= {name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")} | {
-    "Round": "rint",
-    "Sqrt": "sqrt_exactly",
-}
+_REAL |= {name: name.lower() for name in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")}
+_REAL |= {"Round": "rint", "Sqrt": "sqrt_exactly", "Log": "log_exactly"}
 _FUNCTIONS = _REAL | {"Abs": "abs", "Neg": "negate", "Not": "not", "BitwiseNot": "not"}
 
 

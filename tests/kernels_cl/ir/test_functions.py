@@ -89,3 +89,13 @@ def test_a_power_is_within_one_ulp_and_exact_where_it_can_be(dtype):
     assert_within(0, roots**4, np.arange(5) / 4)
     assert_within(0, np.arange(-10, 11)[:, None], np.arange(8))
     assert_within(0, 2, np.arange(limits.minexp, limits.maxexp))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_logarithm_is_all_but_correctly_rounded(dtype):
+    limits = np.finfo(dtype)
+    x = np.concatenate([np.geomspace(limits.tiny, limits.max / 2, 2**14), np.linspace(0.5, 2, 2**14)]).astype(dtype)
+    model, feeds = node_model("Log", x)
+    exact = np.log(x.astype(np.longdouble))
+    error = np.abs(device_session(model).run(None, feeds)[0] - exact) / np.spacing(np.abs(exact).astype(dtype))
+    assert error.max() < 0.51

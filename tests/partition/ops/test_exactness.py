@@ -8,17 +8,17 @@ import pytest
 from onnx.helper import make_node
 
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
-from support.helpers import assert_matches_cpu, assert_same, build_model, device_session, random_array
+from support.helpers import assert_matches_cpu, assert_same, build_model, device_session, parse_model, random_array
 from support.one_node import Weight, assert_node_matches_cpu, node_model, random_integers
 from support.operator_cases import floats, ints
 
 
 @pytest.fixture
 def rough_driver(device, use_profile, monkeypatch):
-    """A driver with no float64, whose division, root and power fall an ulp short, as OpenCL allows."""
+    """A driver with no float64, whose division, root, logarithm and power fall an ulp short, as OpenCL allows."""
     info = device.profile.info
     use_profile(device.profile.name, info=replace(info, rounds_division=False, extensions=frozenset()))
-    for name in ("divide", "sqrt", "pow"):
+    for name in ("divide", "sqrt", "log", "pow"):
         code = FUNCTIONS[name].code
         monkeypatch.setitem(code, "f", f"({code['f']}) * 0x1.fffffcp-1f")
 
@@ -87,6 +87,16 @@ def test_whole_results_stay_whole_on_a_rough_driver(rough_driver):
     model = build_model(nodes + floors, feeds, weights={"axes": ints(2)})
     results = device_session(model).run(None, feeds)
     assert_same(results, [whole * (3 if node.op_type in ("ReduceL2", "LpPool") else 1) for node in nodes], 0, 0)
+
+
+def test_buckets_of_relative_positions_on_a_rough_driver(rough_driver):
+    model = parse_model(
+        """g (float[N] x) => (int64[N] y) {
+            ratio = Div(x, eight)  ln = Log(ratio)  share = Div(ln, widest)  far = Mul(share, eight)
+            y = Cast<to=7>(far) }""",
+        {"eight": np.float32(8), "widest": np.float32(np.log(16))},
+    )
+    assert_matches_cpu(model, {"x": np.arange(8, 1032, dtype=np.float32)})
 
 
 def test_samples_are_counted_and_placed_exactly_on_a_rough_driver(rough_driver):
