@@ -48,7 +48,8 @@ def _clamped(value: Expr, dtype: np.dtype) -> Expr:
 def _long_sum(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr]) -> Callable[..., tuple[Expr, Expr]]:
     """A sum of 64-bit terms as its upper bits and its lowest 32. Fewer than 2^31 halves cannot overflow."""
     high = algebra.reduce(x, axes, "add", lambda value: cast(call("shift_right", term(value), 32), INT64))
-    low = algebra.reduce(x, axes, "add", lambda value: cast(term(value) & _LOW_HALF, INT64))
+    # Fusion puts two reductions in one kernel only if the second reads the first.
+    low = algebra.reduce_terms(x.shape, axes, "add", lambda *at: cast(term(x[at]) & _LOW_HALF, INT64) | high[at] & 0)
     return lambda *at: (high[at] + call("shift_right", low[at], 32), low[at] & _LOW_HALF)
 
 
