@@ -23,7 +23,8 @@ parser.add_argument("--tokens", type=int, default=100, help="the longest answer"
 arguments = parser.parse_args()
 
 config = json.loads((arguments.folder / "genai_config.json").read_text())["model"]
-tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json")).compile()
+tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json"))
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # transformers needs an older release
 prompt = tokenizer.encode(f"<|im_start|>user\n{arguments.question}<|im_end|>\n<|im_start|>assistant\n").ids
 session = ort.InferenceSession(arguments.folder / "model.onnx", opencl.session_options(device_tensors=True))
 

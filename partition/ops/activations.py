@@ -49,6 +49,10 @@ def swish(x: Expr, alpha: float = 1.0) -> Expr:
     return x * logistic(alpha * x)
 
 
+def tanh_gelu(x: Expr) -> Expr:
+    return 0.5 * x * (1 + call("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Relu": lambda x: call("max", x, 0),
     "Sigmoid": logistic,
@@ -86,7 +90,7 @@ def parametric_relu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
 def gelu(node: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
     def element(value: Expr) -> Expr:
         if approximate == "tanh":
-            return 0.5 * value * (1 + call("tanh", math.sqrt(2 / math.pi) * (value + 0.044715 * value * value * value)))
+            return tanh_gelu(value)
         return 0.5 * value * (1 + call("erf", value * math.sqrt(0.5)))
 
     return pointwise(node, element, x)

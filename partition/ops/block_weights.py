@@ -54,7 +54,7 @@ def _tiled_table(
     return as_data(Constant(key, shape, dtype, lambda: tiled(change(contents.flat().reshape(columns, -1)))))
 
 
-def _unpacked(rows: np.ndarray, bits: int) -> np.ndarray:
+def unpacked(rows: np.ndarray, bits: int) -> np.ndarray:
     return (rows[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & (2**bits - 1)).reshape(len(rows), -1)
 
 
@@ -80,11 +80,11 @@ def _tiled_tables(
     is_packed = zero_points.dtype == UINT8
     fits = zero_points.size == columns * (-(-blocks * bits // 8) if is_packed else blocks)
     node.require(fits, "zero points of {} do not fit scales of {}", zero_points.shape, scales.shape)
-    unpack = (lambda rows: _unpacked(rows, bits)[:, :blocks]) if is_packed else (lambda rows: rows)
+    unpack = (lambda rows: unpacked(rows, bits)[:, :blocks]) if is_packed else (lambda rows: rows)
     return [packed, factors, _tiled_table(zero_points, columns, blocks, zero_points.stored_type, unpack, bits)]
 
 
-def _readers(tables: Sequence[Tensor], read: Callable[..., Expr], bits: int, block_size: int) -> BlockWeights:
+def block_readers(tables: Sequence[Tensor], read: Callable[..., Expr], bits: int, block_size: int) -> BlockWeights:
     words, scales, zeros = tables
     return BlockWeights(
         bits,
@@ -131,7 +131,7 @@ def matmul_bits(
             K,
             left=lambda row, k: read(left, (*ix.unflatten(row, outer), k)),
             norm=Norm(lambda k: read(normed.gain, [k]), normed.epsilon) if normed else None,
-            weights=[_readers(each.tables, read, bits, block_size) for each in (result, *twins)],
+            weights=[block_readers(each.tables, read, bits, block_size) for each in (result, *twins)],
             stores=lambda row, column, sums: stores((*ix.unflatten(row, outer), column), *sums),
             arithmetic=node.precision,
         )
@@ -173,7 +173,7 @@ def gather_blocks(
         rows, width = ix.static(table.shape[0]), ix.static(table.shape[1]) * 8 // bits
         if width % block_size == 0:  # laid out as for MatMulNBits, with which it may be shared
             tables = _tiled_tables(node, parts, rows, width, bits, block_size)
-            weights = _readers(tables, Tensor.__getitem__, bits, block_size)
+            weights = block_readers(tables, Tensor.__getitem__, bits, block_size)
             return node.lower_as("Gather", Formula((rows, width), weights.at), indices, axis=gather_axis)
     if table.dtype != UINT8:
         table = readable(table)

@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.quantisation import dequantised
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.ops.activations import ACTIVATIONS
 from onnxruntime_ep_opencl.partition.ops.reductions import mean
 
 
@@ -70,6 +71,31 @@ def skip_rms_norm(
     total = plus(node, plus(node, x, skip), bias)
     result, inverse = rms_norm(node, total, scale, epsilon=epsilon)
     return [result, None, inverse, total]
+
+
+@lowers("com.microsoft.GatedRMSNorm")
+def gated_rms_norm(
+    node: Node, x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Tensor:
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise Unsupported(f"the activation {activation} is not implemented")
+    node.require_shape(gate, x.shape, "the gate")
+    channels = node.guards.fixed(scale.size)
+    fits = x.rank > 0 and scale.rank == 1 and channels > 0 and node.guards.equal(x.shape[-1] % channels, 0)
+    node.require(fits, "a scale of {} does not fit an input of {}", scale.shape, x.shape)
+    rows, gates = (algebra.reshape(t, (*x.shape[:-1], x.shape[-1] // channels, channels)) for t in (x, gate))
+    normed = rms_norm(node, rows, scale, epsilon=epsilon)[0]
+    function = ACTIVATIONS["Sigmoid" if activation == "sigmoid" else "Swish"]
+    return algebra.reshape(Pointwise(rows.shape, lambda *at: normed[at] * function(gates[at])), x.shape)
+
+
+@lowers("com.microsoft.GatedAdd")
+def gated_add(node: Node, x: Tensor, y: Tensor, gate: Tensor, gate_weight: Tensor | None = None) -> Tensor:
+    if gate_weight:
+        raise Unsupported("a projected gate is not implemented")
+    node.require_shape(y, x.shape, "Y")
+    node.require_shape(gate, (*x.shape[:-1], 1), "the gate")
+    return algebra.pointwise(node, lambda a, b, share: a + b * share, x, y, gate)
 
 
 def _embedded(node: Node, table: Tensor, ids: Tensor) -> Tensor:

@@ -29,6 +29,9 @@ class Decoder:
     """Whether activations, caches and unquantised weights are float16."""
     tied: bool = True
     last_logits: bool = False
+    experts: int = 0
+    chosen: int = 0
+    """So many of the `experts` share the `inner` width for a token, so a dense model of these sizes reads as much."""
 
     @property
     def width(self) -> int:
@@ -48,6 +51,8 @@ MODELS = {
     "1b-16": replace(_LLAMA_1B, int4=False),
     "8b-4": _LLAMA_8B,
     "8b-16": replace(_LLAMA_8B, int4=False),
+    "moe-4": replace(_LLAMA_1B, experts=32, chosen=4),
+    "moe-16": replace(_LLAMA_1B, int4=False, experts=32, chosen=4),
 }
 
 
@@ -121,6 +126,22 @@ class _Graph:
         operator, outputs = "com.microsoft.SkipSimplifiedLayerNormalization", [f"{name}.normed", "", "", f"{name}.sum"]
         return self.add(operator, stream, addend, gain, outputs=outputs, epsilon=EPSILON), outputs[3]
 
+    def mixture(self, layer: int, x: str) -> str:
+        sizes, inputs = self.sizes, []
+        width, inner = sizes.width, sizes.inner // sizes.chosen
+        scores = self.project(f"{layer}.router", x, width, sizes.experts)
+        scores = self.add("Reshape", scores, self.weight(np.array([-1, sizes.experts])))
+        for name, (rows, depth) in {
+            f"{layer}.experts_up": (2 * inner, width),
+            f"{layer}.experts_down": (width, inner),
+        }.items():
+            tables = {"packed": depth // 2, "scales": depth // BLOCK} if sizes.int4 else {"dense": depth}
+            inputs += [*(self.window(name, kind, sizes.experts, rows, length) for kind, length in tables.items()), ""]
+        form = {"k": sizes.chosen, "activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+        operator, quantisation = ("QMoE", {"block_size": BLOCK}) if sizes.int4 else ("MoE", {})
+        outputs = [f"{layer}.experts"]
+        return self.add(f"com.microsoft.{operator}", x, scores, *inputs, outputs=outputs, **form, **quantisation)
+
     def feed_forward(self, layer: int, x: str) -> str:
         width, inner = self.sizes.width, self.sizes.inner
         gate, up = (self.project(f"{layer}.{name}", x, width, inner) for name in ("gate", "up"))
@@ -168,7 +189,7 @@ def _model(graph: _Graph) -> onnx.ModelProto:
             do_rotary=1,
         )
         x, stream = graph.normalise(f"{layer}.up", stream, graph.project(f"{layer}.out", attended, width, width))
-        addend = graph.feed_forward(layer, x)
+        addend = graph.mixture(layer, x) if sizes.experts else graph.feed_forward(layer, x)
     x = graph.normalise("logits", stream, addend)[0]
     if sizes.last_logits:
         x = graph.add("Unsqueeze", graph.add("Gather", x, graph.weight(np.array(-1)), axis=1), one)

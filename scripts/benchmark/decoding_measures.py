@@ -42,6 +42,9 @@ class Measure(NamedTuple):
     def bytes_read(self, sizes: Decoder, model: Path) -> int:
         weights = weight_bytes(model)
         weights.pop("embedding.dense", None)
+        if sizes.experts:  # as many as the tokens are expected to choose
+            share = 1 - (1 - sizes.chosen / sizes.experts) ** (self.batch * self.tokens)
+            weights |= {name: round(size * share) for name, size in weights.items() if "experts" in name}
         return sum(weights.values()) + self.cache_bytes(sizes, self.length)
 
 

@@ -45,6 +45,8 @@ def _load(model: Path) -> dict[str, Tensor]:
 
 def _stored(weights: dict[str, Tensor], name: str) -> Matrix:
     """With one row for each output."""
+    if "experts" in name:
+        return tuple(weights[part] for kind in ("dense", "packed", "scales") if (part := f"{name}.{kind}") in weights)
     if f"{name}.dense" in weights:
         return (weights[f"{name}.dense"].mT,)
     return weights[f"{name}.packed"].flatten(-2), weights[f"{name}.scales"]
@@ -119,6 +121,28 @@ def _after_attention(
     return stream, project(functional.silu(gate) * up, down)
 
 
+def _after_attention_with_experts(
+    chosen: int,
+    project: Project,
+    stream: Tensor,
+    attended: Tensor,
+    gain: Tensor,
+    out: Matrix,
+    router: Matrix,
+    gate_and_up: Matrix,
+    down: Matrix,
+) -> tuple[Tensor, Tensor]:
+    stream = stream + project(attended, out)
+    x, result = _normed(stream, gain), torch.zeros_like(stream)
+    scores, experts = project(x, router).topk(chosen)
+    for expert in experts.unique().tolist():
+        tokens, choices = torch.where(experts == expert)
+        both = project(x[tokens], tuple(part[expert] for part in gate_and_up))
+        own = project(functional.silu(both[:, ::2]) * both[:, 1::2], tuple(part[expert] for part in down))
+        result[tokens] += scores.softmax(-1)[tokens, choices, None] * own
+    return stream, result
+
+
 def _head(project: Project, stream: Tensor, addend: Tensor, gain: Tensor, matrix: Matrix) -> Tensor:
     return project(_normed(stream + addend, gain), matrix)
 
@@ -130,6 +154,10 @@ class Reference:
         torch.set_grad_enabled(False)
         self._sizes, self._weights = sizes, _load(model)
         self._parts: list[Callable[..., Any]] = [_before_attention, _after_attention, _head]
+        self._later_matrices = [["out"], ["gate", "up"], ["down"]]
+        if sizes.experts:
+            self._parts[1] = partial(_after_attention_with_experts, sizes.chosen)
+            self._later_matrices = [["out"], ["router"], ["experts_up"], ["experts_down"]]
         self._embedding = _stored(self._weights, "logits") if sizes.tied else (self._weights["embedding.dense"],)
 
     def _matrix(self, *names: str) -> Matrix:
@@ -158,7 +186,7 @@ class Reference:
                     queries.transpose(1, 2), *cache, is_causal=measure.tokens > 1, enable_gqa=True
                 )
                 attended = attended.transpose(1, 2).reshape(stream.shape)
-                rest = matrix(f"{layer}.out"), matrix(f"{layer}.gate", f"{layer}.up"), matrix(f"{layer}.down")
+                rest = (matrix(*(f"{layer}.{name}" for name in names)) for names in self._later_matrices)
                 stream, addend = after(stream, attended, gains[1], *rest)
             last = (x.view(measure.batch, measure.tokens, -1)[:, -1] for x in (stream, addend))
             return head(*last, weights["logits.gain"], matrix("logits"))
@@ -177,6 +205,8 @@ class Runner(Reference):
     _dtype, _project = torch.bfloat16, staticmethod(_fast_product)
 
     def __init__(self, peer: str, model: Path, sizes: Decoder) -> None:
+        if sizes.experts:
+            raise NotImplementedError("a mixture of experts is compared with the dense model of its active size")
         super().__init__(peer, model, sizes)
         torch._dynamo.config.recompile_limit = 64
         self._parts = [torch.compile(part, dynamic=False, fullgraph=True) for part in self._parts]

@@ -112,7 +112,7 @@ def _row_fits(K: int, profile: Profile) -> bool:
 def _table(builder: KernelBuilder, name: str, parameters: Sequence[ix.Var], value: Expr) -> Table:
     if value.op == "const":
         return Table(None, int(value.attr))
-    (source,) = (node for node in walk(value) if node.op == "load")
+    source = next(node for node in walk(value) if node.op == "load")  # any others are part of its address
     builder.load_hook(f"locate_{name}", parameters, from_index(source.args[0], INT32))
     return Table(source.attr)
 
