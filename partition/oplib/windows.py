@@ -12,7 +12,6 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Position, Shape, Tensor, variables
-from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
 _UNROLLED_TAPS, _REREADS = 27, 4
@@ -62,25 +61,17 @@ class Window:
         """Whether its taps are a loop, which is too dear to be computed again by each reader."""
         return not ix.always_below(ix.product(self.size), _UNROLLED_TAPS + 1)
 
-    def along(self, axis: int) -> "Window":
-        """The window along one axis, on an input that has been through those of the later axes."""
+    @property
+    def is_separable(self) -> bool:
+        """Whether it is so large, and overlaps so much, that a sum over it is best taken one axis after the other."""
+        taps = [ix.size_hint(extent) for extent in self.size]
+        return self.is_large and math.prod(taps) >= 2 * sum(taps) * math.prod(self.strides)
 
-        def only(values: Sequence[Any], others: int) -> tuple[Any, ...]:
-            return algebra.replaced([others] * len(values), axis, values[axis])
-
-        source, result = ((*self.input[:split], *self.output[split:]) for split in (axis + 1, axis))
-        size, strides, dilations = (only(values, 1) for values in (self.size, self.strides, self.dilations))
-        return Window(
-            size,
-            strides,
-            dilations,
-            only(self.before, 0),
-            only(self.after, 0),
-            source,
-            result,
-            self.is_padded,
-            self.unrolled_taps,
-        )
+    def part(self, axes: Sequence[int]) -> "Window":
+        """The window of a lower rank that has only these axes."""
+        fields = ("size", "strides", "dilations", "before", "after", "input", "output")
+        kept: dict[str, Any] = {name: tuple(getattr(self, name)[axis] for axis in axes) for name in fields}
+        return replace(self, **kept)
 
     def sum_over(self, place: Sequence[Index], term: Callable[[Position, Position], Expr]) -> Expr:
         """The sum of `term(output, tap)` over the windows that have a tap at `place` in the input."""

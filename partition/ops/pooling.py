@@ -1,12 +1,11 @@
 """Pooling over windows and over whole images."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, INT64, Expr, call, cast, const, from_index, where
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, INT64, Expr, call, cast, const, from_index, guarded, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -19,26 +18,29 @@ from onnxruntime_ep_opencl.partition.ops.scattering import scattered
 def _pooled(
     node: Node, x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr] = lambda value: value
 ) -> Tensor:
-    """Large windows that overlap are taken one axis after the other."""
     x, window = for_vectors(node, x, window, identity(combine, x.dtype))
-    taps = [ix.size_hint(extent) for extent in window.size]
-    if not window.is_large or math.prod(taps) < 2 * sum(taps) * math.prod(window.strides):
-        return _in_one_pass(x, window, combine, term, window.is_large)
-    for axis in reversed(range(len(taps))):
-        x, term = _in_one_pass(x, window.along(axis), combine, term, stored=True), lambda value: value
+    if not window.is_separable:
+        return _in_one_pass(x, window, 2, combine, term, window.is_large)
+    for axis in reversed(range(len(window.size))):
+        x, term = _in_one_pass(x, window.part([axis]), 2 + axis, combine, term, stored=True), lambda value: value
     return x
 
 
-def _in_one_pass(x: Tensor, window: Window, combine: str, term: Callable[[Expr], Expr], stored: bool) -> Tensor:
-    neutral = identity(combine, x.dtype)
+def _in_one_pass(
+    x: Tensor, window: Window, first: int, combine: str, term: Callable[[Expr], Expr], stored: bool
+) -> Tensor:
+    """The window slides along the axes of `x` from `first`."""
+    neutral, end = identity(combine, x.dtype), first + len(window.size)
 
     def element(*at: Index) -> Expr:
         def step(tap: Position, total: Expr) -> list[Expr]:
-            return [call(combine, total, term(window.patch(x, at[:2], at[2:], tap, neutral)))]
+            source = window.source(at[first:end], tap)
+            value = guarded(window.inside(source), x[(*at[:first], *source, *at[end:])], neutral)
+            return [call(combine, total, term(value))]
 
         return window.over_taps([neutral], step)[0]
 
-    return Pointwise((*x.shape[:2], *window.output), element, stored=stored)
+    return Pointwise((*x.shape[:first], *window.output, *x.shape[end:]), element, stored=stored)
 
 
 @lowers("MaxPool")

@@ -9,7 +9,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Position, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
@@ -158,10 +158,22 @@ def columns_to_image(node: Node, x: Tensor, image_shape: Tensor, block_shape: Te
     window = sliding_window(node, algebra.full(shape, 0, x.dtype), block, **geometry)
     node.require_shape(x, (shape[0], shape[1] * taps, ix.product(window.output)), "the input")
 
+    columns, rank = algebra.reshape(x, (*shape[:2], *block, *window.output)), len(block)
+    if not window.is_separable:
+        return _gathered(columns, window, range(rank))
+    for axis in range(rank):
+        columns = _gathered(columns, window, [axis])
+    return columns
+
+
+def _gathered(columns: Tensor, window: Window, axes: Sequence[int]) -> Tensor:
+    """Col2Im along `axes`. `columns` is [batch, channels, taps..., places...], and has lost the earlier axes' taps."""
+    part, later_taps = window.part(axes), window.size[axes[-1] + 1 :]
+    start = len(later_taps) + axes[0]
+
     def element(image: Index, channel: Index, *at: Index) -> Expr:
-        def term(origin: Position, tap: Position) -> Expr:
-            return x[image, channel * taps + ix.flatten(tap, block), ix.flatten(origin, window.output)]
+        before, place, after = at[:start], at[start : start + len(axes)], at[start + len(axes) :]
+        return part.sum_over(place, lambda origin, tap: columns[(image, channel, *tap, *before, *origin, *after)])
 
-        return window.sum_over(at, term)
-
-    return Pointwise(shape, element)
+    shape = (*columns.shape[:2], *later_taps, *window.input[: axes[-1] + 1], *window.output[axes[-1] + 1 :])
+    return Pointwise(shape, element, order=range(len(shape)), stored=window.is_separable)

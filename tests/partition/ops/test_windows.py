@@ -38,7 +38,7 @@ test_convolution = comparing_with_cpu(
     case(
         "AveragePool", random_array(1, 4, 20, 21), kernel_shape=[11, 11], pads=[5, 2, 0, 3], ceil_mode=1, dynamic=True
     ),
-    case("Col2Im", random_array(1, 128, 25), ints(12, 12), ints(8, 8)),
+    case("Col2Im", random_array(2, 144, 20), ints(12, 18), ints(9, 8), dilations=[1, 2], pads=[1, 0, 0, 0]),
     case("Col2Im", random_array(2, 12, 12), ints(6, 7), ints(2, 3), strides=[2, 2], pads=[0, 1, 0, 1]),
     case(
         "DeformConv",
