@@ -91,6 +91,14 @@ class Amd(Compiler):
         return listings.amd(log)
 
 
+def mesa_tree(suite: str, architecture: str = "amd64") -> Tree:
+    tree = Tree(suite, architecture)
+    tree.install("mesa-opencl-icd")
+    if suite == "sid":
+        tree.install("libclc-19")  # it overwrites the newer one, whose `sin` Mesa cannot link
+    return tree
+
+
 @dataclass(frozen=True)
 class Mesa(Compiler):
     """A stand-in for the kernel's driver lets Rusticl compile for a GPU that is not there."""
@@ -101,13 +109,11 @@ class Mesa(Compiler):
     architecture: str = "amd64"
 
     def set_up(self, suite: str) -> Tree:
-        tree, native = Tree(suite, self.architecture), Tree(suite)
-        tree.install("python3", "mesa-opencl-icd", "mesa-drm-shim", "ocl-icd-libopencl1")
+        tree, native = mesa_tree(suite, self.architecture), Tree(suite)
+        tree.install("python3", "mesa-drm-shim", "ocl-icd-libopencl1")
         native.install("coreutils", *(["qemu-user"] if tree != native else []))
         if tree != native and not (tree.root / "usr/bin/qemu-aarch64").exists():
             shutil.copy(native.root / "usr/bin/qemu-aarch64", tree.root / "usr/bin")
-        if suite == "sid":
-            tree.install("libclc-19")  # it overwrites the newer one, whose `sin` Mesa cannot link
         return tree
 
     def run(self, tree: Tree, folder: str, names: Sequence[str]) -> None:
