@@ -68,7 +68,7 @@ class Worker:
         self.is_between_requests = True
         """False after an interrupted request, whose late answer would be taken for the next one's."""
 
-    def ask(self, request: str | bytes) -> bytes:
+    def ask(self, request: tuple[str | bytes, list[str]]) -> bytes:
         """Build a source and return its binary, or load a binary."""
         assert self.process.stdout
         self.is_between_requests = False

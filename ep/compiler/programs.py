@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.compiler.pool import BuildError, BuildRefused, CompilePool, WorkerDied, can_start_workers
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
+from onnxruntime_ep_opencl.kernels_cl.target.build_flags import build_flags
 
 __all__ = ["BuildError", "build_programs", "prestart"]
 
@@ -62,13 +63,6 @@ def prestart(device: Device, options: Options, nodes: int = 0) -> None:
             _compiler_of(device).pool.start(min(options.compile_workers, worthwhile))
 
 
-def build_flags(handle: cl.Device) -> list[str]:
-    flags = ["-w"]
-    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    return flags
-
-
 @dataclass
 class _Entry:
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -79,9 +73,9 @@ class _Entry:
 class _Compiler:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._flags = build_flags(device.listed.handle)
+        self._refuses_binaries = False
         self._entries: dict[tuple[DiskCache, str], _Entry] = {}
-        self.pool = CompilePool((device.listed.position, device.listed.handle.name, self._flags))
+        self.pool = CompilePool((device.listed.position, device.listed.handle.name))
 
     def program(self, cache: DiskCache, source: str) -> cl.Program:
         entry = self._entry(cache, source)
@@ -105,7 +99,10 @@ class _Compiler:
             return entry
 
     def _load_or_build(self, cache: DiskCache, source: str) -> cl.Program:
-        key = "\n".join([*self._flags, source])
+        if self._refuses_binaries:
+            tracing.count(compilations=1)
+            return self._from_source(source)
+        key = "\n".join([*self._flags(source), source])
         if binary := cache.read(key):
             try:
                 return self._load(binary, source)
@@ -113,14 +110,20 @@ class _Compiler:
                 pass  # a driver can change without changing its version
         binary = self._build(source)
         tracing.count(compilations=1)
-        program = self._load(binary, source)
+        try:
+            program = self._load(binary, source)
+        except BuildError:
+            if self._finished(binary, source) != binary:  # the source alone is not the program
+                raise
+            program, self._refuses_binaries = self._from_source(source), True
+            return program
         cache.write(key, binary)
         cache.write(_HOLDS_PROGRAMS, b"")
         return program
 
     def _build(self, source: str) -> bytes:
         if not can_start_workers():
-            return self._build_in_process(source)
+            return bytes(self._from_source(source).binaries[0])
         for attempt in range(_ATTEMPTS - 1):
             with contextlib.suppress(WorkerDied):
                 return self._build_in_worker(source, attempt)
@@ -128,14 +131,17 @@ class _Compiler:
 
     def _build_in_worker(self, source: str, attempt: int) -> bytes:
         with self.pool.worker(attempt) as worker:
-            binary = worker.ask(source)
+            binary = worker.ask((source, self._flags(source)))
             if self._device.info.compiles_on_load:  # which makes our own load a hit in the driver's cache
-                worker.ask(self._finished(binary, source))
+                worker.ask((self._finished(binary, source), self._flags(source)))
             return binary
 
-    def _build_in_process(self, source: str) -> bytes:
+    def _flags(self, source: str) -> list[str]:
+        return build_flags(self._device.info, source)
+
+    def _from_source(self, source: str) -> cl.Program:
         try:
-            return bytes(driver.build(self._device.context, source, self._flags).binaries[0])
+            return driver.build(self._device.context, source, self._flags(source))
         except (cl.Error, driver.DriverError) as error:
             raise BuildError(str(error)) from error
 
@@ -146,7 +152,7 @@ class _Compiler:
 
     def _load(self, binary: bytes, source: str) -> cl.Program:
         try:
-            return driver.build(self._device.context, self._finished(binary, source), self._flags)
+            return driver.build(self._device.context, self._finished(binary, source), self._flags(source))
         except (cl.Error, driver.DriverError) as error:
             raise BuildError(f"the driver refused a program that it had built: {error}") from error
 

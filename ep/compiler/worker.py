@@ -1,8 +1,8 @@
 """A process that builds OpenCL programs. It is run by path, so that it imports nothing but pyopencl.
 
-Standard input brings pickles: the device and the build flags, then sources (`str`) to build and binaries (`bytes`)
-to load. Each is answered with the binary (`bytes`) or the compiler's refusal (`str`). Any other error, such as a lack
-of memory, ends the process.
+Standard input brings pickles: the device, then sources (`str`) to build and binaries (`bytes`) to load, with their
+flags. Each is answered with the binary (`bytes`) or the compiler's refusal (`str`). Any other error, such as a lack of
+memory, ends the process.
 """
 
 import os
@@ -15,13 +15,13 @@ import pyopencl as cl
 
 
 def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
-    (platform_place, place), name, flags = pickle.load(requests)
+    (platform_place, place), name = pickle.load(requests)
     device = cl.get_platforms()[platform_place].get_devices()[place]
     if device.name != name:
         sys.exit(f"expected the device {name}, but found {device.name}: the OpenCL drivers have changed")
     context = cl.Context([device])
     while True:
-        request = pickle.load(requests)
+        request, flags = pickle.load(requests)
         reply: bytes | str
         try:
             if isinstance(request, str):

@@ -10,25 +10,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.signal_handlers import signal_handlers_kept
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.contexts import pool_of
+from onnxruntime_ep_opencl.device.description import Rank, describe, rank
 from onnxruntime_ep_opencl.device.device import Device, DeviceError, ListedDevice, refuse_after_fork
-from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo, vendor_fields
+from onnxruntime_ep_opencl.device.probe import check_builds
 
 INSTALL_A_DRIVER = (
     "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (`apt install pocl-opencl-icd`); "
     "`ort-opencl devices` shows what is found."
 )
-_PROBE = "kernel void run(global float *x) { x[get_global_id(0)] = 2 * sqrt(x[get_global_id(0)]); }"
-_IEEE_HALF = cl.device_fp_config.DENORM | cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
 
-Rank = tuple[bool, bool, bool, int]
 
 _lock = threading.RLock()
 _open: dict[tuple[int, str | None], Device] = {}
@@ -80,7 +76,7 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
                     return device.current()
                 with signal_handlers_kept():
                     device = Device(listed, profile_name)
-                    _check_builds(device, cache_dir or Options.resolve().cache_dir)
+                    check_builds(device, cache_dir or Options.resolve().cache_dir)
                     pool_of(device)
             except (cl.Error, RuntimeError, MemoryError, UnicodeError) as error:
                 faults[str(listed)] = _summary(error)
@@ -107,8 +103,8 @@ def _enumerate() -> Listing:
                 with listing.noting_faults_of(f"device {(index := next(indices))}"):
                     release = f"{platform.name.strip()} {handle.driver_version.strip()}"
                     identity = "\n".join([platform.version, release, handle.name, handle.version])
-                    listed = ListedDevice(index, (platform_place, place), handle, _describe(handle), release, identity)
-                    listing.ranks[index] = _rank(listed)
+                    listed = ListedDevice(index, (platform_place, place), handle, describe(handle), release, identity)
+                    listing.ranks[index] = rank(listed)
                     listing.devices.append(listed)
     return listing
 
@@ -121,41 +117,6 @@ def _or_empty(query: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         if error.code in (cl.status_code.DEVICE_NOT_FOUND, cl.status_code.PLATFORM_NOT_FOUND_KHR):
             return []
         raise
-
-
-def _optional(handle: cl.Device, name: str) -> int:
-    """A property that a device can do without: 0 if its driver does not answer."""
-    try:
-        return getattr(handle, name)
-    except cl.Error:
-        return 0
-
-
-def _rank(device: ListedDevice) -> Rank:
-    """GPUs first, those with their own memory before integrated ones, then the larger."""
-    throughput = device.info.compute_units * _optional(device.handle, "max_clock_frequency")
-    return device.kind == "gpu", device.kind != "cpu", not _optional(device.handle, "host_unified_memory"), throughput
-
-
-def _describe(handle: cl.Device) -> DeviceInfo:
-    extensions = frozenset(handle.extensions.split())
-    return DeviceInfo(
-        name=handle.name.strip(),
-        vendor=handle.vendor.strip(),
-        is_cpu=bool(handle.type & cl.device_type.CPU) and not handle.type & cl.device_type.GPU,
-        compute_units=handle.max_compute_units,
-        max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
-        local_bytes=handle.local_mem_size,
-        max_allocation_bytes=handle.max_mem_alloc_size,
-        memory_bytes=handle.global_mem_size,
-        float_lanes=handle.native_vector_width_float,
-        extensions=extensions,
-        rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        has_ieee_half="cl_khr_fp16" in extensions and _optional(handle, "half_fp_config") & _IEEE_HALF == _IEEE_HALF,
-        has_images=bool(_optional(handle, "image_support")),
-        has_unified_memory=bool(_optional(handle, "host_unified_memory")),
-        **vendor_fields(handle),
-    )
 
 
 def _matching(listing: Listing, selector: str | None) -> list[ListedDevice]:
@@ -175,22 +136,6 @@ def _matching(listing: Listing, selector: str | None) -> list[ListedDevice]:
             f"from: {'; '.join(map(str, devices))}{faults}"
         )
     return matches
-
-
-def _check_builds(device: Device, cache_dir: Path) -> None:
-    """Some drivers list a device that builds nothing. Only success is remembered, so a repair takes effect."""
-    verdicts = cache_for(device.listed.identity, cache_dir)
-    if verdicts.read(_PROBE) is not None:
-        return
-    program = driver.build(device.context, _PROBE)
-    values = np.array([1, 4, 9, 16], np.float32)
-    buffer = cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-    queue = cl.CommandQueue(device.context)
-    cl.Kernel(program, "run")(queue, values.shape, None, buffer)
-    cl.enqueue_copy(queue, values, buffer)
-    if not np.allclose(values, [2, 4, 6, 8]):
-        raise DeviceError("a test kernel gave wrong results")
-    verdicts.write(_PROBE, b"")
 
 
 def _summary(error: Exception) -> str:

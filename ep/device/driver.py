@@ -125,6 +125,15 @@ def extension_function(platform: cl.Platform, name: str) -> int:
     raise DriverError(f"looking for {name}", cl.status_code.INVALID_OPERATION)
 
 
+def sizes_of(device: cl.Device, query: int) -> tuple[int, ...]:
+    """A list that pyopencl has no name for. It is empty if the driver does not answer."""
+    values, nbytes = (c_size_t * 16)(), c_size_t()
+    status = _library.clGetDeviceInfo(
+        c_void_p(device.int_ptr), query, c_size_t(ctypes.sizeof(values)), values, byref(nbytes)
+    )
+    return () if status else tuple(values[: nbytes.value // ctypes.sizeof(c_size_t)])
+
+
 def create_context(device: cl.Device) -> cl.Context:
     status = c_int()
     handle = _library.clCreateContext(None, 1, byref(c_void_p(device.int_ptr)), None, None, byref(status))

@@ -1,7 +1,13 @@
 """What a driver reports about a device, as plain data."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+_EMULATORS = re.compile("emulat|simulat|oclgrind|llvmpipe|swiftshader|basic render", re.IGNORECASE)
+_TRANSLATORS = re.compile("openclon12|clvk|zink", re.IGNORECASE)
+_SUB_GROUP_SIZES = 0x4108  # Intel's query, which Mesa answers too
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,12 @@ class DeviceInfo:
     """Whether `fma` is an instruction. Otherwise it is a long routine."""
     sub_group_sizes: tuple[int, ...] = ()
     """Those that its compiler may choose, if it says."""
+    is_emulator: bool = False
+    is_translated: bool = False
+    """Whether its driver is a layer over another interface to the GPU."""
     is_mesa: bool = False
-    is_version_3: bool = False
-    """Whether its driver is of OpenCL 3.0 or later."""
+    version: tuple[int, int] = (1, 2)
+    """Of OpenCL."""
     has_images: bool = False
     has_unified_memory: bool = False
     """Whether its memory is the host's."""
@@ -42,8 +51,25 @@ class DeviceInfo:
         return self.compute_capability is not None
 
 
-def vendor_fields(handle: Any) -> dict[str, Any]:
-    """The fields of `DeviceInfo` that only some vendors' drivers report, for a `pyopencl.Device`."""
-    if "cl_nv_device_attribute_query" in handle.extensions.split() and handle.platform.name == "NVIDIA CUDA":
-        return {"compute_capability": (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)}
-    return {}
+def vendor_fields(
+    handle: Any, optional: Callable[[str], int], sizes: Callable[[int], tuple[int, ...]]
+) -> dict[str, Any]:
+    """The fields of `DeviceInfo` that depend on whose driver it is, for a `pyopencl.Device`.
+
+    `optional` gives a property by name and `sizes` a list by its code, or else nothing.
+    """
+    extensions, platform = handle.extensions.split(), handle.platform.name
+    fields: dict[str, Any] = {
+        "is_emulator": bool(_EMULATORS.search(f"{platform} {handle.name}")),
+        "is_translated": bool(_TRANSLATORS.search(f"{platform} {handle.name}")),
+        "is_mesa": platform == "rusticl",
+    }
+    if "cl_nv_device_attribute_query" in extensions and platform == "NVIDIA CUDA":
+        fields["compute_capability"] = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
+    elif "cl_intel_required_subgroup_size" in extensions or fields["is_mesa"]:
+        fields["sub_group_sizes"] = sizes(_SUB_GROUP_SIZES)
+    elif "cl_amd_device_attribute_query" in extensions:
+        fields["sub_group_sizes"] = (optional("wavefront_width_amd"),)
+    elif platform == "ARM Platform":
+        fields["sub_group_sizes"] = (optional("preferred_work_group_size_multiple"),)
+    return fields

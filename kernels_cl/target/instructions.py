@@ -121,9 +121,12 @@ def sub_groups_of(info: DeviceInfo) -> SubGroups:
     size, broadcast = min(info.sub_group_sizes, default=0), frozenset[Literal["broadcast", "shuffle"]]({"broadcast"})
     if size >= 8 and {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= info.extensions:
         return SubGroups(size, broadcast, attribute=_intel_size(size))
-    if size >= 8 and len(info.sub_group_sizes) == 1 and "cl_khr_subgroups" in info.extensions:
-        enable = "#pragma OPENCL EXTENSION cl_khr_subgroups : enable"
-        return SubGroups(size, broadcast, f"// Build with -cl-std=CL{'3.0' if info.is_version_3 else '2.0'}\n{enable}")
+    if size >= 8 and len(info.sub_group_sizes) == 1:
+        if info.version >= (3, 0) and info.extensions & {"cl_khr_subgroups", "cl_khr_subgroup_shuffle"}:
+            return SubGroups(size, broadcast, "// Build with -cl-std=CL3.0")
+        if "cl_khr_subgroups" in info.extensions:
+            enable = "#pragma OPENCL EXTENSION cl_khr_subgroups : enable"
+            return SubGroups(size, broadcast, f"// Build with -cl-std=CL2.0\n{enable}")
     return SubGroups()
 
 

@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.cli.workload import Workload
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan.planner import first_plan
-from scripts.vendors.compilers import SUITES, Compiler
+from scripts.vendors.compilers import SUITES
 from scripts.vendors.listings import Statistics
 from scripts.vendors.sample_model import sample_model
 from scripts.vendors.targets import TARGETS
@@ -35,13 +35,14 @@ def sampled(kernels: Iterable[Kernel], count: int) -> list[Kernel]:
     return [kernel for kind in kinds.values() for kernel in kind[: count or None]]
 
 
-def compiled(name: str, compiler: Compiler, suite: str, sources: Sequence[str]) -> Iterator[tuple[Statistics, Path]]:
+def compiled(name: str, suite: str, sources: Sequence[str]) -> Iterator[tuple[Statistics, Path]]:
     """For each source: what its listing says, and a file of the source, which the listing lies beside."""
+    compiler, info = TARGETS[name]
     tree, folder = compiler.set_up(suite), HOME / "listings" / suite / name
     folder.mkdir(parents=True, exist_ok=True)
     paths = {source: folder / f"{hashlib.sha256(source.encode()).hexdigest()[:12]}.cl" for source in sources}
     missing = [source for source, path in paths.items() if not path.exists()]
-    for source, log in zip(missing, compiler.logs(tree, missing), strict=True):
+    for source, log in zip(missing, compiler.logs(tree, info, missing), strict=True):
         paths[source].with_suffix(".gz").write_bytes(gzip.compress(log.encode(), 1))
         paths[source].write_text(source)
     for path in map(paths.get, sources):
@@ -54,7 +55,7 @@ def _span(values: Iterable[float | None]) -> str:
 
 
 def check(name: str, suite: str, kernels: Sequence[Kernel]) -> bool:
-    results = compiled(name, TARGETS[name].compiler, suite, [kernel.source for kernel in kernels])
+    results = compiled(name, suite, [kernel.source for kernel in kernels])
     kinds, faults = defaultdict(list), []
     for kernel, (statistics, path) in zip(kernels, results, strict=True):
         kinds[kernel.name].append(statistics)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxruntime_ep_opencl.kernels_cl.target.build_flags import flags_of
+from onnxruntime_ep_opencl.kernels_cl.target.build_flags import build_flags
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 from scripts.vendors import listings
 from scripts.vendors.listings import Statistics
 from scripts.vendors.trees import Tree
@@ -28,12 +29,12 @@ class Compiler(ABC):
     @abstractmethod
     def read(self, log: str) -> Statistics: ...
 
-    def logs(self, tree: Tree, sources: Sequence[str]) -> Iterator[str]:
+    def logs(self, tree: Tree, info: DeviceInfo, sources: Sequence[str]) -> Iterator[str]:
         with tempfile.TemporaryDirectory(dir=tree.root / "tmp") as name:
             folder = Path(name)
             for number, source in enumerate(sources):
                 (folder / f"{number}.cl").write_text(source)
-                (folder / f"{number}.flags").write_text(" ".join(["-w", *flags_of(source)]))
+                (folder / f"{number}.flags").write_text(" ".join(build_flags(info, source)))
             for number in range(len(sources)):
                 log = folder / f"{number}.log"
                 if not log.exists():
@@ -61,7 +62,7 @@ class Intel(Compiler):
 
     def run(self, tree: Tree, folder: str, names: Sequence[str]) -> None:
         ocloc, name = tree.file("usr/bin/ocloc*"), names[0]
-        flags = f"$(<{name}.flags) -cl-fp32-correctly-rounded-divide-sqrt"
+        flags = f"$(<{name}.flags)"
         steps = [
             f'{ocloc} compile -file {name}.cl -device {self.device} -options "{flags}" -o {name}.bin',
             f"{ocloc} disasm -file {name}.bin -device {self.device} -dump {name}",
@@ -84,7 +85,7 @@ class Amd(Compiler):
     def run(self, tree: Tree, folder: str, names: Sequence[str]) -> None:
         library = Path(tree.file("usr/lib/**/amdgcn/bitcode/ockl.bc")).parent
         target = f"-target amdgcn-amd-amdhsa -mcpu={self.device} --rocm-device-lib-path={library}"
-        flags = f"$(<{names[0]}.flags) -cl-fp32-correctly-rounded-divide-sqrt"
+        flags = f"$(<{names[0]}.flags)"
         _shell(tree, folder, names[0], f"{_CLANG[tree.suite][0]} {target} {flags} -O3 -S {names[0]}.cl -o -")
 
     def read(self, log: str) -> Statistics:

@@ -19,7 +19,7 @@ def main() -> None:
         OCL_ICD_VENDORS=str(root / "etc/OpenCL/vendors/rusticl.icd"),
         RUSTICL_ENABLE="llvmpipe",
         RUSTICL_DEVICE_TYPE="cpu" if arguments.as_cpu else "gpu",
-        RUSTICL_FEATURES="fp16",
+        RUSTICL_FEATURES="fp16" if arguments.suite == "trixie" else "",
     )
     os.execvp("unshare", ["unshare", "--map-root-user", "--mount", "sh", "-c", _OVERLAY, str(root), *arguments.command])
 

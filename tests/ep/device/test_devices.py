@@ -1,16 +1,20 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
 
 from onnxruntime_ep_opencl.common.tracing import device_bytes
-from onnxruntime_ep_opencl.device import devices
+from onnxruntime_ep_opencl.device import devices, probe
 from onnxruntime_ep_opencl.device.contexts import pool_of
+from onnxruntime_ep_opencl.device.description import rank
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import vendor_fields
 
 
 def test_every_selector_reaches_the_shared_device():
@@ -34,7 +38,7 @@ def test_no_driver_gives_a_remedy(monkeypatch):
 
 def test_a_device_that_builds_nothing_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "_open", {})
-    monkeypatch.setattr(devices, "_PROBE", "#error unknown target CPU")
+    monkeypatch.setattr(probe, "_PROBE", "#error unknown target CPU")
     with pytest.raises(DeviceError, match=r"no OpenCL device can build.*unknown target CPU"):
         open_device(cache_dir=tmp_path)
 
@@ -68,6 +72,8 @@ def test_a_forked_child_gets_an_error_instead_of_hanging():
 import os
 from onnxruntime_ep_opencl.device.device import DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
+from onnxruntime_ep_opencl.device.description import rank
+from onnxruntime_ep_opencl.kernels_cl.target.device_info import vendor_fields
 device = open_device()
 if os.fork() == 0:
     for use in (device.check_usable, open_device):
@@ -79,3 +85,34 @@ if os.fork() == 0:
 os.wait()
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).count("'spawn'") == 2
+
+
+def test_a_driver_of_opencl_1_1_is_refused(tmp_path):
+    listed = open_device().listed
+    with pytest.raises(DeviceError, match=r"OpenCL 1\.1, and 1\.2 is needed"):
+        probe.check_builds(Device(replace(listed, info=replace(listed.info, version=(1, 1)))), tmp_path)
+
+
+def test_devices_rank_by_what_they_are_and_not_by_made_up_figures(device):
+    def ranked(platform, name, kind, units, megahertz, is_integrated=True):
+        platform, kind = SimpleNamespace(name=platform), getattr(cl.device_type, kind)
+        handle = SimpleNamespace(platform=platform, name=name, extensions="", type=kind, max_clock_frequency=megahertz)
+        fields = {"is_cpu": kind == cl.device_type.CPU, "compute_units": units, "has_unified_memory": is_integrated}
+        fields |= {
+            "vendor": "",
+            "compute_capability": None,
+            "extensions": frozenset(),
+            **vendor_fields(handle, None, lambda _: ()),
+        }
+        return rank(replace(device.listed, handle=handle, info=replace(device.info, **fields)))
+
+    best_first = [
+        ranked("AMD Accelerated Parallel Processing", "gfx1100", "GPU", 48, 2400, is_integrated=False),
+        ranked("AMD Accelerated Parallel Processing", "gfx1103", "GPU", 6, 2700),
+        ranked("rusticl", "FD740", "GPU", 9999, 1),
+        ranked("OpenCLOn12", "Radeon RX 7900", "GPU", 1, 12, is_integrated=False),
+        ranked("Portable Computing Language", "cpu-znver4", "CPU", 16, 4000),
+        ranked("rusticl", "llvmpipe (LLVM 19)", "GPU", 8, 300),
+        ranked("Intel(R) FPGA Emulation Platform for OpenCL(TM)", "FPGA Emulation Device", "ACCELERATOR", 16, 4000),
+    ]
+    assert best_first == sorted(set(best_first), reverse=True)
