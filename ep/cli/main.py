@@ -178,6 +178,18 @@ def tune(
 
 
 @app.command()
+def report(
+    output: Annotated[Path, Argument(help="The file to write.")] = Path("opencl-report.json"),
+    device: Device = None,
+    force: Force = False,
+) -> None:
+    """Write a file about this device, with self-tests and timings, to attach to a bug report."""
+    from onnxruntime_ep_opencl.cli.report import write_report
+
+    write_report(output, device, force)
+
+
+@app.command()
 def convert(
     source: Annotated[Path, Argument(help="An ONNX file, or a folder of them.")],
     target: Annotated[Path, Argument(help="The file or folder to write.")],

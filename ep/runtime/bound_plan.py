@@ -48,6 +48,9 @@ class BoundPlan:
         self._group_sizes = (c_size_t * len(programs))(*(kernel.group_size for kernel in plan.kernels))
         self._items = (c_size_t * len(programs))()
         self._launch_calls = [self._launch(n, 0, addressof(self._items) + n * _WORD) for n in range(len(programs))]
+        self._in_parts = {n: k.part_scalar for n, k in enumerate(plan.kernels) if k.part_scalar is not None}
+        self._steps: dict[int, tuple[int, int]] | None = {}
+        self._spans: list[Any] = []
         self._users: dict[Buffer, list[tuple[c_size_t, int]]] = {}
         for handle, kernel in zip(self._handles, plan.kernels, strict=True):
             for place, buffer in enumerate(kernel.buffers):
@@ -117,6 +120,8 @@ class BoundPlan:
                 self.active, self.launches = active, b"".join(self.launch_calls(active))
             self._items[:] = list(map(int.__mul__, groups, self._group_sizes))
             self._groups = groups
+        if self._in_parts:
+            self._cut_into_parts(groups, scalars)
         current, kernels = self._scalars, self.plan.kernels
         for number in [number for number in self.active if scalars[number] != current[number]]:
             current[number] = None
@@ -184,6 +189,24 @@ class BoundPlan:
         for handle, place in self._users.get(buffer, ()):
             if status := driver.set_argument(handle, place, _POINTER_BYTES, value):
                 raise driver.DriverError("setting a buffer", status)
+
+    def _cut_into_parts(self, groups: Sequence[int], scalars: Any) -> None:
+        """Each part is flushed, so that a watchdog times it alone."""
+        steps = {n: (groups[n], scalars[n][at]) for n, at in self._in_parts.items() if groups[n] > scalars[n][at]}
+        if steps == self._steps:
+            return
+        self._unsettle()
+        self._steps, self.recording, self._spans = None, None, []
+        for number in self._in_parts:
+            calls, size = [], self._group_sizes[number]
+            count, step = steps.get(number, (0, 1))
+            for start in range(0, count, step):
+                self._spans.append(span := (c_size_t * 2)(start * size, min(step, count - start) * size))
+                calls.append(self._launch(number, addressof(span), addressof(span) + _WORD) + self._queue.flush)
+            self._launch_calls[number] = b"".join(calls) or self._launch(
+                number, 0, addressof(self._items) + number * _WORD
+            )
+        self.launches, self._steps = b"".join(self.launch_calls(self.active)), steps
 
     def _unsettle(self) -> None:
         if self.recording:

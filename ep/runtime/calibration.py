@@ -23,6 +23,7 @@ from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import with_large_tiles
 from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.throughput import Throughput, measure_throughput
 
 _VERSION = 1
@@ -79,7 +80,7 @@ def _try_variant(device: Device, profile: Profile, options: Options, problem: Pr
     options = replace(options, precision="fp16" if problem.arithmetic == "fp16" else "fp32")
     executor = Executor(model, device.current(), options, alone)
     try:
-        (result,) = executor.outputs_for([given])
+        (result,) = with_groups_that_fit(executor, partial(executor.outputs_for, [given]), lambda: True)
         if not distance(result, expected) <= _TOLERANCE[problem.arithmetic]:
             return Finding(fault="a product came out wrong")
         runs = [[launch for launch in executor.profile([given]) if launch.tuning] for _ in range(_REPEATS)]
@@ -92,7 +93,9 @@ def _try_variant(device: Device, profile: Profile, options: Options, problem: Pr
         return Finding(profile.slowdown(variant))
     problem_key, tile_key = runs[0][0].tuning or ("", "")
     problem = Problem(**json.loads(problem_key))
-    tile = next(tile for tile in _tiles(problem, alone) if tile.key == tile_key)
+    tile = next((tile for tile in _tiles(problem, alone) if tile.key == tile_key), None)
+    if tile is None or tile.variant != variant:
+        return Finding(fault="its work-groups are too large")
     slowdown = seconds * profile.cycles_per_second / tile.estimate(problem, alone, tile.costs)
     return Finding(float(f"{slowdown:.3g}"), "", problem.M * _N * _K / seconds)
 

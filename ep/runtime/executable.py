@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.device.contexts import ExecutionContext
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import TAKES_ADDRESSES
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
+from onnxruntime_ep_opencl.runtime.group_limits import check_group_sizes
 from onnxruntime_ep_opencl.runtime.weights import DeviceWeights
 
 
@@ -26,6 +27,7 @@ class Executable:
         built, uploaded = map_on_threads(operator.call, jobs, len(jobs))
         programs = dict(zip(sources, built, strict=True))
         self._plan, self._programs, self._finder = plan, built[: len(plan.kernels)], programs.get(FINDER)
+        check_group_sizes(context.queue.device, plan.kernels, self._programs)
         self._weights = weights.complete(plan.weights, uploaded, programs, context)
         self.bound: dict[ExecutionContext, BoundPlan] = {}
 

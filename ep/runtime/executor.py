@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
@@ -148,6 +148,10 @@ class Executor:
     def replan(self, profile: Profile) -> None:
         """Plan for another profile from now on. The weights stay on the device."""
         self._plans = PlanCache(self.model, self.device, profile, self.options)
+
+    def limit_groups(self, size: int) -> None:
+        if size < (profile := self._plans.profile).group_size:
+            self.replan(replace(profile, group_size=size))
 
     def profile(self, inputs: Sequence[Tensor]) -> list[LaunchTime]:
         """Run once, and time each launch on the device's own clock."""

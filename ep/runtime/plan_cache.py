@@ -63,7 +63,7 @@ class Choice(NamedTuple):
 
 class PlanCache:
     def __init__(self, model: ir.Model, device: Device, profile: Profile, options: Options) -> None:
-        self._model, self._device, self._profile, self._options = model, device, profile, options
+        self._model, self._device, self.profile, self._options = model, device, profile, options
         self._first: dict[tuple[int, ...], _Alternatives] = {}
         self._run_numbers = itertools.count()
         self._planning, self._reordering = threading.Lock(), threading.Lock()
@@ -82,7 +82,7 @@ class PlanCache:
         def make(input_value: InputValue) -> tuple[Plan, Planner | None]:
             if owner and owner.planner:
                 return owner.planner.for_iteration(shapes, input_value)
-            return first_plan(self._model, shapes, input_value, self._profile, self._options.precision)
+            return first_plan(self._model, shapes, input_value, self.profile, self._options.precision)
 
         return uninterrupted(lambda: self._add(alternatives, known, inputs, to_host, make))
 

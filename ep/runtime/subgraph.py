@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templa
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated
+from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.host_cache import executor_for
 from onnxruntime_ep_opencl.runtime.not_built import NotBuilt
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
@@ -131,7 +132,8 @@ class Subgraph:
         for observer in observers.on_run.copy():
             observer(executor, inputs)
         try:
-            return executor.run(inputs, outputs.place, outputs.is_terminated)
+            run = partial(executor.run, inputs, outputs.place, outputs.is_terminated)
+            return with_groups_that_fit(executor, run, lambda: not _updates_in_place(inputs, outputs))
         except Exception as failure:
             if not is_lack_of_memory(failure) or _updates_in_place(inputs, outputs) or not pool_of(device).make_room():
                 raise

@@ -60,6 +60,8 @@ class Kernel:
     is_memory_bound: bool = False
     """Whether it loses next to nothing when a few of its sizes are not compiled in."""
     unpacks_sizes: bool = False
+    part_scalar: int | None = None
+    """If it is launched in parts, by global offsets: which of its scalars is the most work-groups in one."""
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -51,7 +51,9 @@ class Profile:
     """The longest side of a matmul's tile."""
 
     longest_launch_seconds: float | None = None
-    """After which a driver's watchdog may end a kernel."""
+    """Products and attention that may take longer are launched in parts, lest a driver's watchdog end them."""
+    limits_groups_by_kernel: bool = False
+    """Whether a built kernel may allow smaller work-groups than the device does."""
     flush_every: int = 0
     """Launches between flushes, for drivers that start nothing before one; 0 for never."""
     takes_addresses: bool = False

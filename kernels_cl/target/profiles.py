@@ -25,8 +25,8 @@ _TENSOR_CORES = {
     "has_slow_conversions": True,
     "has_slow_division": True,
 }
-_UNTIMED = {"calibrates": True, "longest_launch_seconds": 2.0}
-_MOBILE = {**_UNTIMED, "local_bytes": 16 * _KIB, "flush_every": 16, "longest_launch_seconds": 0.5}
+_UNTIMED = {"calibrates": True, "longest_launch_seconds": 0.1, "limits_groups_by_kernel": True}
+_MOBILE = {**_UNTIMED, "local_bytes": 16 * _KIB, "flush_every": 16}
 _SLOW_LOCAL_MEMORY = (("local", 4.0), ("local half", 4.0))
 
 # A row holds fields of `Profile`. It is the default for a GPU whose vendor starts with one of its `vendors`.

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import MULTIPLIERS
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.watchdog import in_parts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+_CYCLES_PER_PRODUCT = 4  # a cautious guess
 
 
 class Layout(NamedTuple):
@@ -69,7 +73,7 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: Attent
     builder = KernelBuilder(profile)
     store_width = define_quads(builder, attention, -(-attention.head_dim // 4) * 4, -(-attention.value_dim // 4) * 4)
     blocks = ix.ceil_div(attention.queries, tile.rows)
-    return builder.build(
+    kernel = builder.build(
         "backends/portable/attention",
         attention.batch * blocks * enabled,
         tile.group_size,
@@ -81,3 +85,5 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: Attent
         store_width=store_width,
         sum_type="float",
     )
+    cycles = tile.rows * (attention.head_dim + attention.value_dim) * _CYCLES_PER_PRODUCT / MULTIPLIERS
+    return in_parts(kernel, attention.keys, cycles, profile)

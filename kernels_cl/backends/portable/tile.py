@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCosts
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.watchdog import in_parts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, define_operand
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
@@ -20,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 LAYOUT = WeightLayout(32, 1)
 MULTIPLIERS, MOST_OCCUPANCY = 128, 16  # of a compute unit
+_MANY = 256
 _HALF_RUN = 16
 """Products that are added in float16 before their sum moves to a float32."""
 
@@ -100,7 +102,7 @@ class SplitTile(Tile):
         group_size: int,
         **values: object,
     ) -> Kernel:
-        return builder.build(
+        kernel = builder.build(
             f"backends/portable/{template}",
             self.count(parts) * enabled,
             group_size,
@@ -111,3 +113,10 @@ class SplitTile(Tile):
             store_width=parts.define_store(builder, widest=4),
             **values,
         )
+        profile, k_tiles = builder.profile, ix.ceil_div(matmul.K, self.K * self.split_k)
+        large = matmul.problem._replace(
+            batch=1, M=self.M * _MANY * profile.info.compute_units, N=self.N, K=self.K * _MANY
+        )
+        cycles = self._cycles(large, profile, self.costs) / _MANY**2
+        slowdown = profile.slowdown(self.variant)
+        return in_parts(kernel, k_tiles, cycles * (slowdown if slowdown < math.inf else 1), profile)

@@ -207,3 +207,15 @@ def test_the_oldest_entries_make_room(tmp_path, monkeypatch):
     second_process = disk_cache.DiskCache(tmp_path / "device")
     second_process.write("new", b"")
     assert [second_process.read(key) for key in ("old", "recent", "new")] == [None, bytes(1000), b""]
+
+
+def test_a_driver_that_refuses_its_own_binaries_builds_from_source(options, monkeypatch):
+    build = programs.driver.build
+    monkeypatch.setattr(programs._compiler_of(open_device()), "_refuses_binaries", False)
+    monkeypatch.setattr(
+        programs.driver,
+        "build",
+        lambda context, code, flags: build(context, code if isinstance(code, str) else b"junk", flags),
+    )
+    for numbers in ([71], [72, 73]):
+        assert stored_by(build_programs(open_device(), [*map(storing, numbers)], options)) == numbers

@@ -44,7 +44,10 @@ def use_tile(use_profile, device, monkeypatch):
         ):
             pytest.skip("this tile is too large for the device")
         dot = instructions.integer_dot_of(device.info) or emulated.INTEGER_DOT
-        use_profile("gpu", **{"sub_groups": emulated.sub_groups(16), "integer_dot": dot} | changes)
+        use_profile(
+            "gpu",
+            **{"sub_groups": emulated.sub_groups(16), "integer_dot": dot, "longest_launch_seconds": None} | changes,
+        )
         monkeypatch.setattr(matmul, "_choose", lambda *_, **__: tile)
 
     return use
