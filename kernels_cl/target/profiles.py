@@ -78,8 +78,13 @@ _BY_COMPUTE_CAPABILITY: dict[tuple[int, int], dict[str, Any]] = {
 _UNIT_LOCAL_KIB = {(6, 1): 96, (7, 0): 96, (8, 0): 164, (8, 6): 100, (8, 9): 100, (9, 0): 228}
 
 
+def _runs_items_as_cores(info: DeviceInfo) -> bool:
+    """Mesa's CPU driver works as a GPU does: a work-item is one lane of a vector, with little private memory."""
+    return info.is_cpu and not info.is_mesa
+
+
 def _default_name(info: DeviceInfo) -> str:
-    if info.is_cpu:
+    if _runs_items_as_cores(info):
         return "cpu"
     if info.compute_capability and info.compute_capability >= (8, 0):
         return "nvidia"
@@ -113,7 +118,7 @@ def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
         local_bytes=min(profile.local_bytes, info.local_bytes),
         lanes=min(max(info.float_lanes, 4), 16) if profile.is_cpu else profile.lanes,
         halves=info.has_ieee_half,
-        calibrates=profile.calibrates and not info.is_cpu,
+        calibrates=profile.calibrates and not _runs_items_as_cores(info),
     )
     if not profile.calibrates:
         return profile

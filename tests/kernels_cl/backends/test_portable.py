@@ -256,3 +256,8 @@ def test_the_device_s_own_sub_groups_broadcast(use_tile, device, multiplied_as, 
     use_tile(DirectTile(16, 4 * width, width // 2, 1, 8, 4, multiplied_as, broadcasts=True), sub_groups=own)
     multiply = multiplier(45, 203, 150, precision="fp16" if multiplied_as == "half" else "fp32")
     assert relative_error(*multiply(random_array(45, 203), random_array(203, 150))) < tolerance
+
+
+def test_mesa_s_cpu_driver_gets_the_kernels_of_a_gpu():
+    llvmpipe = replace(GPU, vendor="Mesa", is_cpu=True, is_mesa=True)
+    assert [profile_for(replace(llvmpipe, is_mesa=each)).name for each in (True, False)] == ["gpu", "cpu"]
