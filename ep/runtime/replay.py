@@ -40,8 +40,8 @@ def replay(
     pointers = bound.pointers
     for buffer, source in binding.copied_in:
         if isinstance(source, np.ndarray):
-            for part, start in parts.get(buffer, [(source, 0)]):
-                transfers.upload(part, pointers[buffer], start)
+            for part, first in parts.get(buffer, [(source, 0)]):
+                transfers.upload(part, pointers[buffer], first)
             uploads += 1
         else:
             queue.copy(queue.use(source.buffer), source.offset_bytes, pointers[buffer], 0, source.nbytes)

@@ -8,7 +8,7 @@ A concatenation of tensors that kernels compute anyway is assembled by those ker
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Collection, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,13 +30,12 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     variables,
 )
 from onnxruntime_ep_opencl.partition.scheduler import costs
-from onnxruntime_ep_opencl.partition.scheduler.assemblies import Assemblies, Assembly
-from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, fastest_axis, ranked
+from onnxruntime_ep_opencl.partition.scheduler.assemblies import Assembler
+from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, ranked
 
 _MOST_BUFFERS = 56  # a kernel may hold two template ops and their scratch, and has room for 128 arguments
 _MOST_MEMBERS = 200
 _JOINED_BRANCH = 3
-_MOST_PIECES, _MOST_ASSEMBLIES = 256, 4
 _LONGEST_FUSED_ROW = 8192
 
 
@@ -115,11 +114,8 @@ class Fusion:
                 self.readers[source].append(tensor)
         self._unplaced_readers = Counter({tensor: len(readers) for tensor, readers in self.readers.items()})
         self._repeats = costs.repeats(tensors, is_cpu)
-        self._roots, self._exported = roots, exported
-        self.assemblies = Assemblies()
-        self._pieces: dict[Tensor, list[Tensor]] = {}
-        """The parts of each concatenation that has no kernel, with those that are such themselves opened."""
-        self._copies: dict[Tensor, Tensor] = {}
+        self._roots = roots
+        self.assembler = Assembler(self, exported)
         self._inlined: dict[Tensor, _Inlined] = {}
         self._read: set[Tensor] = set()
         self._without_twin: dict[Hashable, TemplateOp] = {}
@@ -133,7 +129,7 @@ class Fusion:
                 self.homes[tensor] = self.homes[tensor.launch]
 
     def _place(self, tensor: Pointwise | Reduction | Product | TemplateOp | OpaqueOp) -> None:
-        if self._try_assembling(tensor):
+        if self._is_assembled(tensor, self.assembler.offered(tensor)):
             return
         if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
             self._store_inlined([source for source in tensor.sources if len(self._leaves(source)) > 1])
@@ -203,65 +199,22 @@ class Fusion:
     def _latest_read(self, tensor: Tensor) -> int:
         return max(map(self._latest_of, tensor.sources), default=-1)
 
-    def _try_assembling(self, tensor: Tensor) -> bool:
-        """An output that is the only reader of a concatenation is assembled in its place, since its layout is given."""
-        if isinstance(tensor, Concatenation):
-            self._pieces[tensor] = pieces = [
-                piece for part in tensor.parts for piece in self._opened(part, tensor.axis)
-            ]
-            readers = self.readers[tensor]
-            if tensor not in self._roots and len(readers) == 1 and readers[0] in self._exported:
-                return False
-            joins = (sum(isinstance(reader, Concatenation) for reader in self.readers[piece]) for piece in pieces)
-            is_dense = any(isinstance(reader, Concatenation) for reader in readers) or max(joins) > 1
-            return self._assemble(tensor, tensor, may_copy=is_dense)
-        if tensor not in self._exported or not isinstance(tensor, Pointwise) or len(tensor.sources) != 1:
-            return False
-        (whole,) = tensor.sources
-        is_free = isinstance(whole, Concatenation) and whole in self._inlined
-        return is_free and isinstance(whole, Concatenation) and self._assemble(tensor, whole, may_copy=True)
+    def members_with(self, tensor: Tensor) -> Collection[Tensor]:
+        return group.members if (group := self.homes.get(tensor)) and tensor in group.members else ()
 
-    def _opened(self, part: Tensor, axis: int) -> list[Tensor]:
-        is_open = isinstance(part, Concatenation) and part.axis == axis and part in self._pieces
-        return self._pieces[part] if is_open and len(self._pieces[part]) < _MOST_PIECES else [part]
+    def add_copy(self, copy: Pointwise) -> None:
+        self._start(copy)
 
-    def _assemble(self, tensor: Tensor, whole: Concatenation, may_copy: bool) -> bool:
-        """With `may_copy`, one piece may get a kernel of its own: that is no more than all of it would take."""
-        parts = self._pieces[whole]
-        pieces = [self._copies.get(part, part) for part in parts]
-        placed = [piece for piece in pieces if piece in self.homes and piece in self.homes[piece].members]
-        if not placed or len(set(pieces)) < len(pieces) or whole.is_small or whole.size == 0:
-            return False
-        assembly = Assembly(whole.axis, tuple(range(whole.rank)), pieces, export=None if tensor is whole else tensor)
-        if tensor is whole:
-            related = self.assemblies.related(placed, whole.axis)
-            largest = max(placed, key=lambda piece: ix.size_hint(piece.size))
-            assembly.order = order = related[0].order if related else self.layouts.of(largest)
-            placed = [p for p in placed if fastest_axis(self.layouts.of(p), p.shape) == fastest_axis(order, p.shape)]
-        missing = set(pieces).difference(placed)
-        if len(missing) > may_copy or not missing.issubset(parts) or not placed:
-            return False
-        related = self.assemblies.related(pieces, whole.axis) if tensor is whole else []
-        for group in {self.homes[piece] for piece in placed}:
-            if len(set(self.assemblies.of(list(group.members))).difference(related)) >= _MOST_ASSEMBLIES:
-                return False
-        for part in missing:
-            copy = self._copies[part] = Pointwise(part.shape, lambda *at: part[at], order=assembly.order)  # noqa: B023
-            copy.node, pieces[pieces.index(part)] = whole.node, copy
-            self._start(copy)
-        assembly.concatenations[tensor] = pieces[0]
-        self.assemblies.add(assembly, [other for other in related if missing.isdisjoint(other.pieces)])
-        self.homes[tensor] = max(map(self.homes.__getitem__, pieces), key=lambda group: group.number)
-        self.layouts.orders[tensor] = assembly.order
-        return True
+    def _is_assembled(self, tensor: Tensor, pieces: Sequence[Tensor]) -> bool:
+        """It is complete after its pieces' last kernel, but is no member there: nothing can read it in place."""
+        if pieces:
+            self.homes[tensor] = max(map(self.homes.__getitem__, pieces), key=lambda group: group.number)
+        return bool(pieces)
 
     def _start(self, tensor: Tensor) -> None:
         inlined = self._inlined.pop(tensor, None)
-        if isinstance(tensor, Concatenation):
-            has_no_followers = not any(isinstance(reader, Pointwise | Reduction) for reader in self.readers[tensor])
-            if has_no_followers and self._assemble(tensor, tensor, may_copy=True):
-                return
-            del self._pieces[tensor]
+        if isinstance(tensor, Concatenation) and self._is_assembled(tensor, self.assembler.instead_of_storing(tensor)):
+            return
         group = Group(len(self.groups), tensor, [], cost=inlined.cost if inlined else 0)
         self.groups.append(group)
         position: Position = ()

@@ -92,7 +92,7 @@ class Schedule:
         self._halves = costs.storable_as_halves(tensors, roots)
         self._windows: dict[Tensor, list[Storage]] = {}
         """Where the pieces of concatenations are written."""
-        for assembly in self._fusion.assemblies.all:
+        for assembly in self._fusion.assembler.assemblies:
             self._lay_out(assembly, exported)
         for tensor, dtype in exported.items():
             self.storages.setdefault(

@@ -102,3 +102,29 @@ def random_concats(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_concats(seed):
     assert_matches_cpu(random_concats(seed), [{"x": random_array(rows, 8)} for rows in (5, 0, 18)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("upsampled", ["ConvTranspose<strides=[2,2]>(b, t)", 'Resize(b, "", twice)'])
+def test_a_skip_connection_is_written_where_the_decoder_reads_it(upsampled):
+    model = parse_model(
+        f"""g (float[N,8,6,10] x) => (float[N,8,6,10] y) {{
+            skip = Conv<pads=[1,1,1,1]>(x, v)  b = Conv<pads=[1,1,1,1], strides=[2,2]>(skip, v)  up = {upsampled}
+            both = Concat<axis=1>(up, skip)  y = Conv<pads=[1,1,1,1]>(both, w) }}""",
+        {"v": random_array(8, 8, 3, 3) / 8, "w": random_array(8, 16, 3, 3) / 12}
+        | ({"twice": np.float32([1, 1, 2, 2])} if "twice" in upsampled else {"t": random_array(8, 8, 2, 2) / 3}),
+    )
+    assert assert_matches_cpu(model, {"x": random_array(2, 8, 6, 10)}).dispatches <= 4
+
+
+@pytest.mark.slow
+def test_a_part_that_is_also_added_keeps_its_precision_beside_halves(use_profile):
+    use_profile("gpu")
+    model = parse_model(
+        """g (float[N,16] x) => (float[N,16] y, float[N,16] exact) {
+            a = MatMul(x, eye)  big = Add(a, offset)  b = MatMul(a, eye)  both = Concat<axis=1>(big, b)
+            y = MatMul(both, w)  exact = Sub(big, y) }""",
+        {"eye": np.eye(16, dtype=np.float32), "w": np.eye(32, 16, -16, np.float32), "offset": np.float32(1000.01)},
+    )
+    feeds = {"x": np.arange(80, dtype=np.float32).reshape(5, 16)}
+    assert assert_matches_cpu(model, feeds, rtol=1e-6, precision="fp16").dispatches == 3
