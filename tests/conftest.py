@@ -1,6 +1,7 @@
 import os
 from dataclasses import replace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
@@ -72,3 +73,15 @@ def _expose_overruns(request, monkeypatch):
         monkeypatch.setattr(planner, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
         monkeypatch.setattr(planner, "pooled", lambda kernels, weights: (kernels, weights))
         monkeypatch.setattr(scratch, "_HEADROOM", 1)
+
+
+@pytest.fixture
+def needs_float64(device):
+    if not device.profile.has_double:
+        pytest.skip("the device has no float64")
+
+
+@pytest.fixture(autouse=True)
+def _cases_of_float64_need_it(request):
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("dtype") is np.float64:
+        request.getfixturevalue("needs_float64")

@@ -10,7 +10,7 @@ def _profile(request, use_profile):
     use_profile(request.param)
 
 
-def test_float64_of_any_size():
+def test_float64_of_any_size(needs_float64):
     def operands(batch, rows, columns, depth):
         left, right = random_array(batch, rows, depth), random_array(batch, depth, columns, seed=1)
         return {"in0": left.astype(np.float64), "in1": right.astype(np.float64)}

@@ -59,7 +59,7 @@ def test_fractional_powers_of_integers(rough_driver, dtype):
     assert_node_matches_cpu("Pow", bases[:, None], exponents)
 
 
-def test_roots_of_integers_that_float64_leaves_just_short():
+def test_roots_of_integers_that_float64_leaves_just_short(needs_float64):
     assert_node_matches_cpu("Pow", ints(8, 9, 27, 64, 125, 1000, 2**62, 10**15)[:, None], np.array([1 / 3, 0.5, 0.2]))
 
 
