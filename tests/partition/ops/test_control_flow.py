@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -159,3 +161,17 @@ def test_many_questions_about_a_size_lead_to_few_plans(monkeypatch):
     model = repeated(step, 9, "float[N] x", "v0 = Abs(x)  n0 = Shape(x)", two=np.array([2]))
     runs = [{"x": random_array(3 + 32 * high)} for high in (0, 15, *range(1, 15))]
     assert_other_paths_need_no_plans(monkeypatch, model, runs[:2], runs[2:])
+
+
+@pytest.mark.slow
+def test_called_ifs_read_weights_and_sizes_and_give_several_outputs():
+    step = """v#, n# = If(c#) <
+        then_branch = a () => (float16[N,8] t#, int64[2] s#) { t# = MatMul(v@, w)  s# = Add(n@, shape) },
+        else_branch = b () => (float16[N,8] e#, int64[2] z#) <float16[1] own# = {16384}> {
+            e# = Mul(v@, own#)  z# = Shape(x) }>"""
+    before = "v0 = Abs(x)  shape = Shape(x)  n0 = Neg(shape)"
+    after = "wide = Cast<to=1>(LAST)  y = Tile(wide, n3)"
+    inputs = "float16[N,8] x, bool c1, bool c2, bool c3"
+    model = repeated(step, 3, inputs, before, after, w=np.eye(8, k=1, dtype=np.float16))
+    paths = itertools.product(map(np.array, (False, True)), repeat=3)
+    assert_matches_cpu(model, [{"x": X.astype(np.float16), "c1": a, "c2": b, "c3": c} for a, b, c in paths])

@@ -12,10 +12,11 @@ from support.long_graphs import LONG_GRAPHS
 from support.planning import plan_of
 
 FRAMES = 350
-QUICK = {"reflect_pads", "shuffles_of_unknown_size", "newton_steps_on_an_input", "joined_inputs", "gathers"}
-every_graph = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LONG_GRAPHS]
-)
+
+
+def every_graph(*quick):
+    names = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in LONG_GRAPHS]
+    return pytest.mark.parametrize("name", names)
 
 
 def planned(model, feeds, profile):
@@ -30,7 +31,7 @@ def planned(model, feeds, profile):
     return plan, sum(entry.callcount for entry in profiler.getstats())
 
 
-@every_graph
+@every_graph("reflect_pads", "newton_steps_on_an_input", "gathers")
 def test_planning_grows_linearly(name, device):
     make, count = LONG_GRAPHS[name]
     _, calls = planned(*make(2 * count), device.profile)
@@ -41,7 +42,7 @@ def test_planning_grows_linearly(name, device):
     assert len({kernel.source for kernel in plan.kernels}) <= 12
 
 
-@every_graph
+@every_graph("shuffles_of_unknown_size", "newton_steps_on_an_input", "joined_inputs")
 def test_the_result_is_right(name):
     make, count = LONG_GRAPHS[name]
     assert_matches_cpu(*make(count), optimize=False, rtol=1e-3, atol=1e-4)
