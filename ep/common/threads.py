@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import contextvars
 import threading
@@ -102,9 +103,16 @@ class Background(Generic[Result]):
 
 
 def _start(work: Callable[[], object]) -> None:
-    thread = threading.Thread(target=work, name="opencl")
+    """A bare thread starts the real one, because an interrupt would leave `Thread.start` half way."""
+
+    def start_thread() -> None:
+        try:
+            threading.Thread(target=work, name="opencl", daemon=False).start()
+        except RuntimeError:
+            work()
+
     try:
-        thread.start()
+        _thread.start_new_thread(start_thread, ())
     except RuntimeError as error:  # no thread starts once the interpreter is exiting
         if interrupt_in(error):
             raise
@@ -117,7 +125,7 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
     There, a library could swallow a handler's exception, or be left half way. It is raised once the work has ended,
     which `map_on_threads` hastens.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if threading.get_ident() != threading.main_thread().ident:
         return work()
     results: list[Result] = []
     failures: list[BaseException] = []

@@ -1,7 +1,7 @@
 """Where buffers lie on a device. Some drivers launch a fifth sooner with addresses, which they need not track."""
 
 from collections.abc import Iterable, Sequence
-from ctypes import addressof, c_size_t, c_uint64, sizeof
+from ctypes import addressof, byref, c_size_t, c_uint64, sizeof
 
 import pyopencl as cl
 
@@ -17,9 +17,10 @@ _WORD = sizeof(c_size_t)
 class AddressFinder:
     def __init__(self, queue: Queue, program: cl.Program) -> None:
         """`program` is built from FINDER."""
-        self._queue, self._kernel = queue, driver.kernel_of(program)
+        self._queue, self._kernel = queue, driver.Kernels([program])
         self._answers = cl.Buffer(queue.device.context, cl.mem_flags.READ_WRITE, _AT_ONCE * sizeof(c_uint64))
-        self._kernel.set_arg(0, self._answers)
+        answers = byref(c_size_t(self._answers.int_ptr))
+        driver.check(driver.set_argument(self._kernel.handles[0], 0, c_size_t(_WORD), answers), "setting a buffer")
 
     def look_up(self, pointers: Iterable[Pointer]) -> None:
         """Give each its `address`."""
@@ -28,7 +29,7 @@ class AddressFinder:
             self._find(unknown[first : first + _AT_ONCE])
 
     def _find(self, pointers: Sequence[Pointer]) -> None:
-        queue, kernel, count = self._queue, self._kernel.int_ptr, len(pointers)
+        queue, kernel, count = self._queue, self._kernel.handles[0].value, len(pointers)
         handles = (c_size_t * count)(*(pointer.handle for pointer in pointers))
         numbers, addresses = (c_size_t * (count + 1))(*range(count + 1)), (c_uint64 * count)()
         one = addressof(numbers) + _WORD

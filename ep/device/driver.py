@@ -8,6 +8,7 @@ import ctypes
 import os
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
@@ -24,6 +25,9 @@ else:
     _LOADER = _cl.__file__
 _library = ctypes.CDLL(_LOADER)
 _library.clCreateContext.restype = _library.clGetExtensionFunctionAddressForPlatform.restype = c_void_p
+_quick = ctypes.PyDLL(_LOADER)
+"""For calls that never wait, and so keep Python's lock."""
+_quick.clCreateKernel.restype = c_void_p
 _shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
 _issue_calls = ctypes.CDLL(_shim.origin).issue_calls
 _CALL = struct.Struct("10N")
@@ -31,8 +35,8 @@ _SPARE_ARGUMENTS = [(0,) * (9 - count) for count in range(10)]
 _status_name: Any = cl.status_code.to_string
 _actions: dict[int, str] = {}
 
-set_argument = ctypes.PyDLL(_LOADER).clSetKernelArg
-"""It never waits, so it keeps Python's lock. Its handle and size must be ctypes' integers."""
+set_argument = _quick.clSetKernelArg
+"""Its handle and size must be ctypes' integers."""
 is_inherited = False
 """Whether this process was forked after a driver was loaded."""
 
@@ -87,7 +91,7 @@ finish = Function(_library.clFinish, WAITING)
 wait_for = Function(_library.clWaitForEvents, WAITING)
 host_copy = Function(ctypes.memmove, "", None)
 host_fill = Function(ctypes.memset, "", None)
-release_event = ctypes.PyDLL(_LOADER).clReleaseEvent
+release_event = _quick.clReleaseEvent
 
 
 def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> None:
@@ -153,6 +157,24 @@ def build(context: cl.Context, code: str | bytes, flags: Sequence[str] = ()) -> 
     return program
 
 
+class Kernels:
+    """The kernel of each program. pyopencl would generate code to call each, and look it up in a database."""
+
+    def __init__(self, programs: Sequence[cl.Program]) -> None:
+        self.handles: list[c_size_t] = []
+        weakref.finalize(self, _release_kernels, self.handles).atexit = False
+        status = c_int()
+        for program in programs:
+            handle = _quick.clCreateKernel(c_void_p(program.int_ptr), b"run", byref(status))
+            check(status.value, "creating a kernel")
+            self.handles.append(c_size_t(handle))
+
+
+def _release_kernels(handles: Sequence[c_size_t]) -> None:
+    for handle in () if is_inherited else handles:
+        _quick.clReleaseKernel(handle)
+
+
 def kernel_of(program: cl.Program) -> cl.Kernel:
-    """Without the code that pyopencl generates for calling each kernel."""
+    """For launches through pyopencl."""
     return _cl.Kernel(program._get_prg(), "run")

@@ -43,8 +43,8 @@ class BoundPlan:
         self.plan, self._weights = plan, weights
         self._queue, self._scratch = context.queue, context.scratch
         self._finder = context.address_finder if plan.takes_addresses else None
-        self.kernels = [driver.kernel_of(program) for program in programs]
-        self._handles = [c_size_t(kernel.int_ptr) for kernel in self.kernels]
+        self._kernels = driver.Kernels(programs)
+        self._handles = self._kernels.handles
         self._group_sizes = (c_size_t * len(programs))(*(kernel.group_size for kernel in plan.kernels))
         self._items = (c_size_t * len(programs))()
         self._launch_calls = [self._launch(n, 0, addressof(self._items) + n * _WORD) for n in range(len(programs))]
@@ -212,8 +212,11 @@ class BoundPlan:
         if self.recording:
             self.recording.discard()
 
-    def items(self, number: int) -> int:
-        return self._items[number]
+    def launch_with_event(self, number: int, queue: cl.CommandQueue) -> cl.Event:
+        sizes = (addressof(array) + number * _WORD for array in (self._items, self._group_sizes))
+        kernel, event = self._handles[number].value, c_size_t()
+        driver.issue([driver.launch.call(queue.int_ptr, kernel, 1, 0, *sizes, 0, 0, addressof(event))])
+        return cl.Event.from_int_ptr(event.value, False)
 
     def stages(self) -> tuple[list[tuple[int, bytes]], int]:
         """For upload overlap: each micro-batch's end and launches, and how many of the active kernels they launch."""

@@ -182,8 +182,7 @@ class Executor:
             events = []
             for number in bound.active:
                 kernel, nodes = bound.plan.launches[number]
-                sizes = (bound.items(number),), (kernel.group_size,)
-                events.append((kernel, nodes, cl.enqueue_nd_range_kernel(queue, bound.kernels[number], *sizes)))
+                events.append((kernel, nodes, bound.launch_with_event(number, queue)))
             queue.finish()
             times.extend(
                 LaunchTime(kernel.name, nodes, event.profile.start, event.profile.end, kernel.tuning)
