@@ -54,10 +54,11 @@ def replay(
     if binding.batch is not None:
         early, micro_batches = _launch_while_uploading(bound, context, binding.batch)
         dispatches, uploads = dispatches + early * (micro_batches - 1), uploads + 1
-    slices = bound.pace.slices(bound.total_groups) if dispatches > 2 else 0
+    slices = bound.pace.slices(bound.total_groups)
+    is_timed = waits or (slices and (dispatches > 2 or parent is not None))  # no loop queues long iterations ahead
     if launcher:
         launcher(bound, context)
-    elif slices:
+    elif slices and dispatches > 2:
         launch_in_slices(queue, bound.launch_calls(bound.active[early:]), slices)
     elif early:
         queue.calls += bound.launch_calls(bound.active[early:])
@@ -75,11 +76,10 @@ def replay(
         transfers.download(pointers[ERROR_FLAG], flag)
     queue.held.append(bound)  # for its weights
     began = time.perf_counter()
-    if waits:
-        transfers.wait()
-    else:
+    if not is_timed:
         queue.submit()
-    if waits or slices:
+    else:
+        transfers.wait()
         bound.pace.note(seconds := time.perf_counter() - began, bound.total_groups)
         if recording:
             recording.note(seconds)
