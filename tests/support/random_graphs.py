@@ -128,6 +128,13 @@ class RandomGraph:
         self.weights[name] = np.asarray(array, dtype)
         return Value(name, [self.weights[name]] * self.runs, True)
 
+    def fed(self, array):
+        name = f"input{len(self.inputs)}"
+        self.inputs[name] = array
+        for feeds in self.feeds:
+            feeds[name] = array
+        return Value(name, [array] * self.runs, True)
+
     def integers(self, *numbers):
         return self.weight(numbers, np.int64)
 
@@ -228,9 +235,10 @@ def expand(graph, x):
 def cut(graph, x):
     axis, step = graph.axis(x), graph.pick([1, 1, 1, 2, 3, -1, -2])
     ends = [graph.pick([0, 1, 2, 4, _LONG.min, -7]), graph.pick([-1, -2, 5, 16, _LONG.max - 1, _LONG.max])]
-    if step < 0 and graph.number(0, 3) == 0:
-        ends[0] = graph.pick([_LONG.max, 2**31 - 1])
-    return graph.add("Slice", x, *map(graph.integers, (*(ends if step > 0 else ends[::-1]), axis, step)))
+    start, end = map(graph.integers, ends if step > 0 else ends[::-1])
+    if step < 0 and graph.number(0, 3) == 0:  # as a constant, ONNX's shape inference would read it otherwise
+        end = graph.fed(np.array([graph.pick([_LONG.max, 2**31 - 1])]))
+    return graph.add("Slice", x, start, end, graph.integers(axis), graph.integers(step))
 
 
 def split(graph, x):
