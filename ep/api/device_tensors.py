@@ -1,5 +1,7 @@
 """Making OrtValues that live on the device, and binding outputs there."""
 
+import ctypes
+
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
@@ -39,10 +41,13 @@ def to_host(value: ort.OrtValue) -> np.ndarray:
     """A copy of a tensor as an array, wherever it lives."""
     if not isinstance(value, ort.OrtValue):
         raise TypeError(f"to_host takes an OrtValue, not {type(value).__name__}")
-    if value.device_name() == "cpu":
+    is_on_host = value.device_name() == "cpu"
+    if is_on_host and value.element_type() != ir.DataType.BFLOAT16:  # which `numpy` refuses
         return np.array(value.numpy())
     array = np.empty(value.shape(), ir.DataType(value.element_type()).numpy())
-    if array.size:
+    if array.size and is_on_host:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    elif array.size:
         ort.copy_tensors([value], [ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, value.element_type())])
     return array
 

@@ -141,6 +141,6 @@ def _download(context: ExecutionContext, pairs: _Pairs, first: int) -> None:
             "host_pitches": (pitch,),
         }
         source = tensor.buffer.allocation.buffer
-        events.append(cl.enqueue_copy(queue.opencl, cache, source, is_blocking=False, **rectangle))
+        events.append(cl.enqueue_copy(queue.opencl, cache.view(np.uint8), source, is_blocking=False, **rectangle))
     queue.wait()
     tracing.count(downloads=len(pairs), waits=1)

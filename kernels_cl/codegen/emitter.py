@@ -12,7 +12,18 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Buffer, Expr, Store, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    Buffer,
+    Expr,
+    Store,
+    call,
+    walk,
+)
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
@@ -27,12 +38,17 @@ _HALF_BITS = np.dtype(np.uint16)  # halves move as integers, because some driver
 
 def c_type(dtype: np.dtype, width: int = 1) -> str:
     if width == 1:
-        return _C_TYPES[dtype.str[1:]]
+        return "ushort" if dtype == BFLOAT16 else _C_TYPES[dtype.str[1:]]
     return f"int{width}" if dtype == BOOL else f"{c_type(dtype)}{width}"  # vector tests give masks
 
 
 def _in_memory(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint8) if dtype == BOOL else dtype
+
+
+def widened_bfloat16(bits: str, width: int) -> str:
+    lanes = width if width > 1 else ""
+    return f"as_float{lanes}(convert_uint{lanes}({bits}) << 16)"
 
 
 def c_literal(value: np.generic) -> str:
@@ -292,7 +308,7 @@ class Emitter:
 
     def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
         width = self.width if lane == _VECTOR else 1
-        is_half = buffer.dtype == FLOAT16 and dtype == FLOAT32
+        is_half = buffer.dtype in (FLOAT16, BFLOAT16) and dtype == FLOAT32
         moved = _HALF_BITS if is_half else _in_memory(buffer.dtype) if width > 1 else dtype
         if width > 1:
             address, aligned = self._vector_address(buffer, offset, written=False)
@@ -302,6 +318,8 @@ class Emitter:
             code = f"{self._builder.buffer(buffer)}[{self.index(offset, lane)}]"
         else:  # the bits of a half, or several elements as one word
             code = f"*(global const {c_type(moved)} *)({self._builder.buffer(buffer)} + {self.index(offset, lane)})"
+        if is_half and buffer.dtype == BFLOAT16:
+            return widened_bfloat16(code, width)
         if is_half:
             bits = self._temporary(c_type(moved, width), code)
             return f"vload_half{width if width > 1 else ''}(0, (const half *)&{bits})"
@@ -348,9 +366,12 @@ class Emitter:
                 self.store(Store(store.buffer, store.offset, store.value))
             return
         buffer, value = store.buffer, store.value
-        is_half = buffer.dtype == FLOAT16
+        is_half, is_bfloat16 = buffer.dtype == FLOAT16, buffer.dtype == BFLOAT16
+        value = call("round_to_bfloat16", value) if is_bfloat16 else value
         if self._is_dense(store.offset):
             vector, moved = self.value(value), _in_memory(buffer.dtype)
+            if is_bfloat16:
+                vector, moved = f"convert_ushort{self.width}(as_uint{self.width}({vector}) >> 16)", _HALF_BITS
             if value.dtype == BOOL:
                 vector = f"convert_uchar{self.width}(-{vector})"
             if is_half:
@@ -362,6 +383,7 @@ class Emitter:
         name = self._builder.buffer(buffer, written=True)
         for lane in range(self.width if self.varies(store.offset) else 1):
             element, position = self.scalar(value, lane), self.index(store.offset, lane)
+            element = f"as_uint({element}) >> 16" if is_bfloat16 else element
             self.line(f"vstore_half({element}, {position}, {name});" if is_half else f"{name}[{position}] = {element};")
 
 

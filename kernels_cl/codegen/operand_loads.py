@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type, widened_bfloat16
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
+    BFLOAT16,
     FALSE,
     FLOAT16,
     FLOAT32,
@@ -131,6 +132,7 @@ def define_operand(
         fetched, raw = Expr("load", word, (start,), buffer), named("raw", word)
         is_half = buffer.dtype == FLOAT16
         code = "vload_half4(0, (const half *)&raw)" if is_half else f"as_{c_type(buffer.dtype, 4)}(raw)"
+        code = widened_bfloat16("as_ushort4(raw)", 4) if buffer.dtype == BFLOAT16 else code
         arrived = named(code, source.dtype, lane)
     for condition in reversed(guards):
         fetched = guarded(condition, fetched, 0)

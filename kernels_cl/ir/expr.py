@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -15,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 Operand: TypeAlias = "Expr | float | np.generic"
 Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 """`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
@@ -26,7 +28,7 @@ _NESTED_NODES = 12
 
 @dataclass(eq=False)
 class Buffer:
-    """Device memory as a kernel sees it. float16 is only ever a storage type: it is read as float32."""
+    """Device memory as a kernel sees it. float16 and bfloat16 are only storage types: they are read as float32."""
 
     dtype: np.dtype
     size: Index
@@ -39,7 +41,7 @@ class Buffer:
 
 
 def computed_as(dtype: np.dtype) -> np.dtype:
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
 def _operator(name: str, reverse: bool = False) -> Callable[[Expr, Operand], Expr]:

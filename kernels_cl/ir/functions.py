@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 
@@ -105,6 +106,7 @@ FUNCTIONS: dict[str, Function] = {
     "max": Function(np.maximum, {"f": "{0} > {1} || {0} != {0} ? {0} : {1}", "iub": "{0} > {1} ? {0} : {1}"}),
     "min": Function(np.minimum, {"f": "{0} < {1} || {0} != {0} ? {0} : {1}", "iub": "{0} < {1} ? {0} : {1}"}),
     "round_to_half": Function(np.float16, {"f": "round_to_half_{T}({0})"}, cost=3, helper="round_to_half"),
+    "round_to_bfloat16": Function(ml_dtypes.bfloat16, {"f": "round_to_bfloat16_{T}({0})"}, cost=5, helper="bfloat16"),
     "less": _test(np.less, "<"),
     "less_equal": _test(np.less_equal, "<="),
     "equal": _test(np.equal, "=="),

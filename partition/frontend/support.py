@@ -20,6 +20,7 @@ _PLAIN_TYPES = frozenset(
     for name in (
         "BOOL",
         "FLOAT16",
+        "BFLOAT16",
         "FLOAT",
         "DOUBLE",
         *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),

@@ -206,7 +206,7 @@ def _is_foldable(tensor: Tensor, depth: int) -> bool:
 
 def as_integers(array: np.ndarray) -> list[int]:
     """Values as they are bound to symbols: floats by their bits."""
-    if array.dtype.kind == "f":
+    if computed_as(array.dtype).kind == "f":
         array = array.astype(computed_as(array.dtype))
         array = array.view(f"i{array.itemsize}")
     return array.astype(np.int64).ravel().tolist()

@@ -38,6 +38,7 @@ class Inline:
     keep: Sequence[Tensor] = ()
 
 
+_OPERANDS: dict[Any, Arithmetic] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "tf32"}  # tf32 holds a bfloat16
 _MOST_FORKS = 5
 _NO_NODES = ir.Graph([], [], nodes=[])
 
@@ -111,9 +112,9 @@ class Node:
         self.source, self.opset, self.op_type = source, opset, source.op_type
         self.name = source.name or f"{source.op_type}({source.outputs[0].name})"
         self.profile = lowering.profile
-        is_half = any(value is not None and value.dtype == ir.DataType.FLOAT16 for value in source.outputs[:1])
-        self.precision: Arithmetic = "fp16" if is_half and not self.profile.is_cpu else lowering.precision
-        """A float16 node takes float16 operands, as its types say. A CPU would only spend time on converting them."""
+        own = None if self.profile.is_cpu or not source.outputs else _OPERANDS.get(source.outputs[0].dtype)
+        self.precision: Arithmetic = own or lowering.precision
+        """A 16-bit node takes operands as its types say. A CPU would only spend time on converting them."""
         self.guards = lowering.guards
         self._lowering = lowering
 

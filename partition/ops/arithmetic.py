@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
+    BFLOAT16,
     BOOL,
     FLOAT16,
     Expr,
@@ -118,15 +119,16 @@ def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
 def plain_type(code: int) -> np.dtype:
     """The NumPy type that an attribute names."""
     dtype = np.dtype(ir.DataType(code).numpy())
-    if dtype.kind not in "fiub" or dtype.isbuiltin != 1:
+    if dtype != BFLOAT16 and (dtype.kind not in "fiub" or dtype.isbuiltin != 1):
         raise Unsupported(f"the type {ir.DataType(code).name.lower()} is not implemented")
     return dtype
 
 
 def converted(value: Expr, dtype: np.dtype) -> Expr:
-    """ONNX's Cast. A float16 is held as a float32, so converting to it only rounds."""
+    """ONNX's Cast. Floats of 16 bits are held as float32, so converting to them only rounds."""
     result = cast(value, computed_as(dtype))
-    return call("round_to_half", result) if dtype == FLOAT16 else result
+    rounding = {FLOAT16: "round_to_half", BFLOAT16: "round_to_bfloat16"}.get(dtype)
+    return call(rounding, result) if rounding else result
 
 
 @lowers("Cast")
@@ -144,6 +146,6 @@ def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_m
 @lowers("BitCast")
 def reinterpret(node: Node, x: Tensor, *, to: int) -> Tensor:
     dtype = plain_type(to)
-    if FLOAT16 in (dtype, node.declared_type(0)) or dtype == BOOL or dtype.itemsize != x.dtype.itemsize:
-        raise Unsupported("BitCast of float16, or to bool, is not implemented")
+    if {FLOAT16, BFLOAT16} & {dtype, node.declared_type(0)} or dtype == BOOL or dtype.itemsize != x.dtype.itemsize:
+        raise Unsupported("BitCast of 16-bit floats, or to bool, is not implemented")
     return pointwise(node, lambda value: bitcast(value, dtype), x)

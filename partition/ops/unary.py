@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-import numpy as np
+import ml_dtypes
 
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FALSE, Expr, call, cast, const, equal, where
 from onnxruntime_ep_opencl.partition.ir.tensor import Tensor
@@ -62,7 +62,7 @@ def clip(
     max: float | None = None,
 ) -> Tensor:
     if x.dtype.kind == "f":  # an omitted limit is the last finite number
-        largest = float(np.finfo(node.declared_type(0) or x.dtype).max)
+        largest = float(ml_dtypes.finfo(node.declared_type(0) or x.dtype).max)
         min, max = -largest if min is None else min, largest if max is None else max
     for function, limit, attribute in (("max", low, min), ("min", high, max)):
         limit = limit if limit or attribute is None else scalar(attribute, x.dtype)
