@@ -71,7 +71,7 @@ def _expose_overruns(request, monkeypatch):
     """Under Oclgrind, every tensor gets a buffer of its own with no room to spare, so that a stray access is seen."""
     if request.node.get_closest_marker("oclgrind"):
         monkeypatch.setattr(planner, "assign_slots", lambda kernels, buffers, *_: [[buffer] for buffer in buffers])
-        monkeypatch.setattr(planner, "pooled", lambda kernels, weights: (kernels, weights))
+        monkeypatch.setattr(planner, "pooled", lambda kernels, weights, _: (kernels, weights))
         monkeypatch.setattr(scratch, "_HEADROOM", 1)
 
 

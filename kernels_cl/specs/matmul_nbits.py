@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Arithmetic, Expr, Store, bit_field, call, cast
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Arithmetic, Expr, Store, bit_field, call, cast, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 TILE = 16
@@ -62,3 +62,18 @@ class MatmulNBits:
     """Matrices of one form, such as the gate and the up projection. `stores` takes a sum for each."""
     stores: Callable[[Index, Index, Sequence[Expr]], list[Store]]
     arithmetic: Arithmetic
+
+    @property
+    def has_whole_tables(self) -> bool:
+        """Whether each lies in one buffer."""
+        tile, place = ix.Var(-(-self.N // TILE)), ix.Var(TILE)
+        elements = [
+            table(tile, ix.Var(-(-self.K // step)), place)
+            for form in self.weights
+            for table, step in (
+                (form.words, 32 // form.bits),
+                (form.scales, form.block_size),
+                (form.zeros, form.block_size),
+            )
+        ]
+        return not any(node.op == "guard" for node in walk(*elements))

@@ -23,6 +23,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     Concatenation,
     Constant,
     Formula,
+    Gathered,
     Narrowed,
     Pointwise,
     Position,
@@ -36,6 +37,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     extents,
     variables,
 )
+from onnxruntime_ep_opencl.partition.oplib.large_weights import spans_of
 from onnxruntime_ep_opencl.partition.oplib.match_attention import as_attention
 from onnxruntime_ep_opencl.partition.oplib.match_integer_matmul import integer_operands
 from onnxruntime_ep_opencl.partition.oplib.plain_product import tiled_product
@@ -338,6 +340,26 @@ def product(
     return Pointwise(shape, element, stored=True)
 
 
+def _stored(tensor: Tensor) -> Tensor:
+    return Pointwise(tensor.shape, lambda *at: tensor[at], stored=True)
+
+
+def _looks_up_table_like(x: Tensor, matrix: Tensor, depth: int = 3) -> bool:
+    if isinstance(x, Gathered):
+        return any(isinstance(table, Constant) and table.shape == matrix.shape[::-1] for table in x.sources)
+    is_open = depth > 0 and isinstance(x, Pointwise) and not x.stored
+    return is_open and any(_looks_up_table_like(source, matrix, depth - 1) for source in x.sources)
+
+
+def _column_spans(node: Node, right: Tensor) -> list[range]:
+    """If it is a weight, or the transpose of one, that is split by columns: each piece then has a matmul of its own."""
+    weight = right.sources[0] if isinstance(right, Pointwise) and right.inverse and right.sources else right
+    if right.rank != 2 or not isinstance(weight, Constant) or weight.shape not in (right.shape, right.shape[::-1]):
+        return []
+    axis, spans = spans_of(weight, node.profile)
+    return spans if weight.shape[axis] == right.shape[1] else []
+
+
 def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | None = None) -> Tensor:
     """NumPy's matmul."""
     node.require(left.rank > 0 and right.rank > 0, "a scalar cannot be multiplied as a matrix")
@@ -350,6 +372,11 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
     node.require(
         node.guards.equal(left.shape[-1], right.shape[-2]), "shapes {} and {} do not multiply", left.shape, right.shape
     )
+    if right.rank == 2 and _looks_up_table_like(left, right):  # a kernel of its own can read the matmul's copy
+        left = _stored(left)
+    if spans := _column_spans(node, right):
+        parts = [matmul(node, left, narrow(right, 1, span.start, len(span)), arithmetic) for span in spans]
+        return concatenate(parts, left.rank - 1)
     depth = right.shape[-2] if isinstance(right.shape[-2], int) else left.shape[-1]
     outer = broadcast_shape(node, left.shape[:-2], right.shape[:-2])
     left, right = aligned(node, left, (*outer, *left.shape[-2:])), aligned(node, right, (*outer, *right.shape[-2:]))

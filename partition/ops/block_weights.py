@@ -13,6 +13,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
+from onnxruntime_ep_opencl.partition.oplib import algebra
+from onnxruntime_ep_opencl.partition.oplib.large_weights import spans_of
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, readable
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed, plus
@@ -121,6 +123,33 @@ def matmul_bits(
         raise Unsupported("only constant weights of 2, 4 or 8 bits in plain blocks of 16, 32, 64, ... are implemented")
     tables = _tiled_tables(node, parts, N, K, bits, block_size)
     node.require(x.rank > 0 and node.guards.equal(x.shape[-1], K), f"an input of {{}} does not fit K={K}", x.shape)
+    axis, spans = spans_of(words, node.profile) if isinstance(words := tables[0], Constant) else (0, [])
+    if axis or not spans:
+        return plus(node, _projection(node, x, tables, N, K, bits, block_size), bias)
+    pieces = [
+        _projection(
+            node,
+            x,
+            [_tiles(t, span) for t in tables],
+            min(span.stop * TILE, N) - span.start * TILE,
+            K,
+            bits,
+            block_size,
+        )
+        for span in spans
+    ]
+    for piece in pieces:
+        piece.kin = None
+    return plus(node, algebra.concatenate(pieces, x.rank - 1), bias)
+
+
+def _tiles(table: Tensor, span: range) -> Tensor:
+    return Formula((len(span), *table.shape[1:]), lambda tile, *at: table[(tile + span.start, *at)])
+
+
+def _projection(
+    node: Node, x: Tensor, tables: Sequence[Tensor], N: int, K: int, bits: int, block_size: int
+) -> _Projection:
     normed = x if isinstance(x, RootMeanSquareNormed) else None
     outer, left = x.shape[:-1], normed.x if normed else x
 
@@ -141,7 +170,7 @@ def matmul_bits(
     result = _Projection((*outer, N), FLOAT32, operands, generate)
     result.tables, result.kin = tables, (x, N, bits, block_size)
     result.halved = [left] if node.precision == "fp16" and not normed else []
-    return plus(node, result, bias)
+    return result
 
 
 def _fields(packed: Tensor, bits: int, length: Index) -> Tensor:

@@ -167,7 +167,7 @@ def _finished(schedule: Schedule, profile: Profile) -> tuple[list[Launch], dict[
     launches = [launch for launch in schedule.launches if launch.kernel.groups != 0]
     kernels, weights = [launch.kernel for launch in launches], schedule.weights.by_buffer
     if not profile.is_cpu:
-        kernels, weights = pooled(kernels, weights)
+        kernels, weights = pooled(kernels, weights, profile.info.max_allocation_bytes)
     parts = [within_argument_limit(kernel, profile) for kernel in with_shared_code(kernels)]
     return [launch._replace(kernel=part) for launch, own in zip(launches, parts, strict=True) for part in own], weights
 

@@ -32,7 +32,7 @@ def _joined(weights: Sequence[Weight], starts: Sequence[int], nbytes: int) -> We
 
 
 def pooled(
-    kernels: Sequence[Kernel], weights: Mapping[Buffer, AnyWeight]
+    kernels: Sequence[Kernel], weights: Mapping[Buffer, AnyWeight], most_bytes: int
 ) -> tuple[list[Kernel], dict[Buffer, AnyWeight]]:
     """The same kernels and weights, with fewer buffers."""
     readers: dict[Buffer, list[int]] = defaultdict(list)
@@ -47,7 +47,7 @@ def pooled(
             groups[tuple(numbers)][buffer] = weight
     new_kernels, new_weights = list(kernels), dict(weights)
     for shared_by, members in groups.items():
-        if len(members) > 1:
+        if len(members) > 1 and sum(map(_room, members)) <= most_bytes:
             *starts, nbytes = np.cumsum([0, *map(_room, members)]).tolist()
             pool = Buffer(np.dtype(np.uint8), nbytes)
             new_weights[pool] = _joined(list(members.values()), starts, nbytes)

@@ -69,15 +69,17 @@ def _loads(value: Expr, rows: Position) -> set[Expr]:
     return {node for node in walk(value) if node.op == "load" and not node.free.isdisjoint(rows)}
 
 
-def merged_groups(fusion: Fusion) -> list[list[Group]]:
+def merged_groups(fusion: Fusion, fits: Callable[[Sequence[Strided]], bool]) -> list[list[Group]]:
     """The groups in launch order. Those in one list are products that run as one, where the first of them stood."""
     launches: list[list[Group]] = []
     latest: dict[Hashable, list[Group]] = {}
+    plain_weights: dict[Tensor, Strided] = {}
     shared_vars: dict[tuple[Index, Index], tuple[ix.Var, ix.Var]] = {}
 
     def left_operand(product: Tensor) -> Hashable:
         if not isinstance(product, Product) or (weights := _plain_weights(product)) is None:
             return None
+        plain_weights[product] = weights
         batch, rows, columns, depth = _sizes(product)
         row, k = shared_vars.setdefault((rows, depth), (ix.Var(rows), ix.Var(depth)))
         left = _through_views(Rewriter(bound((product.rows, row), (product.depth, k))).expr(product.left))
@@ -89,7 +91,8 @@ def merged_groups(fusion: Fusion) -> list[list[Group]]:
     def can_join(group: Group, others: list[Group]) -> bool:
         buffers = sum(len(member.leaves) + len(member.open_ends) for member in (group, *others))
         is_ready = all(fusion.homes[leaf].number < others[0].number for leaf in group.leaves if leaf in fusion.homes)
-        return is_ready and len(others) < _MOST_MERGED and buffers <= _MOST_MERGED_BUFFERS
+        views = [plain_weights[member.first] for member in (group, *others)]
+        return is_ready and fits(views) and len(others) < _MOST_MERGED and buffers <= _MOST_MERGED_BUFFERS
 
     for group in fusion.groups:
         key = left_operand(group.first)
@@ -109,7 +112,7 @@ def matmul_of(
 
     def mark_weights(tensor: Tensor, position: Position) -> Expr | None:
         view = strided(tensor, position, first) if isinstance(tensor, Constant) and not tensor.is_small else None
-        return None if view is None else Expr("read", tensor.dtype, (), [view])
+        return None if view is None or not weights.fits([view]) else Expr("read", tensor.dtype, (), [view])
 
     left = Rewriter({}, reader()).expr(first.left)
     if len(products) == 1:

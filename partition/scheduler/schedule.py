@@ -56,10 +56,10 @@ def _launches(kernels: Iterable[Kernel], computed: Iterable[Tensor], sweep: Swee
     return [Launch(kernel, [node for node in nodes if node], sweep) for kernel in kernels]
 
 
-def _stages(fusion: Fusion) -> list[tuple[list[Group], Group | None]]:
+def _stages(fusion: Fusion, weights: Weights) -> list[tuple[list[Group], Group | None]]:
     """The groups in launch order. Products come with the reduction right after them, which they may take on."""
     stages: list[tuple[list[Group], Group | None]] = []
-    for groups in merged_groups(fusion):
+    for groups in merged_groups(fusion, weights.fits):
         before, reduction = stages[-1] if stages else ([], None)
         if groups[0].frames and before and isinstance(before[0].first, Product) and reduction is None:
             stages[-1] = before, groups[0]
@@ -102,7 +102,7 @@ class Schedule:
             self.storage(tensor)
         self._computed: set[Tensor] = set()
         """By the kernel that is being generated."""
-        stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion))]
+        stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion, self.weights))]
         self.launches = [launch for stage in reversed(stages) for launch in stage]
 
     def _lay_out(self, assembly: Assembly, exported: Mapping[Tensor, np.dtype]) -> None:
@@ -153,8 +153,8 @@ class Schedule:
     def _element(self, tensor: Tensor, position: Position, read: Inliner) -> Expr:
         if isinstance(tensor, HostTensor):
             return tensor.pick(position)
-        if isinstance(tensor, Constant) and (value := tensor[position]).op == "const":
-            return value
+        if isinstance(tensor, Constant):
+            return value if (value := tensor[position]).op == "const" else self.weights.element(tensor, position)
         if isinstance(tensor, Pointwise) and self._is_inlined(tensor):
             return self._body(tensor, position, read)
         storage = self.storage(tensor)
@@ -233,6 +233,7 @@ class Schedule:
         self._computed = {product for product, _ in products}
         matmul = matmul_of(products, self.reader, self.weights)
         kernels, covered = self._memo.kernels_with_reduction(matmul, rows)
+        self.weights.tied.confirm(kernels)
         computed = self._computed | reduced if covered == 1 else self._computed - (reduced if rows else set())
         return [
             *_launches(kernels, computed, Sweep(matmul.M, matmul.accesses)),

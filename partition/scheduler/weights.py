@@ -1,18 +1,22 @@
 """Weights as they lie on the device. They are rearranged once, for the kernel that reads them."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, load
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, below, guarded, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import Packer, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Position, Product
+from onnxruntime_ep_opencl.partition.oplib.algebra import replaced
+from onnxruntime_ep_opencl.partition.oplib.large_weights import most_elements, spans_of
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Storage
+from onnxruntime_ep_opencl.partition.scheduler.tied_weights import PackedMatrix, TiedWeights
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,45 @@ def strided(constant: Constant, position: Position, product: Product) -> Strided
     return Strided(constant, start, tuple(extents), tuple(strides), (sizes[0], sizes[1], sizes[2]))
 
 
+def _from_pieces(at: Index, pieces: Sequence[tuple[int, Callable[[Index], Expr]]]) -> Expr:
+    """Each piece has a length along one axis, and gives its element at a place on that."""
+    if len(pieces) == 1:
+        return pieces[0][1](at)
+    first, second = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+    middle = sum(length for length, _ in first)
+    return guarded(below(at, middle), _from_pieces(at, first), _from_pieces(at - middle, second))
+
+
 class Weights:
     def __init__(self, profile: Profile) -> None:
         self.by_buffer: dict[Buffer, AnyWeight] = {}
         self._packer = cache(lambda layout, dtype: layout.packer(dtype, profile))
         self._offset = cache(lambda layout, *place: layout.offset(*place))
         self._by_key: dict[Hashable, Buffer] = {}
+        self._profile, self.tied = profile, TiedWeights()
+
+    def fits(self, views: Sequence[Strided]) -> bool:
+        """Whether one buffer can hold them."""
+        return sum(math.prod(view.shape) for view in views) <= most_elements(views[0].constant, self._profile)
+
+    def element(self, constant: Constant, position: Position) -> Expr:
+        """A table whose rows are looked up is read from a matmul's weights, if those are the same."""
+        looked_up = [axis for axis, at in enumerate(position) if "load" in ix.free_in(at)]
+        if constant.rank == 2 and len(looked_up) == 1 and (tied := self.tied.find(constant, looked_up[0])):
+            row, k = position[looked_up[0]], position[1 - looked_up[0]]
+            return _from_pieces(row, [(matrix.columns, partial(matrix.element, k)) for matrix in tied])
+        axis, spans = spans_of(constant, self._profile)
+
+        def in_piece(span: range, at: Index) -> Expr:
+            part = (slice(None),) * axis + (slice(span.start, span.stop),)
+            shape = (*constant.shape[:axis], len(span), *constant.shape[axis + 1 :])
+            piece = constant.transformed((axis, span), shape, lambda array: array[part]).in_order(constant.order)
+            return self.element(piece, replaced(position, axis, at))
+
+        if spans:
+            return _from_pieces(position[axis], [(len(span), partial(in_piece, span)) for span in spans])
+        storage = self.storage(constant)
+        return load(storage.buffer, storage.offset(position))
 
     def _buffer(self, weight: AnyWeight, dtype: np.dtype, size: Index) -> Buffer:
         if weight.key not in self._by_key:
@@ -107,4 +144,6 @@ class Weights:
         packer = self._packer(layout, views[0].constant.stored_type)
         weight = PrepackedWeight(key, views, columns, packer) if packer else Weight(key, pack)
         buffer = self._buffer(weight, dtype, layout.size(batches, columns, depth))
+        if len(views) == batches == 1 and dtype == (view := views[0]).constant.stored_type:
+            self.tied.add(view.constant, view.start, PackedMatrix(columns, depth, layout, buffer, view.array))
         return layout.value(load(buffer, offset))

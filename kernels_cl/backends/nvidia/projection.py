@@ -121,7 +121,7 @@ def suits_nbits(matmul: MatmulNBits, profile: Profile) -> bool:
     form = matmul.weights[0]
     has_whole_zeros = all(weights.has_whole_zeros for weights in matmul.weights)
     is_plain = form.bits in (4, 8) and form.block_size >= UNIT and has_whole_zeros and matmul.N % 2 == 0
-    return matmul.arithmetic == "fp16" and is_plain and _row_fits(matmul.K, profile)
+    return matmul.arithmetic == "fp16" and is_plain and matmul.has_whole_tables and _row_fits(matmul.K, profile)
 
 
 def nbits_projection(matmul: MatmulNBits) -> Projection:
