@@ -340,7 +340,7 @@ class Emitter:
         state = [self._variable(c_type(value.dtype, width), self._operand(value, lane)) for value in initial]
         counter = f"t{next(self._numbers)}"
         (self._varying.update if width > 1 else self._varying.difference_update)(carried)
-        with self.block(f"FOLD (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=width == 1):
+        with self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=width == 1):
             self._known[var] = counter
             self._known |= {
                 (name, _VECTOR) if width > 1 else name: code for name, code in zip(carried, state, strict=True)

@@ -6,7 +6,9 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size({{ group_size }}, 1, 1))) void run(PARAMS)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define FOLD {{ "NO_UNROLL " if profile.is_short_of_registers }}for
+{% if profile.longest_launch_seconds %}
+{% include "codegen/narrow_ids.cl" %}
+{% endif %}
 
 // A float that does not fit becomes the lowest integer, as on the CPU.
 #define truncated_int(x) ((x) >= -0x1p31f && (x) < 0x1p31f ? (int)(x) : INT_MIN)

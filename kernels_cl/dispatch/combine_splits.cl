@@ -5,7 +5,8 @@ KERNEL {
     const int group = get_group_id(0), head = group % {{ task.heads }}, row = group / {{ task.heads }};
     for (int channel = get_local_id(0); channel < {{ task.channels }}; channel += {{ group_size }}) {
         global const float *split = {{ buffer(partial) }} + group * {{ size(splits) }} * {{ task.channels + 2 }};
-        float largest = -INFINITY, sums[2] = {0, 0}, unused = 0;
+        float largest = -INFINITY, sums[2], unused = 0;
+        sums[0] = sums[1] = 0;  // some compilers keep an initialised array in scratch memory
         _Pragma("unroll 8") for (int n = 0; n < {{ size(splits) }}; n++, split += {{ task.channels + 2 }})
             ADD_KEY(largest, unused, sums, 2, split[0], split[i ? 2 + channel : 1])
         const float total = sums[0] + WEIGHT(sink(ARGS, head), largest);

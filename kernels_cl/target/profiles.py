@@ -42,6 +42,7 @@ _PROFILES: dict[str, dict[str, Any]] = {
         "largest_tile": 32,
         "accumulators": 16,
         "registers": 64,
+        "local_bytes": 32 * _KIB,
     },
     "adreno": {
         "vendors": ("qualcomm",),

@@ -11,6 +11,7 @@ from typing import Any
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.partition.ir.host_values import opaque
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Position, Shape, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
@@ -103,7 +104,9 @@ def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Se
             state = tuple(step((*ix.unflatten(number, size[:looped]), *rest), *state))
         return state
 
-    return fold(ix.product(size[:looped]), initial, unrolled)
+    count = ix.product(size[:looped])
+    stays_rolled = most < _UNROLLED_TAPS and isinstance(count, int) and count > 1
+    return fold(opaque(ix.static(count)) if stays_rolled else count, initial, unrolled)
 
 
 def with_margins(x: Tensor, window: Window, pad: Operand, order: Sequence[int]) -> tuple[Tensor, Window]:

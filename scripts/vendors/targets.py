@@ -36,10 +36,10 @@ def _amd(device: str, units: int, wave: int) -> Target:
     return Target(Amd(device), replace(info, has_ieee_half=True, rounds_division=True, sub_group_sizes=(wave,)))
 
 
-def _mesa(compiler: Mesa, name: str, vendor: str, units: int, group: int, local_kib: int, wave: int) -> Target:
-    info = _gpu(name, vendor, units, group, local_kib, {"cl_khr_integer_dot_product", "cl_khr_subgroup_shuffle"})
+def _mesa(compiler: Mesa, name: str, vendor: str, units: int, group: int, local_kib: int) -> Target:
+    info = _gpu(name, vendor, units, group, local_kib, {"cl_khr_integer_dot_product"})
     info = replace(info, is_mesa=True, version=(3, 0), has_flushing_half=True, has_fma=vendor != "Qualcomm")
-    return Target(compiler, replace(info, sub_group_sizes=(wave,) if wave else ()))
+    return Target(compiler, info)
 
 
 _PANFROST = {"RUSTICL_ENABLE": "panfrost", "PAN_GPU_ID": "a867", "BIFROST_MESA_DEBUG": "shaderdb"}
@@ -55,7 +55,7 @@ TARGETS = {
     "gfx1100": _amd("gfx1100", 48, 32),
     "gfx1201": _amd("gfx1201", 32, 32),
     "gfx942": _amd("gfx942", 304, 64),
-    "mali": _mesa(Mesa("panfrost", _PANFROST, listings.mali, "arm64"), "Mali-G610", "Arm", 4, 256, 32, 16),
-    "adreno": _mesa(Mesa("freedreno", _FREEDRENO, listings.adreno), "FD740", "Qualcomm", 9999, 1024, 32, 0),
-    "radeon": _mesa(Mesa("amdgpu", _RADEONSI, listings.radeon), "AMD Radeon RX 6800", "AMD", 60, 1024, 64, 0),
+    "mali": _mesa(Mesa("panfrost", _PANFROST, listings.mali, "arm64"), "Mali-G610", "Arm", 4, 256, 32),
+    "adreno": _mesa(Mesa("freedreno", _FREEDRENO, listings.adreno), "FD740", "Qualcomm", 9999, 1024, 32),
+    "radeon": _mesa(Mesa("amdgpu", _RADEONSI, listings.radeon), "AMD Radeon RX 6800", "AMD", 60, 1024, 64),
 }

@@ -20,6 +20,11 @@ UNROLL for (uint turn = 0; turn < {{ -(-lines * quads // group_size) }}; turn++)
             {{ caller() | trim }}
         }
 {% endmacro %}
+{# With few registers a loop stays rolled. Some compilers heed that only if they cannot see its count. #}
+{% macro loop_over(name, count) %}
+{% set hint, end = ("NO_UNROLL", "(int)" ~ passed(count)) if profile.registers <= 64 or profile.avoids_addresses else ('_Pragma("unroll 4")', count) %}
+{{ hint }} for (int {{ name }} = 0; {{ name }} < {{ end }}; {{ name }}++)
+{%- endmacro %}
 {{ online_softmax(attention) }}
 #define EACH_ROW UNROLL for (int r = 0; r < {{ tile.item_rows }}; r++)
 #define ROW (r * {{ down }} + y)
@@ -58,7 +63,7 @@ KERNEL {
 
         float4 scores[{{ tile.item_rows }}][{{ key_quads }}];
         EACH_ROW UNROLL for (int j = 0; j < {{ key_quads }}; j++) scores[r][j] = 0;
-        _Pragma("unroll 4") for (int d = 0; d < {{ depth_quads }}; d++) {
+        {{ loop_over("d", depth_quads) }} {
             float4 rows[{{ tile.item_rows }}];
             EACH_ROW rows[r] = (queries + y * {{ pitch }} + d)[r * {{ down * pitch }}];
             UNROLL for (int j = 0; j < {{ key_quads }}; j++) {
@@ -96,7 +101,7 @@ KERNEL {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        _Pragma("unroll 4") for (int j = 0; j < {{ tile.keys // 4 }}; j++) {
+        {{ loop_over("j", tile.keys // 4) }} {
             float4 weights[{{ tile.item_rows }}];
             EACH_ROW weights[r] = (keys_or_weights + y * {{ weight_pitch }} + j)[r * {{ down * weight_pitch }}];
             UNROLL for (int c = 0; c < {{ column_quads }}; c++) {

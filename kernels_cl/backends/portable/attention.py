@@ -1,5 +1,6 @@
 """Flash attention for any GPU, and how a work-group divides its queries and keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,18 +51,28 @@ class AttentionTile:
         floats = 4 * (layout.queries + layout.keys_or_weights + layout.values) + self.rows * (self.across + 1)
         return self.group_size <= profile.group_size and 4 * floats <= profile.local_bytes
 
+    def results(self, columns: int) -> int:
+        """The scores and sums that a work-item holds."""
+        return self.item_rows * (self.keys + columns) // self.across
+
 
 _SMALL = (AttentionTile(16, 32, 1, 8), AttentionTile(16, 16, 1, 4), AttentionTile(8, 8, 1, 2))
+_NARROW = AttentionTile(8, 32, 1, 8)
 _FOR_MANY_ROWS = (AttentionTile(32, 64, 2, 8), AttentionTile(32, 32, 2, 8), AttentionTile(16, 32, 2, 8), *_SMALL)
 _FOR_FEW_ROWS = (AttentionTile(16, 64, 1, 8), *_SMALL)
 """The first that fits is taken. Few rows are spread over more groups, so that they fill the device."""
 
 
+def _choose(tiles: Sequence[AttentionTile], attention: Attention, profile: Profile) -> AttentionTile | None:
+    columns = attention.value_dim
+    fitting = [tile for tile in (*tiles, _NARROW) if tile.fits(attention.head_dim, columns, profile)]
+    if profile.is_short_of_registers:
+        fitting.sort(key=lambda tile: max(tile.results(columns), profile.registers // 4 - 4))
+    return next(iter(fitting), None)
+
+
 def portable_attention(attention: Attention, profile: Profile) -> list[Kernel]:
-    large, small = (
-        next((tile for tile in tiles if tile.fits(attention.head_dim, attention.value_dim, profile)), None)
-        for tiles in (_FOR_MANY_ROWS, _FOR_FEW_ROWS)
-    )
+    large, small = (_choose(tiles, attention, profile) for tiles in (_FOR_MANY_ROWS, _FOR_FEW_ROWS))
     if large is None or small is None:
         return []
     is_full = attention.fills(profile)
@@ -82,6 +93,7 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: Attent
         tile=tile,
         layout=tile.layout(attention.head_dim, attention.value_dim),
         blocks=blocks,
+        passed=builder.scalar,
         store_width=store_width,
         sum_type="float",
     )

@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import (
     run_length,
 )
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
@@ -83,6 +84,14 @@ class DirectTile(SplitTile):
         return waves * wave(occupancy) + (wave(rest) if rest else 0)
 
     def _kernel(self, matmul: Matmul, parts: Matmul, profile: Profile, enabled: Index) -> Kernel:
+        if (
+            profile.registers <= 64
+            and self.item_rows > 1
+            and not self.broadcasts
+            and not ix.is_multiple(matmul.depth_run, 4)
+        ):
+            # Each element has its own address and tests, for which so few registers have no room.
+            return replace(self, M=self.down, item_rows=1)._kernel(matmul, parts, profile, enabled)
         builder = KernelBuilder(profile)
         parameters, k, lane = self.operand_position(matmul, self.padded_rows(matmul), 4)
         batch, row = parameters[:2]

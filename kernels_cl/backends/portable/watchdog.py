@@ -7,8 +7,6 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_GROUP_FROM_OFFSET = "#define get_group_id(n) (get_group_id(n) + get_global_offset(n) / {})\n"
-
 
 def in_parts(kernel: Kernel, steps: Index, step_cycles: float, profile: Profile) -> Kernel:
     """Each work-group takes so many steps, each of which keeps a compute unit busy for so many cycles."""
@@ -18,5 +16,5 @@ def in_parts(kernel: Kernel, steps: Index, step_cycles: float, profile: Profile)
     most = ix.maximum(affordable // ix.maximum(steps, 1), 1) * profile.info.compute_units
     if ix.always_below(kernel.groups, most + 1):
         return kernel
-    code = _GROUP_FROM_OFFSET.format(kernel.group_size) + kernel.code
+    code = f"#define IN_PARTS\n{kernel.code}"
     return replace(kernel, code=code, scalars=(*kernel.scalars, most), part_scalar=len(kernel.scalars))
