@@ -8,7 +8,8 @@
 {% set column_quads = -(-value_quads // across) %}
 {% set pitch, weight_pitch = layout.pitch, layout.weight_pitch %}
 {% macro shared_out(lines, quads) %}
-UNROLL for (uint turn = 0; turn < {{ -(-lines * quads // group_size) }}; turn++) {
+{% set turns = -(-lines * quads // group_size) %}
+{{ "for (uint turn = 0; turn < (uint)" ~ passed(turns) if profile.registers <= 64 else "UNROLL for (uint turn = 0; turn < %d" % turns }}; turn++) {
 {% if group_size % quads %}
             const int line = (item + turn * {{ group_size }}) / {{ quads }}, quad = (item + turn * {{ group_size }}) % {{ quads }};
 {% else %}

@@ -1,4 +1,4 @@
-{% from "backends/portable/unrolled.cl" import each_acc, unrolled %}
+{% from "codegen/unrolled.cl" import each_acc, unrolled %}
 {% include "backends/portable/tile.cl" %}
 {% set rows, column_quads, across, down = tile.item_rows, tile.item_columns // 4, tile.across, tile.down %}
 #define EACH_ROW UNROLL for (int r = 0; r < {{ rows }}; r++)

@@ -1,4 +1,4 @@
-{% from "backends/portable/unrolled.cl" import each_acc %}
+{% from "codegen/unrolled.cl" import each_acc %}
 {% include "backends/portable/tile.cl" %}
 
 {% set across, down = tile.across, tile.down %}
