@@ -69,6 +69,22 @@ def test_greedy_decoding_gives_the_cpu_providers_tokens(int4, launches_per_layer
     assert 0 < counters.dispatches / (TOKENS - 1) <= launches_per_layer * SMALL.layers + 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("int4", "more_launches"), [(False, 3), (True, 2)])
+def test_a_mixture_of_experts_decodes_with_few_more_launches_than_a_dense_model(int4, more_launches):
+    def last_step(model):
+        steps = greedy_steps(device_session(model, device_tensors=True), opencl.to_device, opencl.bind_output)
+        logits = [next(steps) for _ in range(TOKENS - 1)]
+        with opencl.trace() as counters:
+            logits.append(next(steps))
+        assert relative_error(logits, on_the_cpu(model)) < 1e-4
+        return counters.dispatches
+
+    dense = replace(SMALL, int4=int4)
+    mixture = replace(dense, experts=8, chosen=3)
+    assert last_step(decoder(mixture)) <= last_step(decoder(dense)) + more_launches * SMALL.layers
+
+
 def test_tied_four_bit_embeddings_are_on_the_device_once():
     model, before = build(replace(SMALL, vocabulary=65536)), opencl.device_bytes()
     session = device_session(model)

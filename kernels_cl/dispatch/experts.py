@@ -30,7 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 Element: TypeAlias = Callable[[Index, Index], Expr]
@@ -50,6 +50,8 @@ class Experts:
     width: int
     inner: int
     x: Element
+    norm: Norm | None
+    """Only for quantised matrices."""
     score: Element
     """By token and expert. The highest are chosen, and their softmax mixes the results."""
     mixing: Element | None
@@ -117,6 +119,7 @@ def _gemv(
     stores: Callable[[Index, Sequence[Expr]], list[Store]],
     arithmetic: Arithmetic,
     profile: Profile,
+    norm: Norm | None = None,
 ) -> list[Kernel]:
     """Of N by K `sizes`, pieced together from matrices of `own_sizes`. `first_column` is asked by place along each."""
     (N, K), (columns, depth) = sizes, own_sizes
@@ -147,7 +150,7 @@ def _gemv(
         for form in quantised
     ]
     matmul = MatmulNBits(
-        1, N, K, lambda _, k: left(k), None, weights, lambda _, column, sums: stores(column, sums), arithmetic
+        1, N, K, lambda _, k: left(k), norm, weights, lambda _, column, sums: stores(column, sums), arithmetic
     )
     return matmul_nbits_kernels(matmul, profile)
 
@@ -169,6 +172,7 @@ def _one_token(routes: _Routes, profile: Profile) -> list[Kernel]:
         (inner, width),
         partial(task.x, 0),
         activated,
+        norm=task.norm,
     ) + gemv(
         [task.second],
         (width, joined),
@@ -177,6 +181,18 @@ def _one_token(routes: _Routes, profile: Profile) -> list[Kernel]:
         partial(load, hidden),
         lambda column, sums: routes.stores(0, column, sums[0]),
     )
+
+
+def _normalising(task: Experts, norm: Norm, target: Buffer, profile: Profile) -> Kernel:
+    def stores(at: Sequence[Index], sums: Sequence[Expr]) -> list[Store]:
+        token, k = at
+        return [Store(target, token * task.width + k, task.x(*at) * norm.inverse(sums[0], task.width) * norm.gain(k))]
+
+    def square(at: Sequence[Index], _: object) -> Expr:
+        return task.x(*at) * task.x(*at)
+
+    rows = Rows((task.tokens,), (task.width,), [("add", square)], stores, lambda at, sums: [], interleaved=False)
+    return row_kernel(rows, profile)
 
 
 def _in_blocks(routes: _Routes, profile: Profile) -> list[Kernel]:
@@ -212,7 +228,8 @@ def _in_blocks(routes: _Routes, profile: Profile) -> list[Kernel]:
         return matmul_kernels(matmul, profile)
 
     def gathered(row: Index, k: Index) -> Expr:
-        return task.x(to_index(load(sources, row), task.tokens), k)
+        token = to_index(load(sources, row), task.tokens)
+        return load(normed, token * width + k) if task.norm else task.x(token, k)
 
     def activated(expert: Index, column: Index, offset: Index, value: Expr) -> Expr:
         return task.activation(expert, column, [*(load(buffer, offset) for buffer in earlier), value])
@@ -224,8 +241,10 @@ def _in_blocks(routes: _Routes, profile: Profile) -> list[Kernel]:
 
     padded = blocks * rows
     earlier = [Buffer(FLOAT32, padded * inner) for _ in task.first[1:]]
-    hidden = Buffer(FLOAT16 if task.arithmetic == "fp16" else FLOAT32, padded * inner)
+    operand_type = FLOAT16 if task.arithmetic == "fp16" else FLOAT32
+    normed, hidden = Buffer(operand_type, task.tokens * width), Buffer(operand_type, padded * inner)
     results, kernels = Buffer(FLOAT32, padded * width), [sorting]
+    kernels += [_normalising(task, task.norm, normed, profile)] if task.norm else []
     for matrix, buffer in zip(task.first, earlier, strict=False):
         kernels += multiply(gathered, matrix, inner, width, buffer)
     kernels += multiply(gathered, task.first[-1], inner, width, hidden, activated)

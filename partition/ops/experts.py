@@ -12,13 +12,14 @@ from onnxruntime_ep_opencl.kernels_cl.dispatch.experts import MOST_EXPERTS, Expe
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, const, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, tiled
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, Norm, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.activations import ACTIVATIONS, swish, tanh_gelu
 from onnxruntime_ep_opencl.partition.ops.block_weights import block_readers, unpacked
+from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": ACTIVATIONS["Relu"],
@@ -163,6 +164,8 @@ def _mixture(
     node.require_shape(x, (*outer, width), "the input")
     for table in (scores, mixing):
         node.require_shape(table, (ix.product(outer), count), "the router's output")
+    normed = x if isinstance(x, RootMeanSquareNormed) and up.bits else None
+    x = normed.x if normed else x
 
     def generate(read: Callable[..., Expr], stores: Callable[..., list[Store]]) -> list[Kernel]:
         def activation(expert: Index, column: Index, sums: Sequence[Expr]) -> Expr:
@@ -171,6 +174,7 @@ def _mixture(
         task = Experts(
             *(ix.as_size(ix.product(outer)), count, k, width, inner),
             x=lambda token, at: read(x, (*ix.unflatten(token, outer), at)),
+            norm=Norm(lambda at: read(normed.gain, [at]), normed.epsilon) if normed else None,
             score=lambda *at: read(scores, at),
             mixing=(lambda *at: read(mixing, at)) if mixing else None,
             normalises=bool(normalize_routing_weights),
@@ -184,7 +188,9 @@ def _mixture(
         return experts_kernels(task, node.profile)
 
     tables = [table for part in (*first, second) for table in (*part.tables, part.layer.bias)]
-    return TemplateOp((*outer, width), FLOAT32, list(filter(None, [x, scores, mixing, *tables])), generate)
+    return TemplateOp(
+        (*outer, width), FLOAT32, list(filter(None, [x, normed and normed.gain, scores, mixing, *tables])), generate
+    )
 
 
 @lowers("com.microsoft.MoE")
