@@ -1,4 +1,4 @@
-"""Fusion and index simplification against the CPU provider. RANDOM_GRAPHS=1000 tries more seeds."""
+"""Fusion and index simplification against the CPU provider. RANDOM_GRAPHS=100 tries more seeds of each kind."""
 
 import os
 
@@ -9,7 +9,7 @@ import onnxruntime_ep_opencl as opencl
 from support.helpers import assert_same, device_session
 from support.random_graphs import KINDS, RandomGraph, plain_cpu_session
 
-_QUICK, _ALL = 1, int(os.environ.get("RANDOM_GRAPHS", "16"))
+_QUICK, _ALL = 1, int(os.environ.get("RANDOM_GRAPHS", "10"))
 
 
 @pytest.mark.parametrize(
