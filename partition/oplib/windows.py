@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, const, fold, guarded, within
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, call, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.host_values import opaque
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Position, Shape, Tensor, variables
@@ -57,6 +57,10 @@ class Window:
         """`state = step(tap, *state)` for every tap in turn."""
         return _over(self.size, initial, step, self.unrolled_taps)
 
+    def combined(self, combine: str, neutral: Expr, step: Callable[[Position, Expr], Expr]) -> Expr:
+        """`total = step(tap, total)` for every tap. Each line of a loop starts anew, so that they can overlap."""
+        return _over(self.size, [neutral], lambda tap, total: [step(tap, total)], self.unrolled_taps, combine)[0]
+
     @property
     def is_large(self) -> bool:
         """Whether its taps are a loop, which is too dear to be computed again by each reader."""
@@ -95,14 +99,18 @@ class Window:
         return _over(list(map(ix.ceil_div, self.size, periods)), [zero], step, self.unrolled_taps)[0]
 
 
-def _over(size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]], most: int) -> list[Expr]:
+def _over(
+    size: Sequence[Index], initial: Sequence[Expr], step: Callable[..., Sequence[Expr]], most: int, combine: str = ""
+) -> list[Expr]:
     """Loops over the first axes, and unrolls as many of the last as few registers can hold."""
     looped = next(n for n in range(len(size) + 1) if ix.always_below(ix.product(size[n:]), most + 1))
 
     def unrolled(number: Index, *state: Expr) -> Sequence[Expr]:
+        starts_anew = combine and 0 < looped < len(size)
+        own = initial if starts_anew else state
         for rest in itertools.product(*(range(ix.static(extent)) for extent in size[looped:])):
-            state = tuple(step((*ix.unflatten(number, size[:looped]), *rest), *state))
-        return state
+            own = step((*ix.unflatten(number, size[:looped]), *rest), *own)
+        return [call(combine, *state, *own)] if starts_anew else own
 
     count = ix.product(size[:looped])
     stays_rolled = most < _UNROLLED_TAPS and isinstance(count, int) and count > 1

@@ -108,11 +108,11 @@ def _depthwise(
     dtype = INT32 if exact and not ix.always_below(ix.product(window.size), 257) else x.dtype
 
     def element(image: Index, channel: Index, *place: Index) -> Expr:
-        def step(tap: Position, total: Expr) -> list[Expr]:
+        def step(tap: Position, total: Expr) -> Expr:
             value = window.patch(x, (image, channel // multiplier), place, tap, 0)
-            return [call("multiply_add", cast(value, dtype), cast(weights[(channel, 0, *tap)], dtype), total)]
+            return call("multiply_add", cast(value, dtype), cast(weights[(channel, 0, *tap)], dtype), total)
 
-        (total,) = window.over_taps([const(0, dtype)], step)
+        total = window.combined("add", const(0, dtype), step)
         return cast(total, INT32) if exact else total
 
     return Pointwise(shape, element, order=order, stored=window.is_large)

@@ -33,12 +33,12 @@ def _in_one_pass(
     neutral, end = identity(combine, x.dtype), first + len(window.size)
 
     def element(*at: Index) -> Expr:
-        def step(tap: Position, total: Expr) -> list[Expr]:
+        def step(tap: Position, total: Expr) -> Expr:
             source = window.source(at[first:end], tap)
             value = guarded(window.inside(source), x[(*at[:first], *source, *at[end:])], neutral)
-            return [call(combine, total, term(value))]
+            return call(combine, total, term(value))
 
-        return window.over_taps([neutral], step)[0]
+        return window.combined(combine, neutral, step)
 
     return Pointwise((*x.shape[:first], *window.output, *x.shape[end:]), element, stored=stored)
 
