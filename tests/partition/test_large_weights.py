@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
+from scripts.benchmark.decoder import Decoder, build
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
 
 WORDS, WIDTH = 5000, 256
@@ -102,3 +103,15 @@ def test_any_operator_reads_a_split_weight(text, shape, input_shape, limit_alloc
     signature = f"g (float{list(input_shape)} x) => (y)"
     model = parse_model(f"{signature} {{ {text} }}", {"w": random_array(*shape) / 32})
     assert_matches_cpu(model, {"x": random_array(*input_shape)}, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(("int4", "profile"), [(True, "tensor"), (False, None)])
+def test_split_experts(int4, profile, limit_allocations):
+    model = build(Decoder(1, 4, 2, 32, 256, 64, int4=int4, half=True, experts=64, chosen=2))
+    limit_allocations(profile, 550_000 if int4 else 1_500_000)
+    session, reference = device_session(model), cpu_session(model)
+    for tokens in (1, 3):
+        feeds = {past.name: np.zeros((1, 2, 0, 32), np.float16) for past in session.get_inputs()[2:]}
+        feeds |= {"input_ids": np.arange(tokens)[None], "attention_mask": np.ones((1, tokens), np.int64)}
+        assert relative_error(session.run(None, feeds)[0], reference.run(None, feeds)[0]) < 5e-3
