@@ -1,6 +1,5 @@
 """The operators that ONNX Runtime's optimiser writes for diffusion models. The CPU provider has none of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
@@ -20,23 +19,10 @@ def _channel_second(node: Node, x: Tensor) -> Tensor:
 
 
 @lowers("com.microsoft.NhwcConv")
-def nhwc_conv(
-    node: Node,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-) -> Tensor:
+def nhwc_conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
     """The weights are channel-last too."""
-    geometry: dict[str, Any] = {"auto_pad": auto_pad, "pads": pads, "strides": strides, "dilations": dilations}
     operands = _channel_second(node, x), _channel_second(node, weights)
-    return algebra.transpose(node.lower_as("Conv", *operands, bias, group=group, **geometry), channel_last(x.rank))
+    return algebra.transpose(node.lower_as("Conv", *operands, bias, **attributes), channel_last(x.rank))
 
 
 @lowers("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
