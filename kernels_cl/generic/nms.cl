@@ -10,10 +10,10 @@ KERNEL {
     for (int first = 0; first < count && kept < most; first += 32) {
         const int place = order[min(first + own, count - 1)];
         uint mask = first + own < count ? 0 : 1u << own;
-        for (int other = helper; other < kept && !mask; other += {{ group_size // 32 }})
-            mask = (uint)clash(ARGS, row, chosen[other], place) << own;
-        for (int other = helper; other < own && !(mask >> own); other += {{ group_size // 32 }})
-            mask |= (uint)clash(ARGS, row, order[first + other], place) << other;
+        // A negative number stands for one that was kept before.
+        NO_UNROLL for (int other = helper - kept; other < own && !(mask >> own); other += {{ group_size // 32 }})
+            if (clash(ARGS, row, other < 0 ? chosen[kept + other] : order[first + other], place))
+                mask |= 1u << (other < 0 ? own : other);
         masks[item] = mask;
         barrier(CLK_LOCAL_MEM_FENCE);
         if (helper == 0) {
@@ -22,7 +22,7 @@ KERNEL {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         uint alive = 0;
-        for (int other = 0; other < 32; other++)
+        NO_UNROLL for (int other = 0; other < 32; other++)
             if (!(masks[other] & (alive | 1u << other))) alive |= 1u << other;
         const int rank = kept + popcount(alive & ((1u << own) - 1));
         if (helper == 0 && alive >> own & 1 && rank < most) chosen[rank] = place;
