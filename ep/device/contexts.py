@@ -35,7 +35,9 @@ class ExecutionContext:
         self.queue = Queue(device)
         self.side_queue = Queue(device)
         """For what need not wait for the kernels in `queue`."""
-        self.transfers = Transfers(self.queue, self.side_queue, not device.info.is_cpu)
+        # Staging would only add a copy where the memory is the host's, unless kernels use the pinned memory itself.
+        is_direct = device.info.is_cpu or (device.info.has_unified_memory and not device.profile.overlaps_uploads)
+        self.transfers = Transfers(self.queue, self.side_queue, not is_direct)
         self.scratch = Scratch(self.queue)
         self.address_finder: AddressFinder | None = None
         self.is_clean = True

@@ -119,7 +119,7 @@ def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
         local_bytes=min(profile.local_bytes, info.local_bytes),
         lanes=min(max(info.float_lanes, 4), 16) if profile.is_cpu else profile.lanes,
         halves=info.has_ieee_half,
-        calibrates=profile.calibrates and not _runs_items_as_cores(info),
+        calibrates=profile.calibrates and (info.is_mesa or not (info.is_cpu or info.is_emulator)),
     )
     if not profile.calibrates:
         return profile

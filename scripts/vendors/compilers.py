@@ -125,6 +125,7 @@ class Mesa(Compiler):
             "LD_PRELOAD": f"lib{self.shim}_noop_drm_shim.so",
             "OCL_ICD_VENDORS": "rusticl.icd",
             "MESA_SHADER_CACHE_DISABLE": "true",
+            "RUSTICL_FEATURES": "fp16",
         }
         program = "/usr/bin/python3", "-IS", f"{folder}/build_with_driver.py", *(f"{folder}/{n}.cl" for n in names)
         finished = subprocess.run(tree.command(*program, environment=environment), capture_output=True, text=True)

@@ -14,14 +14,14 @@
 {% endif %}
 #define START_HALVES half4 latest; half2 seen = 0;
 #define FINISH_HALVES \
-    float4 largest = 0, zero_if_finite = 0; \
+    int4 largest = 0;  /* as bits, in which a NaN is larger than infinity */ \
     EACH_ACC { \
 {% if not profile.info.has_ieee_half %}
         total_acc[r][c] *= 0x1p-4f; \
 {% endif %}
-        largest = fmax(largest, fabs(total_acc[r][c])); \
-        zero_if_finite += total_acc[r][c] * 0; \
+        largest = max(largest, as_int4(total_acc[r][c]) & INT_MAX); \
     } \
-    const bool has_overflowed = any(isnan(zero_if_finite)); \
-    const float total = fmax(fmax(largest.x, largest.y), fmax(largest.z, largest.w)), operand = fmax(seen.x, seen.y);
+    const int bits = max(max(largest.x, largest.y), max(largest.z, largest.w)); \
+    const bool has_overflowed = bits >= as_int(INFINITY); \
+    const float total = as_float(bits), operand = fmax(seen.x, seen.y);
 

@@ -116,3 +116,9 @@ def test_devices_rank_by_what_they_are_and_not_by_made_up_figures(device):
         ranked("Intel(R) FPGA Emulation Platform for OpenCL(TM)", "FPGA Emulation Device", "ACCELERATOR", 16, 4000),
     ]
     assert best_first == sorted(set(best_first), reverse=True)
+
+
+def test_a_driver_that_cuts_loops_short_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(probe, "_PROBE", probe._PROBE.replace("n < sizes.at[2]", "n < 65535"))
+    with pytest.raises(DeviceError, match="ends a loop after 65,535 turns"):
+        probe.check_builds(open_device(), tmp_path)
