@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from onnxruntime_ep_opencl.device import driver, memory
 from onnxruntime_ep_opencl.device.addresses import AddressFinder
@@ -69,6 +70,8 @@ class ContextPool:
         """By a token of the holder's. Giving one back is a single step, which no signal handler can come between."""
         self._lock = threading.RLock()
         self._habit = _Habit()
+        self.users: WeakSet[Any] = WeakSet()
+        """They hold kernels, which keep the OpenCL context alive. Each is told to `close` when the device does."""
         self._takes_turns = False
         self._timer: threading.Timer | None = None
         self._load, self._last_end = 0.0, 0.0
@@ -129,7 +132,7 @@ class ContextPool:
 
     def _another(self) -> ExecutionContext | None:
         taken = list(self._busy.values())
-        if taken and self._takes_turns:
+        if self._device.closed or (taken and self._takes_turns):
             return None
         for context in self.contexts:
             if context not in taken:
@@ -175,7 +178,7 @@ class ContextPool:
 
     def make_room(self) -> bool:
         """After a lack of memory: free all scratch memory, and let runs take turns for a while. Could that help?"""
-        if len(self.contexts) == 1 and not self.contexts[0].scratch.nbytes:
+        if len(self.contexts) <= 1 and not any(context.scratch.nbytes for context in self.contexts):
             return False
         self._takes_turns = True
 
@@ -207,7 +210,7 @@ class ContextPool:
 
     def _review(self) -> None:
         """Empty the contexts that a burst of threads has left behind, but for the one used last."""
-        latest = max(self.contexts, key=lambda context: context.last_run)
+        latest = max(self.contexts, key=lambda context: context.last_run, default=None)
         cutoff = time.perf_counter() - _IDLE_SECONDS
 
         def empty_if_unused(context: ExecutionContext) -> None:
@@ -228,6 +231,9 @@ class ContextPool:
             context.empty()
             context.transfers.unpin()
             context.queue.give_way = lambda: None  # which ends a cycle of references
+        self.contexts, self._habit = [], _Habit()
+        for user in list(self.users):
+            user.close()
         memory.release_all(self._device)
         _pools.pop(self._device, None)
 

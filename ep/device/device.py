@@ -59,7 +59,7 @@ class Device:
         self.listed = listed
         self.info = listed.info
         self.profile = profile_for(listed.info, profile_name)
-        self.context = driver.create_context(listed.handle)
+        self._context: cl.Context | None = driver.create_context(listed.handle)
         self.closed = False
         self.failure: str | None = None
         """What closed it, unless the program did."""
@@ -68,6 +68,13 @@ class Device:
         self.on_low_memory: list[Callable[[], None]] = []
         self._successor: Device | None = None
         self._renewing = threading.RLock()
+
+    @property
+    def context(self) -> cl.Context:
+        if (context := self._context) is None:
+            self.check_usable()
+        assert context is not None
+        return context
 
     def check_usable(self) -> None:
         if driver.is_inherited:
@@ -108,6 +115,7 @@ class Device:
         callbacks, self.on_close, self.on_low_memory = self.on_close, [], []
         for callback in callbacks:
             callback()
+        self._context = None  # a GPU's takes much memory, and sessions may refer to this device for long
 
 
 def refuse_after_fork() -> None:

@@ -66,6 +66,7 @@ class Executor:
         self._building = threading.Lock()
         self._launcher: Launcher | None = None
         self._pool = pool_of(device)
+        self._pool.users.add(self)
         self._name = object()
         """Stands for it in the contexts, which must not keep it alive."""
 

@@ -1,6 +1,8 @@
 """A failed command gives a fallback or an error, never a wrong result, and then a fresh context."""
 
 import gc
+import time
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.device import driver
+from onnxruntime_ep_opencl.device.contexts import pool_of
 from support.faults import ending_in_a_failed_event, fail_a_command, refusing
 from support.helpers import assert_same, device_session, layer_model, random_array
 
@@ -95,12 +98,15 @@ def test_a_failure_in_a_run_that_does_not_wait_is_reported_later(failing, waitin
     assert check_run(session).dispatches
 
 
-def test_the_lost_context_gives_its_memory_back(failing):
-    session = device_session(layer_model())
-    levels = []
-    for _ in range(3):
-        with failing(), pytest.raises(Exception, match="failed: "):
-            check_run(session)
+def test_the_lost_context_goes_although_a_session_that_used_it_is_idle(failing, device):
+    session, idle = device_session(layer_model()), device_session(layer_model())
+    check_run(idle)
+    queue = weakref.ref(pool_of(device).contexts[0].queue)
+    with failing(), pytest.raises(Exception, match="failed: "):
         check_run(session)
-        levels.append(opencl.device_bytes())
-    assert levels[2] <= levels[0]
+    check_run(session)
+    deadline = time.monotonic() + 60
+    while queue() or device._context:
+        assert time.monotonic() < deadline
+        gc.collect()
+    assert check_run(idle).dispatches
