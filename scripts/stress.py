@@ -7,6 +7,7 @@ or if memory grows.
 """
 
 import argparse
+import ctypes
 import gc
 import random
 import signal
@@ -147,6 +148,7 @@ def _raise_timeout(number: int, frame: FrameType | None) -> None:
 
 
 def _resident_bytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory in an arena for each thread
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
