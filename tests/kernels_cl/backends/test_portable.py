@@ -184,6 +184,7 @@ def test_a_device_is_offered_the_variants_that_it_has_instructions_for(name, spe
     assert offered & {"broadcast", "direct dot", "matrix"} == special
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("tile", [DIRECT, DOT], ids=repr)
 def test_a_convolution_of_changing_size_finds_its_rows(use_tile, tile):
     use_tile(tile)

@@ -8,7 +8,9 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import CPU_BLOCK
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile, portable_tiles
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.backend import BACKEND
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.direct import DirectTile
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
 from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
@@ -24,6 +26,7 @@ TILES = [
     ("tensor", WgmmaTile(64, 32, 32, 1, 3)),
     ("tensor", WgmmaTile(128, 48, 32, 2, 1, True, has_producers=True)),
     ("tensor", WgmmaTile(64, 32, 32, 1, 3, True)),
+    ("gpu", DirectTile(32, 64, 4, 2, 4, 8)),
 ]
 
 
@@ -80,9 +83,9 @@ def test_each_vendor_profile_stays_within_its_limits(use_profile, profile):
     )
     assert_matches_cpu(model, [{"x": random_array(rows, 72)} for rows in (3, 3000)])
     problem = Problem(1, 4096, 4096, 4096, "fp32")
-    for tile in portable_tiles(problem, limits):
+    for tile in BACKEND.matmul_tiles(problem, limits):
         assert tile.group_size <= limits.group_size
-        assert 4 * tile.local_floats <= limits.local_bytes
+        assert 4 * getattr(tile, "local_floats", 0) <= limits.local_bytes
 
 
 @pytest.mark.parametrize(("profile", "tile"), [("cpu", CPU_BLOCK), TILES[2], TILES[3], TILES[6]], ids=repr)
