@@ -8,7 +8,6 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common import observers
-from onnxruntime_ep_opencl.common.collector import collector_paused
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
 from onnxruntime_ep_opencl.common.options import Options, is_given
 from onnxruntime_ep_opencl.device.device import Device
@@ -71,9 +70,8 @@ class Claims:
         try:
             if parent and self._runs_whole(parent, graph):
                 return []  # bodies are offered first, and their If or Loop can be claimed only if they are left alone
-            with collector_paused():
-                reader = GraphReader(graph)
-                groups = self._choose_groups(reader, bool(parent))
+            reader = GraphReader(graph)
+            groups = self._choose_groups(reader, bool(parent))
         except Exception as error:
             if self._options.on_error == "raise" or isinstance(error, ModelFileError):
                 raise

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxruntime_ep_opencl.common.collector import collector_paused
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.compiler.programs import prestart
@@ -132,8 +131,7 @@ class PlanCache:
             if choice := self._find(alternatives, known, inputs, to_host):  # another thread has just made it
                 return choice
             prestart(self._device, self._options)
-            with collector_paused():
-                entry = Entry(*make(lambda number: to_host(inputs[number])))
+            entry = Entry(*make(lambda number: to_host(inputs[number])))
             numbers = self._with_values(known, entry.plan, inputs, to_host)
             if (sizes := entry.sizes(numbers)) is None:
                 raise RuntimeError("a new plan does not fit the run that it was made for")

@@ -30,11 +30,13 @@ def test_a_first_result_changes_no_setting_of_the_interpreter():
                 stand_ins.append(arguments[0])
 
         sys.addaudithook(watch)
+        pauses = []
+        gc.disable = lambda: pauses.append(sys._getframe(1).f_globals["__name__"])
         before = settings()
         assert_matches_cpu(layer_model(), {"x": random_array(2, 8)})
         opencl.to_device(random_array(2, 8))
         assert settings() == before, (settings(), before)
-        assert not stand_ins
+        assert not stand_ins and not pauses, (stand_ins, pauses)
     """)
 
 
