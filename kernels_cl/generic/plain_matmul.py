@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _CPU_ROWS, _CPU_DEPTH, _GPU_SIDE = 192, 256, 8
 

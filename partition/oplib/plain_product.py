@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.plain_matmul import plain_matmul_k
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Rewriter, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.target.profiles import Profile
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import TemplateOp, Tensor, bound, extents, reads_in
 
 _FEWEST_ROWS, _FEWEST_TERMS = 4, 1 << 14

@@ -87,16 +87,22 @@ KERNEL {
     NO_UNROLL for (int start = 0; start < seen; start += {{ 16 * key_chunks * key_slices }}) {
         const int first = start + key_slice * {{ 16 * key_chunks }};
         float4 products[{{ 2 * key_chunks }}];
+{% if shares_keys %}
+        // ptxas may reuse the registers of a wgmma operand that is live across the loop. So each iteration makes its own.
+        Fragment own_queries[{{ 2 * chunks }}];
+        UNROLL for (int i = 0; i < {{ 2 * chunks * words }}; i++)
+            own_queries[i / {{ words }}].at[i % {{ words }}] = queries[i / {{ 2 * words }}][i / {{ words }} % 2].at[i % {{ words }}] ^ (start & get_group_id(1));
+{% endif %}
 {% if way.operands == "prepacked" %}
         local const float4 *block = acquire(stages, mbarriers, source, count, start / {{ 16 * key_chunks }});
-        multiply_keys(exchange, products, queries[0], block, 0);
+        multiply_keys(exchange, products, own_queries, block, 0);
 {% elif shares_keys %}
         local float4 *block = stages[start / {{ 16 * key_chunks }} % 2];
         STAGE(block)
         PUBLISH;
         barrier(CLK_LOCAL_MEM_FENCE);
         FETCH(first + {{ 16 * key_chunks }})
-        multiply_keys(exchange, products, queries[0], block, 0);
+        multiply_keys(exchange, products, own_queries, block, 0);
 {% else %}
         float4 keys[{{ chunks }}][{{ 2 * key_chunks }}], values[{{ slabs }}][{{ 4 * key_chunks }}];
         UNROLL for (int c = 0; c < {{ 2 * key_chunks }}; c++) {

@@ -1,6 +1,6 @@
 """Flash attention on tensor cores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 _WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the rest, unless it is float16
 _FEWEST_PREPACKED = 256
 """With fewer keys or queries, prepacking does not repay its launch."""
-_MOST_STAGES = 4
+_SMALL_GROUP_COST = 1.12
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
         quads = values["key_quads"] + values["value_quads"]
         blocks = attention.batch // attention.sharers * values["key_blocks"] * enabled
         values["packed"] = Buffer(FLOAT32, blocks * 4 * quads)
-        values["stages"] = min(profile.local_bytes * 3 // 4 // (16 * quads), _MOST_STAGES)
+        values["stages"] = min(profile.local_bytes * 3 // 4 // (16 * quads), 3 if way.warps == 4 else 4)
         builder = KernelBuilder(profile)
         define_keys_and_values(builder, attention, *padded)
         kernels.append(builder.build("backends/nvidia/pack_keys", blocks, 256, **values))
@@ -68,10 +68,20 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
     return [*kernels, builder.build("backends/nvidia/attention", groups, 32 * way.warps, "attention_tensor", **values)]
 
 
-def _prepacked_way(attention: Attention, is_narrow: bool) -> _Way:
-    if attention.arithmetic == "fp32":  # whose fragments leave no registers for more keys
-        return _Way("prepacked", 2, warps=8)
-    return _Way("prepacked", 4 if is_narrow else 8, warps=8)
+def _prepacked_way(attention: Attention, is_narrow: bool, profile: Profile) -> _Way:
+    """Larger groups fetch the keys less often, but fill the last wave less evenly."""
+    is_half = attention.arithmetic == "fp16"
+    smallest = _Way("prepacked", 2 if attention.arithmetic == "fp32" else 4)  # fp32 leaves no registers for more keys
+    if not (isinstance(attention.batch, int) and isinstance(attention.queries, int)):
+        return smallest
+    ways = [smallest, replace(smallest, warps=8, key_chunks=8 if is_half and not is_narrow else smallest.key_chunks)]
+    ways += [_Way("prepacked", 8, warps=12)] if is_half and is_narrow else []
+
+    def time(way: _Way) -> float:
+        groups = ix.static(attention.batch * ix.ceil_div(attention.queries, 16 * way.warps))
+        return -(-groups // profile.info.compute_units) * way.warps * (_SMALL_GROUP_COST if way is smallest else 1)
+
+    return min(ways, key=time)
 
 
 def tensor_core_attention(attention: Attention, profile: Profile) -> list[Kernel]:
@@ -86,7 +96,7 @@ def tensor_core_attention(attention: Attention, profile: Profile) -> list[Kernel
     if has_wgmma and (is_narrow or attention.arithmetic == "fp16"):
         is_long = is_full * ix.at_least(ix.minimum(attention.queries, attention.keys), _FEWEST_PREPACKED)
     ways = {
-        _prepacked_way(attention, is_narrow): is_long,
+        _prepacked_way(attention, is_narrow, profile): is_long,
         large: is_full - is_long,
         _Way("registers", key_chunks, key_slices=4): 1 - is_full,
     }

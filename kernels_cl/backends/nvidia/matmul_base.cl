@@ -11,8 +11,14 @@
 #define FIND_TILE                                                                                      \
     const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;                                \
     const uint number = GROUP / {{ tile.split_k }}, split = GROUP % {{ tile.split_k }};                \
+{% if band > 1 %}
+    const uint first_tile = number / {{ size(band * column_tiles) }} * {{ band }}, in_band = number % {{ size(band * column_tiles) }}; \
+    const uint height = min({{ size(row_tiles) }} - first_tile, {{ band }}u);                          \
+    const int first_column = in_band / height * {{ tile.N }}, first_row = (first_tile + in_band % height) * {{ tile.M }}; \
+{% else %}
     const int first_column = number % {{ size(column_tiles) }} * {{ tile.N }};                   \
     const int first_row = number / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ tile.M }}; \
+{% endif %}
     const int batch = number / {{ size(column_tiles) }} / {{ size(row_tiles) }};                       \
     const int first_k_tile = split * {{ size(k_tiles_per_split) }};                                        \
     const int last_k_tile = min(first_k_tile + {{ size(k_tiles_per_split) }}, {{ size(k_tiles) }})

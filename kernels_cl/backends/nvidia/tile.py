@@ -22,6 +22,8 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 MMA_LAYOUT = WeightLayout(8, 16)
 _RUNS = {"fp32": 64, "exact": EXACT_RUN}  # tensor cores truncate as they add, so longer sums are finished outside them
 _MOST_SPLIT_TILES = 256
+_CACHED_WEIGHT_BYTES, _BAND = 24 << 20, 8
+"""Larger weights would leave the cache between one row of tiles and the next, so bands of so many rows run together."""
 _ARRIVALS = Buffer(INT32, _MOST_SPLIT_TILES, zeroed=True)
 _REGISTERS = 65536  # of a compute unit
 _RESERVED_BYTES = 2048  # of local memory, for each work-group
@@ -122,6 +124,8 @@ class TensorCoreTile(Tile):
         left, right_at = self.define_left(matmul, builder), partial(matmul.right_at, layout=self.layout(matmul))
         right = self.define_quads(builder, "right", matmul, right_at, columns)
         tiles = self.count(matmul) * enabled
+        weight_bytes = ix.size_hint(matmul.N * matmul.K) * FRAGMENT_WORDS[matmul.arithmetic]
+        band = _BAND if matmul.batch == 1 and weight_bytes > _CACHED_WEIGHT_BYTES else 1
         builder.limit_registers(self.registers_each(self.launched_items(profile)))
         kernel = builder.build(
             self.template,
@@ -138,8 +142,9 @@ class TensorCoreTile(Tile):
             store_width=matmul.define_store(builder, widest=4),
             partial=Buffer(matmul.result_type, tiles * (self.split_k * self.M * self.N)),
             arrivals=_ARRIVALS,
+            band=band,
         )
-        return [replace(kernel, block=self.M if matmul.batch == 1 and matmul.reduction is None else 0)]
+        return [replace(kernel, block=self.M if matmul.batch == band == 1 and matmul.reduction is None else 0)]
 
 
 def launchable(shapes: Iterable[TensorCoreTile], problem: Problem, profile: Profile) -> Iterator[Tile]:

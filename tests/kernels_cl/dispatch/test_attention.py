@@ -82,7 +82,12 @@ def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
 
 @pytest.mark.parametrize(
     ("precision", "depth", "columns", "limit"),
-    [("fp32", 40, 24, 2e-6), ("fp16", 80, 128, 2**-10), pytest.param("tf32", 64, 64, 2**-10, marks=pytest.mark.slow)],
+    [
+        ("fp32", 40, 24, 2e-6),
+        ("fp16", 80, 128, 2**-10),
+        ("fp16", 64, 64, 2**-10),
+        pytest.param("tf32", 64, 64, 2**-10, marks=pytest.mark.slow),
+    ],
 )
 def test_long_keys_are_prepacked_once_for_all_queries(use_profile, device, precision, depth, columns, limit):
     if not use_profile("tensor", info=replace(device.info, compute_units=2)).has_instruction("wgmma"):

@@ -6,6 +6,7 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.matmul import CPU_BLOCK
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia import tile as tensor_core_tile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.backend import BACKEND
@@ -202,3 +203,9 @@ def test_short_sums_that_cancel_are_as_close_as_in_plain_float32(use_tile, tile,
     error = run_on_device(product_model(64, weights), {"x": x}) - x.astype(np.float64) @ weights
     # One rounding of each term and one of each partial sum would be allowed twice as much at a depth of 3.
     assert np.sqrt(np.mean(error**2 / (np.abs(x) @ np.abs(weights)) ** 2)) < 1.5 * 2.0**-24
+
+
+def test_tiles_that_run_in_bands_cover_every_result(use_tile, monkeypatch):
+    use_tile("tensor", MmaTile(16, 16, 16, 2, 1, 16, 16, 2))
+    monkeypatch.setattr(tensor_core_tile, "_CACHED_WEIGHT_BYTES", 0)
+    assert_matches_cpu(product_model(170, random_array(72, 40) / 8), {"x": random_array(170, 72)})
