@@ -46,7 +46,7 @@ def describe(handle: cl.Device) -> DeviceInfo:
         has_flushing_half=half & _HALF == _HALF and not half & _FLOATS.DENORM,
         has_fma=bool(handle.single_fp_config & _FLOATS.FMA or not handle.type & cl.device_type.GPU),
         version=(int(version[1]), int(version[2])) if version else DeviceInfo.version,
-        has_images=bool(_optional(handle, "image_support")),
+        image_pixels=_optional(handle, "image_support") and _optional(handle, "image_max_buffer_size"),
         has_unified_memory=bool(_optional(handle, "host_unified_memory")),
         **vendor_fields(handle, partial(_optional, handle), partial(driver.sizes_of, handle)),
     )

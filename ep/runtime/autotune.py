@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
 _REPEATS = 5
@@ -45,7 +47,7 @@ def trials(executor: Executor, inputs: Sequence[np.ndarray], ranks: Iterable[int
     for rank in ranks:
         executor.replan(replace(profile, trial=rank))
         try:
-            results = executor.outputs_for(inputs)
+            results = with_groups_that_fit(executor, partial(executor.outputs_for, inputs), lambda: True)
         except (BuildError, DriverError) as error:
             if expected is None:
                 raise

@@ -13,7 +13,9 @@ import pyopencl as cl
 
 from onnxruntime_ep_opencl.device import command_buffers, driver
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
+from onnxruntime_ep_opencl.device.images import image_of
 from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.micro_batches import micro_batches_of
@@ -51,10 +53,16 @@ class BoundPlan:
         self._in_parts = {n: k.part_scalar for n, k in enumerate(plan.kernels) if k.part_scalar is not None}
         self._steps: dict[int, tuple[int, int]] | None = {}
         self._spans: list[Any] = []
+        self._images: list[cl.Image] = []
         self._users: dict[Buffer, list[tuple[c_size_t, int]]] = {}
         for handle, kernel in zip(self._handles, plan.kernels, strict=True):
             for place, buffer in enumerate(kernel.buffers):
-                self._users.setdefault(buffer, []).append((handle, place))
+                if kernel.arguments[buffer] == kernel.image:
+                    self._images.append(image := image_of(weights[buffer].buffer, buffer.dtype, ix.static(buffer.size)))
+                    status = driver.set_argument(handle, place, _POINTER_BYTES, byref(c_size_t(image.int_ptr)))
+                    driver.check(status, "setting an image")
+                else:
+                    self._users.setdefault(buffer, []).append((handle, place))
         self.pace, self.total_groups = Pace(), 0
         self.recording: Recording | None = None
         if command_buffers.EXTENSION in self._queue.device.info.extensions and len(programs) >= FEWEST_LAUNCHES:

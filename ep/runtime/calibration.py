@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import pyopencl as cl
 
 from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
@@ -84,7 +85,7 @@ def _try_variant(device: Device, profile: Profile, options: Options, problem: Pr
         if not distance(result, expected) <= _TOLERANCE[problem.arithmetic]:
             return Finding(fault="a product came out wrong")
         runs = [[launch for launch in executor.profile([given]) if launch.tuning] for _ in range(_REPEATS)]
-    except (BuildRefused, WorkerDied, DeviceLost) as error:
+    except (BuildRefused, WorkerDied, DeviceLost, cl.LogicError) as error:
         return Finding(fault=str(error).splitlines()[0])
     finally:
         executor.close()
@@ -114,7 +115,7 @@ def calibration_of(device: Device, options: Options) -> Calibration:
     profile = replace(device.profile, info=info, cycles_per_second=throughput.cycles_per_second)
     affordable = int(_LONGEST_SECONDS * throughput.multiply_adds_per_second / (_N * _K))
     rows = max(min(_ROWS_PER_UNIT * throughput.units, _MOST_ROWS, affordable) // 128, 1) * 128 - 3  # a ragged edge
-    floats, findings = Problem(1, rows, _N, _K, "fp32"), dict[str, Finding]()
+    floats, findings = Problem(1, rows, _N, _K, "fp32", has_plain_weights=True), dict[str, Finding]()
 
     def finding(profile: Profile, problem: Problem, variant: str, label: str = "") -> Finding:
         trial = partial(_try_variant, device, profile, options, problem, variant)
@@ -136,7 +137,7 @@ def calibration_of(device: Device, options: Options) -> Calibration:
         ):
             profile, findings[variant] = large, found
             try_each(floats)
-    try_each(floats._replace(arithmetic="exact"))
+    try_each(floats._replace(arithmetic="exact", has_plain_weights=False))
     if options.precision == "fp16":
         try_each(floats._replace(arithmetic="fp16"))
     slowdowns = dict(profile.slowdowns) | {variant: found.slowdown for variant, found in findings.items()}

@@ -62,6 +62,8 @@ class Kernel:
     unpacks_sizes: bool = False
     part_scalar: int | None = None
     """If it is launched in parts, by global offsets: which of its scalars is the most work-groups in one."""
+    image: str = ""
+    """The name of the weights that it takes as a one-dimensional image of four channels, if any."""
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -73,6 +75,8 @@ class Kernel:
             name: f"global {'const ' * (buffer not in self.written)}{c_type(buffer.dtype)} *restrict {name}"
             for buffer, name in self.arguments.items()
         }
+        if self.image:
+            parameters[self.image] = f"read_only image1d_buffer_t {self.image}"
         if self.scalars and self.unpacks_sizes:
             return with_unpacked_sizes(self.sizes_type + unmarked(self.code), parameters, len(self.scalars))
         if self.scalars:

@@ -26,6 +26,8 @@ class Profile:
     """Neighbouring elements that one work-item computes as a vector."""
     sub_groups: SubGroups = SubGroups()  # noqa: RUF009 (a tuple)
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    image_pixels: int = 0
+    """Weights of up to so many quads may be read as an image."""
     integer_dot: IntegerDot | None = None
     halves: bool = False
     """Whether products at the precision `fp16` may multiply in float16."""

@@ -41,7 +41,8 @@ class DeviceInfo:
     is_mesa: bool = False
     version: tuple[int, int] = (1, 2)
     """Of OpenCL."""
-    has_images: bool = False
+    image_pixels: int = 0
+    """The most that an image over a buffer can have; 0 if it has no images."""
     has_unified_memory: bool = False
     """Whether its memory is the host's."""
 

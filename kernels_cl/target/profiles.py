@@ -127,6 +127,7 @@ def profile_for(info: DeviceInfo, name: str | None = None) -> Profile:
         profile,
         info=replace(info, compute_units=_likely_units(info)),
         sub_groups=sub_groups_of(info),
+        image_pixels=info.image_pixels,
         integer_dot=integer_dot_of(info),
         matrix_instructions=matrix_instructions_of(info),
         avoids_addresses=info.is_mesa,

@@ -41,9 +41,10 @@ def pooled(
             readers[buffer].append(number)
     limit = _LARGE if sum(map(_room, readers)) <= _MOST_LARGE else _SMALL
     groups: dict[tuple[int, ...], dict[Buffer, Weight]] = defaultdict(dict)
+    images = {buffer for kernel in kernels for buffer, name in kernel.arguments.items() if name == kernel.image}
     for buffer, numbers in readers.items():
         # Prepacked weights stay apart: once assembly has a buffer's address, nothing in it counts as read-only.
-        if _room(buffer) <= limit and isinstance(weight := weights[buffer], Weight):
+        if _room(buffer) <= limit and buffer not in images and isinstance(weight := weights[buffer], Weight):
             groups[tuple(numbers)][buffer] = weight
     new_kernels, new_weights = list(kernels), dict(weights)
     for shared_by, members in groups.items():

@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
 def _gpu(name: str, vendor: str, units: int, group: int, local_kib: int, extensions: set[str]) -> DeviceInfo:
     sizes = units, group, local_kib * _KIB, 2 * _GIB, 8 * _GIB
-    return DeviceInfo(name, vendor, False, *sizes, extensions=frozenset(extensions | _HALF), has_images=True)
+    return DeviceInfo(name, vendor, False, *sizes, extensions=frozenset(extensions | _HALF), image_pixels=1 << 27)
 
 
 def _intel(device: str, name: str, units: int, group: int, local_kib: int, narrowest: int, more: set[str]) -> Target:

@@ -8,7 +8,12 @@
 #define QUAD(c) first_quad + (c) * {{ across }} + x
 {% set own_rows, own_row = (1, "x %% %d" % rows) if tile.broadcasts else (rows, "r") %}
 #define LEFT_AT(r, unit) ARGS, batch, ROW({{ own_row }}), k_tile, unit{% for n in range(terms) %}, terms[r][{{ n }}]{% endfor +%}
-#define RIGHT(c, k) right(ARGS, batch, EXISTING(QUAD(c)), k_tile, k, fetch_right(ARGS, batch, EXISTING(QUAD(c)), k_tile, k))
+#define RIGHT_AT(c, k) ARGS, batch, EXISTING(QUAD(c)), k_tile, k
+{% if image %}
+#define RIGHT(c, k) (has_right(RIGHT_AT(c, k)) ? read_imagef({{ image }}, locate_right(RIGHT_AT(c, k)) >> 2) : (float4)0)
+{% else %}
+#define RIGHT(c, k) right(RIGHT_AT(c, k), fetch_right(RIGHT_AT(c, k)))
+{% endif %}
 {% if tile.multiplied_as == "half" %}
 {% include "backends/portable/halves.cl" %}
 {% elif tile.multiplied_as == "int" %}

@@ -16,8 +16,9 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import (
     run_length,
 )
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import define_copy
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -34,13 +35,15 @@ class DirectTile(SplitTile):
     """`int` is by dot products of four bytes."""
     broadcasts: bool = False
     """Whether the items of a row are a sub-group, in which each fetches one quad of the left operand for all."""
+    reads_image: bool = False
+    """Whether it reads the weights as an image."""
 
     family = "direct"
 
     @property
     def variant(self) -> str:
         suffix = {"float": "", "half": " half", "int": " dot"}[self.multiplied_as]
-        return ("broadcast" if self.broadcasts else "direct") + suffix
+        return ("broadcast" if self.broadcasts else "image" if self.reads_image else "direct") + suffix
 
     @property
     def across(self) -> int:
@@ -98,30 +101,44 @@ class DirectTile(SplitTile):
         row_terms = RowTerms(batch, row)
         left = row_terms.expr(matmul.left_at(batch, row, k))
         terms = row_terms.define(builder)
+        image = self._define_image(matmul, builder) if self.reads_image else ""
         if self.multiplied_as != "int":
             builder.load_hook("left", parameters, left, lane, terms)
-            self.define_right(matmul, builder)
+            if not image:
+                self.define_right(matmul, builder)
         elif not (
             define_words(builder, "left", parameters, left, lane, terms) and define_right_words(builder, self, matmul)
         ):
             rows = max(self.item_rows // 2, 1)  # floats need two sets of accumulators
             floats = replace(self, M=rows * self.down, K=4, item_rows=rows, multiplied_as="float")
             return floats._kernel(matmul, parts, profile, enabled)
-        return self._build("direct", matmul, parts, builder, enabled, self.group_size, terms=len(terms))
+        kernel = self._build("direct", matmul, parts, builder, enabled, self.group_size, terms=len(terms), image=image)
+        return replace(kernel, image=image)
+
+    def _define_image(self, matmul: Matmul, builder: KernelBuilder) -> str:
+        """Define `locate_right` and `has_right`, and return the name of the weights; none if they do not suit."""
+        parameters, value, lane = self._right(matmul)
+        sizes = [node.attr.size for node in walk(value) if node.op == "load"]
+        if not matmul.has_plain_weights or not ix.always_below(ix.total(sizes), 4 * builder.profile.image_pixels + 1):
+            return ""
+        copy = define_copy(builder, "right", parameters, value, lane)
+        return builder.buffer(copy.buffer) if copy else ""
 
 
 def smallest_tile(profile: Profile) -> DirectTile:
     return DirectTile(2 * min(profile.group_size, 16), 4, 4, 1, 2, 4)
 
 
-def direct_tiles(arithmetic: Arithmetic, halves: bool, profile: Profile) -> Iterator[DirectTile]:
+def direct_tiles(problem: Problem, halves: bool, profile: Profile) -> Iterator[DirectTile]:
     plain = [
         DirectTile(rows * _GROUP_SIZE // across, columns * across, 4, 1, rows, columns)
         for rows, columns in _ITEM_SHAPES
         for across in (4, 8)
     ]
-    if arithmetic == "exact" and profile.integer_dot:
+    if problem.arithmetic == "exact" and profile.integer_dot:
         yield from (replace(tile, K=16, multiplied_as="int") for tile in plain)
+    if problem.has_plain_weights and profile.image_pixels:
+        plain += [replace(tile, reads_image=True) for tile in plain]
     if (width := profile.sub_groups.width_of("broadcast")) > 1:
         down = max(_GROUP_SIZE // width, 1)
         plain += [DirectTile(8 * down, each * width, width // 2, 1, 8, each, broadcasts=True) for each in (4, 8)]

@@ -9,7 +9,6 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCos
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.watchdog import in_parts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, define_operand
-from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store, load
@@ -85,12 +84,15 @@ class SplitTile(Tile):
         parts = replace(matmul, batch=matmul.batch * self.split_k, stores=keep)
         return [self._kernel(matmul, parts, profile, enabled), pointwise_kernel(shape, finish, profile, enabled)]
 
-    def define_right(self, matmul: Matmul, builder: KernelBuilder) -> Operand:
-        """Define the operand `right(batch, quad, k_tile, k)`, which gives four neighbouring columns."""
+    def _right(self, matmul: Matmul) -> tuple[list[ix.Var], Expr, ix.Var]:
+        """The parameters `(batch, quad, k_tile, k)`, the value of four neighbouring columns, and its lane."""
         batch, k_tile = ix.Var(matmul.batch, "batch"), ix.Var(ix.ceil_div(matmul.K, self.K), "k_tile")
-        quad, k, lane = ix.Var(ix.ceil_div(matmul.N, 4), "quad"), ix.Var(self.K, "k"), lane_of(4)
-        right = matmul.right_at(batch, quad * 4 + lane, k_tile * self.K + k, LAYOUT)
-        return define_operand(builder, "right", [batch, quad, k_tile, k], k, right, lane)
+        quad, k, lane = ix.Var(ix.ceil_div(matmul.N, 4), "quad"), ix.Var(self.K, "k"), ix.Var(4)
+        return [batch, quad, k_tile, k], matmul.right_at(batch, quad * 4 + lane, k_tile * self.K + k, LAYOUT), lane
+
+    def define_right(self, matmul: Matmul, builder: KernelBuilder) -> Operand:
+        parameters, value, lane = self._right(matmul)
+        return define_operand(builder, "right", parameters, parameters[3], value, lane)
 
     def _build(
         self,

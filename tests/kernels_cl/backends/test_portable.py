@@ -262,3 +262,16 @@ def test_the_device_s_own_sub_groups_broadcast(use_tile, device, multiplied_as, 
 def test_mesa_s_cpu_driver_gets_the_kernels_of_a_gpu():
     llvmpipe = replace(GPU, vendor="Mesa", is_cpu=True, is_mesa=True)
     assert [profile_for(replace(llvmpipe, is_mesa=each)).name for each in (True, False)] == ["gpu", "cpu"]
+
+
+@pytest.mark.parametrize(("precision", "pixels"), [("fp32", None), ("fp16", None), ("fp32", 1000)])
+def test_weights_are_read_as_an_image_if_they_fit_one(use_tile, device, monkeypatch, precision, pixels):
+    if not device.info.image_pixels:
+        pytest.skip("this device has no images")
+    use_tile(replace(DIRECT, reads_image=True), image_pixels=pixels or device.info.image_pixels)
+    kernels, build = [], KernelBuilder.build
+    monkeypatch.setattr(KernelBuilder, "build", lambda *a, **k: kernels.append(build(*a, **k)) or kernels[-1])
+    weights = {"w": random_array(72, 15, 3, 3, dtype=np.float16).astype(np.float32) / 8, "b": random_array(72)}
+    model = parse_model("g (float[N,15,9,9] x) => (float[N,72,9,9] y) { y = Conv<pads=[1,1,1,1]>(x, w, b) }", weights)
+    assert_matches_cpu(model, [{"x": random_array(batch, 15, 9, 9)} for batch in (2, 3)], precision=precision)
+    assert any("read_imagef" in kernel.code for kernel in kernels) == (pixels is None)
