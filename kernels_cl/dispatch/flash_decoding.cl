@@ -1,5 +1,6 @@
 {% extends "dispatch/kv_cache.cl" %}
 {% block kernel %}
+{% from "codegen/unrolled.cl" import unrolled %}
 {% set heads, slices = shape.heads, group_size // parts %}
 {% set round, head_groups = slices * shape.keys, -(-task.sharers // shape.heads) %}
 {% set pitch = parts + 1 - parts % 2 %}
@@ -51,17 +52,17 @@ KERNEL {
             scores[i] = position < {{ stop }} ? score(ARGS, batch, HEAD(i % {{ heads }}), token, position, product) : -INFINITY;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        EACH_HEAD {
+{% call unrolled("h", heads) %}
             float own[{{ count }}], grown = -INFINITY;
             EACH_KEY({{ count }}) grown = fmax(grown, own[j] = scores[OWN_KEY * {{ heads }} + h]);
-            const float scale = rescale(largest + h, grown);
+            const float scale = rescale(&largest[h], grown);
             sums[h] *= scale, totals[h] *= scale;
             EACH_KEY({{ count }}) {
                 const float weight = WEIGHT(own[j], largest[h]);
                 totals[h] += weight;
                 if (first + OWN_KEY < {{ stop }}) sums[h] += weight * values[j];
             }
-        }
+{% endcall %}
     }
 {% endmacro %}
 {{ walk("new", "cached", "max(start, cached)", "end", 1) }}
@@ -69,7 +70,7 @@ KERNEL {
     // The slices bring their sums to one scale, and add them.
     barrier(CLK_LOCAL_MEM_FENCE);
     if (has_slice && part == 0) EACH_HEAD scores[slice * {{ heads }} + h] = largest[h];
-    EACH_HEAD {
+{% call unrolled("h", heads) %}
         barrier(CLK_LOCAL_MEM_FENCE);
         float overall = -INFINITY;
         UNROLL for (int other = 0; other < {{ slices }}; other++) overall = fmax(overall, scores[other * {{ heads }} + h]);
@@ -91,6 +92,6 @@ KERNEL {
             total += WEIGHT(sink(ARGS, HEAD(h)), overall);
             store(ARGS, batch, HEAD(h), token, channel, NORMALISED(sum, total));
         }
-    }
+{% endcall %}
 }
 {% endblock %}

@@ -116,5 +116,6 @@ def _gemv(matmul: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
         tiles=tiles,
         tiles_per_group=tiles_per_group,
         bits=form.bits,
+        passed=builder.scalar,
         whole_zeros=[weights.has_whole_zeros for weights in matmul.weights],
     )
