@@ -105,7 +105,7 @@ def show_profile(workload: Workload, top: int, each: bool, trace: Path | None, a
         ]
         for row in kernels[:top]
     ]
-    show_table([">Microseconds", ">WeightSlice", ">Launches", "Kernel", "Operators", "Nodes"], rows)
+    show_table([">Microseconds", ">Share", ">Launches", "Kernel", "Operators", "Nodes"], rows)
     say(f"{total / 1000:.3f} ms on the device, in {counted(len(launches), 'launch')}.")
     if trace:
         say(f"Wrote {trace}; open it at https://ui.perfetto.dev.")

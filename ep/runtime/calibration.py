@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ _TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "exact": 0}
 _ZERO_POINT = 119
 _WORTH_LARGE_TILES = 1.1
 
+Product = tuple[ir.Model, np.ndarray, np.ndarray]
+"""A model, its input and its result."""
+
 
 class Finding(NamedTuple):
     slowdown: float = math.inf
@@ -53,8 +56,7 @@ def _tiles(problem: Problem, profile: Profile) -> list[Tile]:
     return list(backend_of(profile).matmul_tiles(problem, profile))
 
 
-def _product(rows: int, arithmetic: Arithmetic) -> tuple[ir.Model, np.ndarray, np.ndarray]:
-    """A model, its input and its result."""
+def _product(rows: int, arithmetic: Arithmetic) -> Product:
     random = np.random.default_rng(0)
     given: np.ndarray
     weights: dict[str, np.ndarray]
@@ -74,12 +76,19 @@ def _product(rows: int, arithmetic: Arithmetic) -> tuple[ir.Model, np.ndarray, n
     return ir.Model(graph, ir_version=10), given, expected
 
 
-def _try_variant(device: Device, profile: Profile, options: Options, problem: Problem, variant: str) -> Finding:
+def _try_variant(
+    device: Device,
+    profile: Profile,
+    options: Options,
+    problem: Problem,
+    variant: str,
+    product: Callable[[int, Arithmetic], Product],
+) -> Finding:
     others = {tile.variant for tile in _tiles(problem, profile)} - {variant}
     alone = replace(profile, slowdowns=tuple((other, math.inf) for other in sorted(others)))
-    model, given, expected = _product(problem.M, problem.arithmetic)
+    model, given, expected = product(problem.M, problem.arithmetic)
     options = replace(options, precision="fp16" if problem.arithmetic == "fp16" else "fp32")
-    executor = Executor(model, device.current(), options, alone)
+    executor = Executor(model.clone(), device.current(), options, alone)
     try:
         (result,) = with_groups_that_fit(executor, partial(executor.outputs_for, [given]), lambda: True)
         if not distance(result, expected) <= _TOLERANCE[problem.arithmetic]:
@@ -103,9 +112,9 @@ def _try_variant(device: Device, profile: Profile, options: Options, problem: Pr
 
 def _settled(device: Device, options: Options, subject: str, measure: Callable[[], Any]) -> Any:
     """Processes that share a cache all take the first measurement that reached it, and so choose the same tiles."""
-    cache = cache_for(device.listed.identity, options.cache_dir)
+    kept = cache_for(device.listed.identity, options.cache_dir)
     key = f"calibration {_VERSION} of the profile {device.profile.name}: {subject}"
-    return json.loads(cache.read(key) or cache.write_first(key, json.dumps(measure()).encode()))
+    return json.loads(kept.read(key) or kept.write_first(key, json.dumps(measure()).encode()))
 
 
 def calibration_of(device: Device, options: Options) -> Calibration:
@@ -117,8 +126,10 @@ def calibration_of(device: Device, options: Options) -> Calibration:
     rows = max(min(_ROWS_PER_UNIT * throughput.units, _MOST_ROWS, affordable) // 128, 1) * 128 - 3  # a ragged edge
     floats, findings = Problem(1, rows, _N, _K, "fp32", has_plain_weights=True), dict[str, Finding]()
 
+    product = cache(_product)
+
     def finding(profile: Profile, problem: Problem, variant: str, label: str = "") -> Finding:
-        trial = partial(_try_variant, device, profile, options, problem, variant)
+        trial = partial(_try_variant, device, profile, options, problem, variant, product)
         return Finding(*_settled(device, options, variant + label, trial))
 
     def try_each(problem: Problem) -> None:

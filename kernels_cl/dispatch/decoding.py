@@ -106,7 +106,7 @@ def decoding_kernels(task: KVCacheAttention, profile: Profile, attends: Index) -
         return [_on_cpu(task, profile, attends)]
     is_roomy = profile.accumulators >= 64 and profile.group_size >= 256
     width = 8 if is_roomy and task.channels % 8 == 0 else vector_width(task.channels, profile)
-    heads = min(task.sharers, 4 if profile.registers > 64 else 1)
+    heads = min(task.sharers, 1 if profile.has_fewest_registers else 4)
     short, long = _Shape(width, 1, 8 if is_roomy else 4), _Shape(width, heads, 4 if is_roomy else 2)
     full = _GROUPS_PER_UNIT * profile.info.compute_units
     is_short = ix.at_least(_SHORT_ROUNDS * short.round(task, profile), task.longest)

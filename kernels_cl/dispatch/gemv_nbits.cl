@@ -26,7 +26,7 @@ KERNEL {
             const {{ floats }} zero{{ m }} = zeros{{ m }}(ARGS, tile, unit, part);
             {{ floats }} even{{ m }} = 0, odd{{ m }} = 0;
 {% endfor %}
-            {{ "" if profile.is_short_of_registers else "UNROLL " }}for (int w = 0; w < {{ "(int)" ~ passed(unit_size // per_word) if profile.registers <= 64 or profile.avoids_addresses else unit_size // per_word }}; w++) {
+            {{ "" if profile.is_short_of_registers else "UNROLL " }}for (int w = 0; w < {{ "(int)" ~ passed(unit_size // per_word) if profile.hides_loop_counts else unit_size // per_word }}; w++) {
 {% for m in matrices %}
                 const uint{{ width }} word{{ m }} = words{{ m }}(ARGS, tile, unit * {{ unit_size // per_word }} + w, part);
 {% endfor %}

@@ -83,6 +83,15 @@ class Profile:
         return self.registers < 255
 
     @property
+    def has_fewest_registers(self) -> bool:
+        return self.registers <= 64
+
+    @property
+    def hides_loop_counts(self) -> bool:
+        """Whether a loop that must stay rolled takes its count as an argument, because hints go unheeded."""
+        return self.has_fewest_registers or self.avoids_addresses
+
+    @property
     def unrolled_taps(self) -> int:
         """The most taps of a window that one work-item has in flight."""
         return self.registers // 14 if self.is_short_of_registers else 27

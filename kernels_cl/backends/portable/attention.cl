@@ -9,7 +9,7 @@
 {% set pitch, weight_pitch = layout.pitch, layout.weight_pitch %}
 {% macro shared_out(lines, quads) %}
 {% set turns = -(-lines * quads // group_size) %}
-{{ "for (uint turn = 0; turn < (uint)" ~ passed(turns) if profile.registers <= 64 else "UNROLL for (uint turn = 0; turn < %d" % turns }}; turn++) {
+{{ "for (uint turn = 0; turn < (uint)" ~ passed(turns) if profile.has_fewest_registers else "UNROLL for (uint turn = 0; turn < %d" % turns }}; turn++) {
 {% if group_size % quads %}
             const int line = (item + turn * {{ group_size }}) / {{ quads }}, quad = (item + turn * {{ group_size }}) % {{ quads }};
 {% else %}
@@ -21,9 +21,8 @@
             {{ caller() | trim }}
         }
 {% endmacro %}
-{# With few registers a loop stays rolled. Some compilers heed that only if they cannot see its count. #}
 {% macro loop_over(name, count) %}
-{% set hint, end = ("NO_UNROLL", "(int)" ~ passed(count)) if profile.registers <= 64 or profile.avoids_addresses else ('_Pragma("unroll 4")', count) %}
+{% set hint, end = ("NO_UNROLL", "(int)" ~ passed(count)) if profile.hides_loop_counts else ('_Pragma("unroll 4")', count) %}
 {{ hint }} for (int {{ name }} = 0; {{ name }} < {{ end }}; {{ name }}++)
 {%- endmacro %}
 {{ online_softmax(attention) }}

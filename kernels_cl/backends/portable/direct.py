@@ -88,7 +88,7 @@ class DirectTile(SplitTile):
 
     def _kernel(self, matmul: Matmul, parts: Matmul, profile: Profile, enabled: Index) -> Kernel:
         if (
-            profile.registers <= 64
+            profile.has_fewest_registers
             and self.item_rows > 1
             and not self.broadcasts
             and not ix.is_multiple(matmul.depth_run, 4)
