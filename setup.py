@@ -3,6 +3,8 @@
 Everything else is described in pyproject.toml.
 """
 
+import sysconfig
+
 from setuptools import find_packages, setup
 
 PACKAGE = "onnxruntime_ep_opencl"
@@ -11,5 +13,6 @@ OUTSIDE_EP = find_packages(include=["kernels_cl*", "partition*"])
 setup(
     packages=[PACKAGE, *(f"{PACKAGE}.{name}" for name in find_packages("ep") + OUTSIDE_EP)],
     cffi_modules=["ep/plugin/build_shim.py:builder"],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # Free-threaded Python has no stable ABI.
+    options={} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"bdist_wheel": {"py_limited_api": "cp311"}},
 )

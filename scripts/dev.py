@@ -24,7 +24,8 @@ def python(*arguments: str | Path, folder: Path = ROOT) -> None:
 
 
 def install(extras: str) -> None:
-    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "ep/plugin/build_shim.py"))
+    sources = ("pyproject.toml", "ep/plugin/build_shim.py", "ep/plugin/signatures.py")
+    recipe = b"".join((ROOT / name).read_bytes() for name in sources)
     stamp = VENV / f"installed-{extras}-{hashlib.sha256(recipe).hexdigest()[:12]}"
     if stamp.exists() and any((ROOT / "ep/plugin").glob("_shim.*")):
         return

@@ -6,22 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxruntime_ep_opencl.plugin._shim import ffi
+from onnxruntime_ep_opencl.plugin.signatures import declaration
 
 API_VERSION = 25  # the tables only grow, so every later release serves this version
 EP_NAME = "OpenCLExecutionProvider"
 
-# name: (position in its table, signature). The first letter is the result; `!` is a status that raises.
-_C_TYPES = {
-    "!": "uintptr_t",
-    "h": "uintptr_t",
-    "p": "void *",
-    "s": "const char *",
-    "n": "size_t",
-    "i": "int",
-    "l": "int64_t",
-    "b": "_Bool",
-    "v": "void",
-}
+# name: (position in its table, signature).
 _CORE = {
     "CreateStatus": (0, "h is"),
     "GetErrorMessage": (2, "s h"),
@@ -126,8 +116,7 @@ class OrtError(RuntimeError):
 
 
 def function_type(signature: str) -> Any:
-    result, arguments = signature.split(" ")
-    return ffi.typeof(f"{_C_TYPES[result]}(*)({', '.join(_C_TYPES[letter] for letter in arguments) or 'void'})")
+    return ffi.typeof(declaration(signature, "(*)"))
 
 
 class Api:

@@ -1,11 +1,20 @@
-"""Describes the one native module: the two functions by which ONNX Runtime loads the provider, and `issue_calls`."""
+"""Describes the one native module: the functions by which ONNX Runtime calls the provider, and `issue_calls`."""
+
+import runpy
+import sysconfig
+from pathlib import Path
 
 from cffi import FFI
 
+signatures = runpy.run_path(str(Path(__file__).with_name("signatures.py")))
 builder = FFI()
 builder.cdef("""
     extern "Python" uintptr_t create_factories(uintptr_t api_base, uintptr_t *factories, size_t *count);
 """)
+for signature in signatures["CALLBACKS"]:
+    for number in range(signatures["CALLBACKS_OF_EACH"]):
+        declaration = signatures["declaration"](signature, signatures["callback_name"](signature, number))
+        builder.cdef(f'extern "Python" {declaration};')
 builder.set_source(
     "onnxruntime_ep_opencl.plugin._shim",
     """
@@ -37,5 +46,5 @@ builder.set_source(
     }
     """,
     define_macros=[("CFFI_DLLEXPORT", "Py_EXPORTED_SYMBOL")],
-    py_limited_api=True,
+    py_limited_api=not sysconfig.get_config_var("Py_GIL_DISABLED"),
 )

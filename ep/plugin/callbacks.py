@@ -1,19 +1,23 @@
 """Python functions that ONNX Runtime can call, and the C structures that hold them. No exception gets past here."""
 
+import itertools
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
-from onnxruntime_ep_opencl.common.immortal import immortal
 from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 from onnxruntime_ep_opencl.common.options import OptionError
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.plugin.abi import API_VERSION, api, ffi, function_type
+from onnxruntime_ep_opencl.plugin._shim import lib
+from onnxruntime_ep_opencl.plugin.abi import API_VERSION, api, ffi
+from onnxruntime_ep_opencl.plugin.signatures import callback_name
 
 _FAIL, _INVALID_ARGUMENT = 1, 2  # never EP_FAIL, after which ONNX Runtime moves the session to the CPU for good
 _TABLE_SLOTS = 64  # more than any table has, so a newer ONNX Runtime finds its added slots empty
+_numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 _log = logging.getLogger("onnxruntime_ep_opencl")
 
 
@@ -76,7 +80,11 @@ def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., An
 
     def wrap(function: Callable[..., Any]) -> Any:
         handler = status_for if signature.startswith("!") else result_for
-        return immortal(ffi.callback(function_type(signature), function, onerror=handler))
+        name = callback_name(signature, next(_numbers[signature]))
+        if not hasattr(lib, name):
+            raise ImportError(f"the shim has no {name}: add it in signatures.py, and install the package again")
+        ffi.def_extern(name, onerror=handler)(function)
+        return getattr(lib, name)
 
     return wrap
 

@@ -1,6 +1,7 @@
 """The provider leaves the process that it runs in as it found it."""
 
 import os
+import sys
 
 import pytest
 
@@ -59,3 +60,23 @@ def test_the_program_keeps_its_signal_handlers(cache, tmp_path):
         assert caught == numbers
     """
     run_python(source, **({"ORT_OPENCL_CACHE_DIR": str(tmp_path)} if cache == "cold" else {}))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's prctl")
+def test_the_provider_needs_no_memory_that_is_both_writable_and_executable():
+    """A driver for the CPU does need it, so the device is left out."""
+    finished = run_python("""
+        import ctypes, sys
+        if ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (65, 1, 0, 0, 0))):  # PR_SET_MDWE
+            sys.exit(print("unsupported"))
+        import pytest
+        from support.helpers import *
+        from onnxruntime_ep_opencl.device import devices
+
+        devices._enumerate, feeds = devices.Listing, {"x": random_array(2, 8)}
+        with pytest.warns(opencl.FallbackWarning, match="no OpenCL device"):
+            session = device_session(layer_model(), whole=False, on_error="fallback")
+        assert_same(session.run(None, feeds), cpu_session(layer_model()).run(None, feeds))
+    """)
+    if "unsupported" in finished.stdout:
+        pytest.skip("this kernel cannot forbid it")
