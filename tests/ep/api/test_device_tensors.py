@@ -133,10 +133,12 @@ def test_cpu_nodes_of_an_ordinary_session_write_and_read_bound_outputs(on_cpu):
 def test_only_tensors_that_fit_a_cpu_node_are_copied_for_it():
     session = warm_session(whole=False, cpu_nodes="MatMul,Tanh", device_tensors=False)
     gc.collect()
+    with opencl.trace() as others:  # tensors that earlier tests have left
+        session.run(None, {"x": X})
     values = [opencl.to_device(array) for array in (X, X.T, X.astype(np.int32), X[None])]
     with opencl.trace() as counters:
         assert_same(session.run(None, {"x": values[0]}), [after_steps(1)])
-    assert (counters.downloads, counters.uploads) == (1, 0)
+    assert (counters.downloads - others.downloads, counters.uploads) == (1, 0)
 
 
 def test_threads_pass_their_own_device_tensors_to_cpu_nodes():
