@@ -23,6 +23,7 @@ _YOUNG_SECONDS = 0.1
 _MOST_CONTEXTS = 32
 _SHARE_OF_MEMORY = 0.25  # for all the contexts, beyond which runs take turns
 _IDLE_SECONDS = 5.0
+_IN_USE_SECONDS = 0.5
 _POLL_SECONDS = 0.001
 _LOAD_SECONDS, _IDLE_WEIGHT = 0.02, 4  # runs count as back to back once they have filled four fifths of the time
 _pools: dict[Device, ContextPool] = {}
@@ -43,7 +44,9 @@ class ExecutionContext:
         self.address_finder: AddressFinder | None = None
         self.is_clean = True
         """False from the start of a run until it has succeeded, or has been cleaned up after."""
-        self.last_run = 0.0
+        self.last_run, self.last_end, self.last_thread = 0.0, 0.0, 0
+        self.load = 0.0
+        """Above 0 while its runs come back to back."""
 
     def reset(self) -> None:
         self.transfers.abandon()
@@ -74,7 +77,6 @@ class ContextPool:
         """They hold kernels, which keep the OpenCL context alive. Each is told to `close` when the device does."""
         self._takes_turns = False
         self._timer: threading.Timer | None = None
-        self._load, self._last_end = 0.0, 0.0
         device.on_close.insert(0, self._close)
         device.on_low_memory.append(lambda: self._for_idle(ExecutionContext.empty))
 
@@ -89,9 +91,8 @@ class ContextPool:
                 for other in list(busy.values()):
                     if start - other.last_run > LONG_SECONDS / 2:
                         other.queue.checkpoint.request()
-            elif (idle := start - self._last_end) > 0:
-                self._load = max(self._load - _IDLE_WEIGHT * idle, -_LOAD_SECONDS)
-            context.transfers.may_spin = self._load > 0
+            context.load = max(context.load - _IDLE_WEIGHT * (start - context.last_end), -_LOAD_SECONDS)
+            context.transfers.may_spin, context.last_thread = context.load > 0, threading.get_ident()
             if not context.is_clean:
                 context.reset()
             context.is_clean = False
@@ -106,11 +107,22 @@ class ContextPool:
                 context.reset()
                 raise
             context.is_clean = True
-            self._last_end = end = time.perf_counter()
-            self._load = min(self._load + end - start, _LOAD_SECONDS)
+            context.last_end = end = time.perf_counter()
+            context.load = min(context.load + end - start, _LOAD_SECONDS)
             return result
         finally:
             busy.pop(token, None)
+
+    def step_aside(self) -> None:
+        """Before a build: leave the contexts that other threads are using to them, or they would set up new ones."""
+        thread, cutoff = threading.get_ident(), time.perf_counter() - _IN_USE_SECONDS
+        with self._lock:
+            for context in filter(None, [self._habit.context, *self.contexts]):
+                if context not in self._busy.values() and (context.last_thread == thread or context.last_end < cutoff):
+                    self._habit.context = context
+                    return
+            if self.contexts and not self._takes_turns:
+                self._habit.context = self._one_more()
 
     def _take(self, token: object) -> ExecutionContext:
         busy = self._busy
@@ -137,6 +149,9 @@ class ContextPool:
         for context in self.contexts:
             if context not in taken:
                 return context
+        return self._one_more()
+
+    def _one_more(self) -> ExecutionContext | None:
         each = STAGING_BYTES + max(context.scratch.nbytes for context in self.contexts)
         affordable = _SHARE_OF_MEMORY * self._device.info.memory_bytes // each
         if len(self.contexts) >= min(max(affordable, 2), _MOST_CONTEXTS):

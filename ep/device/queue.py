@@ -75,13 +75,10 @@ class Queue:
 
     def issue(self) -> None:
         """Hand the calls to the driver. `submit` or `wait` must still follow."""
-        calls, self.calls, marker = self.calls, [], self._marker
-        marker.value = None
+        calls, self.calls = self.calls, []
         try:
             driver.issue(calls, self.give_way)
         except driver.DriverError as error:
-            if marker:
-                driver.release_event(marker)
             check_survived(self.device, error)
             raise
         finally:
@@ -115,15 +112,26 @@ class Queue:
     def abandon(self) -> None:
         """Drop the calls that have not been issued, and let the device come to rest."""
         self.calls.clear()
+        self._drop_marker()
         with suppress(DeviceError):
             self.wait()
+        self._drop_marker()
         self.held, self._used = [], {}
         while self.in_flight:
             self.in_flight.pop().held.clear()
 
     def _issue_marked(self) -> cl.Event:
         self.issue()
-        return cl.Event.from_int_ptr(self._marker.value or 0, False)
+        return self._take_marker()
+
+    def _take_marker(self) -> cl.Event:
+        handle, self._marker.value = self._marker.value, None
+        return cl.Event.from_int_ptr(handle or 0, False)
+
+    def _drop_marker(self) -> None:
+        """That of a submission which failed or was interrupted. It would keep the OpenCL context alive."""
+        if self._marker:
+            self._take_marker()
 
     def _retire(self) -> None:
         fence = self.in_flight[0]

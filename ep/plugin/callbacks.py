@@ -69,6 +69,13 @@ def status_for(kind: type, error: BaseException, traceback: TracebackType | None
     return api.CreateStatus(code, f"OpenCL provider: {message}".encode(errors="backslashreplace"))
 
 
+def _repeat(frame: FrameType) -> None:
+    """For a function that releases something. An interrupt most often comes as it starts, and nobody asks again."""
+    code = frame.f_code
+    if function := frame.f_globals.get(code.co_name):
+        function(*(frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]))
+
+
 def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., Any]], Any]:
     """Make a C function. An exception becomes its status, or the result `on_error` if it returns no status."""
     is_finalizing = sys.is_finalizing  # held here, because at that stage the modules' globals are gone
@@ -76,6 +83,8 @@ def callback(signature: str, on_error: Any = None) -> Callable[[Callable[..., An
     def result_for(kind: type, error: BaseException, traceback: TracebackType | None) -> Any:
         if not is_finalizing():
             _note(error, traceback)
+            if signature.startswith("v") and traceback and interrupt_in(error):
+                _repeat(traceback.tb_frame)
         return on_error
 
     def wrap(function: Callable[..., Any]) -> Any:

@@ -53,7 +53,8 @@ def _create_provider(this: int, devices: int, metadata: Any, count: int, options
 
 @callback("v hh")
 def _release_provider(this: int, provider: int) -> None:
-    _releases.pop(provider)()
+    if release := _releases.pop(provider, None):
+        release()
 
 
 @callback("! hhhp")

@@ -40,7 +40,7 @@ def create_profiler(provider: int, result: Any) -> int:
 
 @callback("v h")
 def _release(this: int) -> None:
-    del _profilers[this]
+    _profilers.pop(this, None)
 
 
 @callback("! hl")

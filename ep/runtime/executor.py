@@ -28,7 +28,7 @@ from onnxruntime_ep_opencl.runtime import loops
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.executable import Executable
 from onnxruntime_ep_opencl.runtime.not_built import check_may_build
-from onnxruntime_ep_opencl.runtime.plan_cache import Entry, PlanCache
+from onnxruntime_ep_opencl.runtime.plan_cache import Choice, Entry, PlanCache
 from onnxruntime_ep_opencl.runtime.replay import Launcher, replay
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 from onnxruntime_ep_opencl.runtime.weights import DeviceWeights
@@ -81,24 +81,39 @@ class Executor:
         def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
             return place_output(number, shape)
 
-        self._pool.run(self._name, self._run, run, None, None, inputs, place)
+        self.device.check_usable()
+        choice = self._plans.first(inputs, to_array)
+        if choice.entry not in self._executables:
+            self._pool.step_aside()
+        self._pool.run(self._name, self._run, run, choice, None, inputs, place)
+
+    def _iterate(
+        self,
+        context: ExecutionContext,
+        run: _Run,
+        owner: Entry,
+        parent: BoundPlan,
+        inputs: Sequence[Tensor],
+        place: loops.Place,
+    ) -> None:
+        """Run one iteration of the loop that `owner` ends in."""
+        if run.is_terminated and run.is_terminated():
+            raise Terminated("Exiting due to terminate flag being set to true.")
+        if context.queue.checkpoint.is_requested:
+            context.queue.give_way()
+        choice = self._plans.first(inputs, partial(to_array, context=context), owner)
+        self._run(context, run, choice, parent, inputs, place)
 
     def _run(
         self,
         context: ExecutionContext,
         run: _Run,
-        owner: Entry | None,
+        choice: Choice,
         parent: BoundPlan | None,
         inputs: Sequence[Tensor],
         place: loops.Place,
     ) -> None:
-        """Run the subgraph, or one iteration of the loop that `owner` ends in."""
-        if owner and run.is_terminated and run.is_terminated():
-            raise Terminated("Exiting due to terminate flag being set to true.")
-        if owner and context.queue.checkpoint.is_requested:
-            context.queue.give_way()
-        to_host = partial(to_array, context=context)
-        choice = self._plans.first(inputs, to_host, owner)
+        """Run the chosen plan and those that follow it."""
         chain: list[BoundPlan] = []
         try:
             while True:
@@ -114,10 +129,11 @@ class Executor:
                 operands = [loops.new_tensor(self.device, *export) for export in exports[plan.read_backs :]]
                 replay(bound, parent, context, inputs, [*read_back, *operands], run.launcher)
                 if plan.loop:
-                    run_body = partial(self._run, context, run, entry, bound)
+                    run_body = partial(self._iterate, context, run, entry, bound)
                     results = loops.iterate(plan.loop, operands, context.queue, run_body)
                     read_back += [description(result.shape, result.dtype) for result in results]
                     inputs = [*inputs, *results]
+                to_host = partial(to_array, context=context)
                 parent, choice = bound, self._plans.following(choice, read_back, inputs, to_host)
         finally:
             for bound in chain:

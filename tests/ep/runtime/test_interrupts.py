@@ -19,7 +19,7 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 from onnxruntime_ep_opencl.compiler import programs
 from onnxruntime_ep_opencl.device import driver
-from onnxruntime_ep_opencl.plugin import claims
+from onnxruntime_ep_opencl.plugin import allocator, claims
 from onnxruntime_ep_opencl.runtime import executor, plan_cache
 from support.faults import refusing
 from support.helpers import assert_same, cpu_session, device_session, layer_model, parse_model, random_array
@@ -92,6 +92,7 @@ def test_at_every_step_of_a_run(case, raised, request):
     for feeds in calls:
         session.run(None, feeds)
     gc.collect()
+    allocations = len(allocator.allocations)
     with opencl.trace() as counters:
         for step in itertools.count(step=7 if case == "loop" else 1):
             signal_at(step)
@@ -106,6 +107,8 @@ def test_at_every_step_of_a_run(case, raised, request):
             for feeds, wanted in zip(calls, expected, strict=True):
                 assert_same(session.run(None, feeds), wanted)
     assert step > 50 and not raised and not counters.fallbacks
+    gc.collect()
+    assert len(allocator.allocations) == allocations
 
 
 def signal_from(monkeypatch, owner, name):

@@ -97,6 +97,14 @@ def test_warm_runs_go_on_while_another_shape_of_the_same_session_is_planned_and_
         cold.result()
 
 
+def test_a_build_leaves_another_threads_context_to_it(pool, monkeypatch):
+    monkeypatch.setattr(contexts, "_IN_USE_SECONDS", PATIENCE)
+    warm()
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(warm).result()
+    assert [context.last_thread == threading.get_ident() for context in pool.contexts] == [True, False]
+
+
 def test_four_runs_of_one_session_are_in_progress_at_once(pool):
     session, meeting = warm(), threading.Barrier(4, timeout=PATIENCE)
     with intercepting(driver.finish, lambda finish, *given: 0 * meeting.wait() + finish(*given)):  # noqa: SIM117
