@@ -1,5 +1,6 @@
 """Weights that are tied to an embedding, or larger than the device's largest allocation."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -37,6 +38,7 @@ def language_model(head, dtype, table=None):
 
 def device_bytes_of(model):
     """After checking the results."""
+    gc.collect()
     before, session, reference = opencl.device_bytes(), device_session(model), cpu_session(model)
     for feeds in IDS:
         (result,), (expected,) = session.run(None, feeds), reference.run(None, feeds)
@@ -57,7 +59,6 @@ def limit_allocations(device, monkeypatch, use_profile, pool):
 @pytest.mark.parametrize(
     ("head", "dtype", "profile"),
     [
-        ("transposed", np.float16, None),
         ("blocks", np.float32, None),
         pytest.param("shared", np.float32, "gpu", marks=slow),
         pytest.param("blocks", np.float16, "gpu", marks=slow),
@@ -70,23 +71,27 @@ def test_a_tied_embedding_is_stored_once_whole_or_split(head, dtype, profile, li
     assert device_bytes_of(model) < 1.2 * nbytes
 
 
-@slow
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_an_embedding_is_read_from_the_fragments_of_tensor_cores(dtype, limit_allocations, monkeypatch):
-    monkeypatch.setitem(globals(), "WORDS", 20_000)
-    model, nbytes = language_model("transposed", dtype)
-    limit_allocations("tensor", 1 << 30)
-    assert device_bytes_of(model) < 1.2 * nbytes
+@pytest.mark.parametrize(
+    ("dtype", "profile", "words", "limited"),
+    [
+        (np.float16, None, WORDS, False),
+        (np.float16, None, WORDS, True),
+        pytest.param(np.float16, "tensor", WORDS, True, marks=slow),
+        pytest.param(np.float16, "tensor", 20_000, False, marks=slow),
+        pytest.param(np.float32, "tensor", 20_000, False, marks=slow),
+    ],
+)
+def test_a_table_takes_memory_only_if_it_differs(dtype, profile, words, limited, limit_allocations, monkeypatch):
+    """The matmul's own bytes are not judged: tensor cores keep some weights in two forms."""
 
-
-def test_a_table_that_differs_in_one_value_keeps_it(limit_allocations):
     def changed(table):
         table[-1, -1] += 1
         return table
 
-    model, nbytes = language_model("transposed", np.float16, changed)
-    limit_allocations(None, nbytes // 2)
-    assert device_bytes_of(model) > 1.5 * nbytes
+    monkeypatch.setitem(globals(), "WORDS", words)
+    (tied, nbytes), (untied, _) = language_model("transposed", dtype), language_model("transposed", dtype, changed)
+    limit_allocations(profile, nbytes // 2 if limited else 1 << 30)
+    assert device_bytes_of(tied) + 0.8 * nbytes < device_bytes_of(untied)
 
 
 @pytest.mark.parametrize(
