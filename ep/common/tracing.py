@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -29,6 +30,7 @@ class Trace:
 
 _active: list[Trace] = []
 _lock = threading.RLock()  # re-entrant because a signal handler may run a model in the middle of a count
+_is_counted = ContextVar("is_counted", default=True)
 allocations: dict[weakref.ref, int] = {}
 """The bytes of device memory in use, by the object whose end frees them."""
 
@@ -46,13 +48,23 @@ def trace() -> Iterator[Trace]:
             _active.remove(counters)
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For the provider's tests of the device, which are no part of any session's work."""
+    token = _is_counted.set(False)
+    try:
+        yield
+    finally:
+        _is_counted.reset(token)
+
+
 def device_bytes() -> int:
     """Device memory in use now."""
     return sum(allocations.copy().values())
 
 
 def count(**amounts: int) -> None:
-    if _active:
+    if _active and _is_counted.get():
         with _lock:
             for counters in _active:
                 for name, amount in amounts.items():
@@ -61,11 +73,11 @@ def count(**amounts: int) -> None:
 
 def record_peak(name: str, level: int) -> None:
     with _lock:
-        for counters in _active:
+        for counters in _active if _is_counted.get() else ():
             setattr(counters, name, max(getattr(counters, name), level))
 
 
 def record_allocation(holder: object, nbytes: int) -> None:
     allocations[weakref.ref(holder, allocations.pop)] = nbytes  # a finalizer in Python would swallow Ctrl-C
-    if _active:
+    if _active and _is_counted.get():
         record_peak("peak_device_bytes", device_bytes())

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.common.disk_cache import cache_for
 from onnxruntime_ep_opencl.common.options import Options
@@ -72,7 +73,7 @@ def trusted_profile(device: Device, options: Options) -> Profile:
     if profile.fallback is None and not profile.calibrates:
         return profile
     key = profile, options.precision, options.cache_dir  # each cache must learn of it, for the next process
-    with _lock:
+    with _lock, tracing.uncounted():
         trusted = _trusted.setdefault(device, {})
         if key not in trusted:
             if profile.calibrates:

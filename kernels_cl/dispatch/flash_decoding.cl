@@ -1,6 +1,6 @@
 {% extends "dispatch/kv_cache.cl" %}
 {% block kernel %}
-{% from "codegen/unrolled.cl" import unrolled %}
+{% from "codegen/unrolled.cl" import unrolled with context %}
 {% set heads, slices = shape.heads, group_size // parts %}
 {% set round, head_groups = slices * shape.keys, -(-task.sharers // shape.heads) %}
 {% set pitch = parts + 1 - parts % 2 %}
@@ -55,7 +55,7 @@ KERNEL {
 {% call unrolled("h", heads) %}
             float own[{{ count }}], grown = -INFINITY;
             EACH_KEY({{ count }}) grown = fmax(grown, own[j] = scores[OWN_KEY * {{ heads }} + h]);
-            const float scale = rescale(&largest[h], grown);
+            const float scale = rescale(largest + h, grown);
             sums[h] *= scale, totals[h] *= scale;
             EACH_KEY({{ count }}) {
                 const float weight = WEIGHT(own[j], largest[h]);

@@ -1,4 +1,4 @@
-{% from "codegen/unrolled.cl" import each_acc, unrolled %}
+{% from "codegen/unrolled.cl" import each_acc, unrolled with context %}
 {% include "backends/portable/tile.cl" %}
 {% set rows, column_quads, across, down = tile.item_rows, tile.item_columns // 4, tile.across, tile.down %}
 #define EACH_ROW UNROLL for (int r = 0; r < {{ rows }}; r++)
@@ -73,7 +73,7 @@ INLINE int4 dot_columns(uint a, uint4 b, int4 c) {
     }
 {% endmacro %}
 // A work-item computes {{ rows }} by {{ tile.item_columns }} results. Its neighbours take the next columns of the same rows.
-{{ profile.sub_groups.attribute if tile.broadcasts }}
+{{ profile.sub_groups.attribute if tile.broadcasts or tile.multiplied_as == "int" }}
 KERNEL {
 {% if tile.broadcasts %}
     const int x = get_sub_group_local_id(), y = get_sub_group_id();

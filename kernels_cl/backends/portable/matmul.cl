@@ -1,4 +1,4 @@
-{% from "codegen/unrolled.cl" import each_acc %}
+{% from "codegen/unrolled.cl" import each_acc, unrolled with context %}
 {% include "backends/portable/tile.cl" %}
 
 {% set across, down = tile.across, tile.down %}
@@ -28,14 +28,21 @@
     RIGHT_AS_##type(right(RIGHT_QUAD(k_tile, iteration), next_right[iteration]))
 
 // The rows are walked to and fro, so that every product shares an operand with the one before it.
-// Given to a function, the arrays would leave the registers under some compilers.
-#define MULTIPLY_float(n) { \
+{% macro products(rows, columns, end) %}
 {% for c in range(tile.item_columns) %}
 {% for r in range(tile.item_rows) | sort(reverse=c is odd) %}
-    acc[{{ r }}][{{ c // 4 }}].s{{ c % 4 }} += rows[n][{{ r // 4 }}].s{{ r % 4 }} * columns[n][{{ c // 4 }}].s{{ c % 4 }}; \
+    acc[{{ r }}][{{ c // 4 }}].s{{ c % 4 }} += {{ rows }}[{{ r // 4 }}].s{{ r % 4 }} * {{ columns }}[{{ c // 4 }}].s{{ c % 4 }};{{ end }}
 {% endfor %}
 {% endfor %}
-}
+{% endmacro %}
+{% if profile.avoids_addresses %}
+#define MULTIPLY_float(n) { \
+{{ products("rows[n]", "columns[n]", " \\") }}}
+{% else %}
+INLINE void multiply_float(float4 acc[][{{ column_quads }}], const float4 *rows, const float4 *columns) {
+{{ products("rows", "columns", "") }}}
+#define MULTIPLY_float(n) multiply_float(acc, rows[n], columns[n])
+{% endif %}
 {% if tile.halves %}
 #define MULTIPLY_half(n) { \
 {% for r in range(tile.item_rows) %}
@@ -46,6 +53,9 @@
 {% endif %}
 
 // A group computes {{ tile.M }} by {{ tile.N }} results, and a work-item {{ tile.item_rows }} by {{ tile.item_columns }} of them in blocks of 4 by 4.
+{% if tile.accumulators >= 32 and profile.sub_groups.attribute %}
+{{ profile.sub_groups.attribute }}  // left to itself, the compiler may choose wider sub-groups and spill
+{% endif %}
 KERNEL {
     local float4 shared[{{ 2 * tile.slice_quads }}];
     const uint item = get_local_id(0), k_slice = {{ "item / %d" % seats if tile.sliced_k > 1 else 0 }}, seat = item % {{ seats }};
@@ -81,7 +91,8 @@ KERNEL {
 {% set quads = tile.slab * column_quads * seats %}
 {% set iterations, slabs = -(-quads // group_size), tile.item_rows // tile.slab %}
 #define EACH_SLAB UNROLL for (int slab = 0; slab < {{ slabs }}; slab++)
-#define EACH_PASS UNROLL for (int iteration = 0; iteration < {{ iterations }}; iteration++) if (iteration < {{ quads // group_size }} || item < {{ quads % group_size }})
+#define HAS_PASS iteration < {{ quads // group_size }} || item < {{ quads % group_size }}
+#define EACH_PASS UNROLL for (int iteration = 0; iteration < {{ iterations }}; iteration++) if (HAS_PASS)
     // Sliced-K: the slices add their accumulators, {{ tile.slab }} of an item's rows at a time.
     local {{ sum_type }}4 *partial = (local {{ sum_type }}4 *)shared;
     {{ sum_type }}4 results[{{ slabs }}][{{ iterations }}];
@@ -97,14 +108,14 @@ KERNEL {
         }
     }
     // With no barrier between the stores, the loads that they make overlap.
-{% for slab in range(slabs) %}
-{% for iteration in range(iterations) %}
-    {{ "if (item < %d) " % (quads % group_size) if iteration == quads // group_size }}{
-        const uint place = k_slice + {{ iteration * tile.sliced_k }};
-        const int r = {{ slab * tile.slab }} + place / {{ column_quads }}, c = place % {{ column_quads }};
-        {{ store }}(RESULT(r, c), results[{{ slab }}][{{ iteration }}]);
+{% call unrolled("slab", slabs) %}
+{% call unrolled("iteration", iterations) %}
+    if (HAS_PASS) {
+        const uint place = k_slice + iteration * {{ tile.sliced_k }};
+        const int r = slab * {{ tile.slab }} + place / {{ column_quads }}, c = place % {{ column_quads }};
+        {{ store }}(RESULT(r, c), results[slab][iteration]);
     }
-{% endfor %}
-{% endfor %}
+{% endcall %}
+{% endcall %}
 {% endif %}
 }

@@ -12,6 +12,6 @@
     const int last_k_tile = min(first_k_tile + {{ size(k_tiles_per_split) }}, {{ size(k_tiles) }});
 // Columns past the end repeat the last ones, which costs less than a test.
 #define EXISTING(quad) {{ "(quad)" if last_quad is none else "min((int)(quad), %s)" % size(last_quad) }}
-#define LEFT_AS_float(quad) (quad)
-#define RIGHT_AS_float(quad) (quad)
+#define LEFT_AS_float(quad) convert_float4(quad)
+#define RIGHT_AS_float(quad) convert_float4(quad)
 

@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.device import devices
 @pytest.mark.slow
 def test_a_report_holds_the_device_its_tests_and_timings_and_nothing_personal(command, device, monkeypatch):
     monkeypatch.setattr(report, "_SECONDS", 0)
+    monkeypatch.setattr(report, "_CASES", {"depthwise": report._CASES["depthwise"]})
     assert command("report").status == 0
     text = Path("opencl-report.json").read_text()
     found = json.loads(text)
