@@ -21,7 +21,11 @@ class PortableBackend(Backend):
     def matmul_tiles(self, problem: Problem, profile: Profile) -> Iterator[Tile]:
         arithmetic = problem.arithmetic
         halves = profile.halves and arithmetic == "fp16"
-        tiles = [*local_tiles(halves), *direct_tiles(problem, halves, profile), *matrix_tiles(arithmetic, profile)]
+        tiles = [
+            *local_tiles(problem, halves, profile),
+            *direct_tiles(problem, halves, profile),
+            *matrix_tiles(arithmetic, profile),
+        ]
         usable = [t for t in tiles if t.fits(arithmetic, profile) and profile.slowdown(t.variant) < math.inf]
         for tile in usable or [smallest_tile(profile)]:
             yield tile

@@ -161,7 +161,9 @@ _SHAPES = {
 """Each with the time of its k-tile on an H100, over what the cost model counts."""
 
 
-def local_tiles(halves: bool) -> Iterator[PortableTile]:
-    yield from _SHAPES
+def local_tiles(problem: Problem, halves: bool, profile: Profile) -> Iterator[PortableTile]:
+    is_crowded = profile.accumulators < 64 and not problem.has_plain_weights  # decoding weights takes registers too
+    shapes = [tile for tile in _SHAPES if tile.accumulators <= 16 or not is_crowded]
+    yield from shapes
     if halves:
-        yield from (replace(tile, halves=True) for tile in _SHAPES if tile.accumulators <= 64)
+        yield from (replace(tile, halves=True) for tile in shapes if tile.accumulators <= 64)
