@@ -15,6 +15,7 @@ _COPIED_VECTORS = {True: 1024, False: 2}  # at least, by each work-item, by whet
 _SHORT_ROUNDS = 3
 """A context that takes a group no more rounds is done before a second launch would have started."""
 _GROUPS_PER_UNIT = 2
+_COMBINED_CHANNELS = 32
 
 
 def _position(task: KVCacheAttention) -> tuple[ix.Var, ix.Var, ix.Var]:
@@ -120,6 +121,8 @@ def decoding_kernels(task: KVCacheAttention, profile: Profile, attends: Index) -
     is_split = is_long * ix.at_least(splits, 2)
     partial, builder = Buffer(FLOAT32, rows * is_split * splits * (task.channels + 2)), KernelBuilder(profile)
     _define_result(builder, task, 1)
-    values: dict[str, Any] = {"task": task, "splits": splits, "partial": partial}
-    combine = builder.build("dispatch/combine_splits", rows * is_split, min(profile.group_size, 128), **values)
+    width = min(profile.group_size, _COMBINED_CHANNELS)
+    columns = -(-task.channels // width)
+    values: dict[str, Any] = {"task": task, "splits": splits, "partial": partial, "width": width, "columns": columns}
+    combine = builder.build("dispatch/combine_splits", rows * is_split * columns, profile.group_size, **values)
     return [*kernels, _on_gpu(task, profile, long, splits, partial, 1).only_if(is_long), combine]
