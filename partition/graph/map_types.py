@@ -1,35 +1,39 @@
-"""onnx-ir has no map type, so a type that holds one travels as an opaque type whose name is its protobuf."""
+"""onnx-ir has no map type, so a value that holds a map travels untyped, with its type in its metadata."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import onnx
 
-_DOMAIN = "onnxruntime-ep-opencl.map"
+_KEY = "onnxruntime-ep-opencl.type"
 
 
 def hide_maps(model: onnx.ModelProto) -> onnx.ModelProto:
-    for kind in _innermost_types(model):
-        if kind.HasField("map_type"):
-            kind.opaque_type.name = kind.map_type.SerializeToString().hex()
-            kind.opaque_type.domain = _DOMAIN
+    for value in _values(model):
+        if _holds_a_map(value.type):
+            value.metadata_props.add(key=_KEY, value=value.type.SerializeToString().hex())
+            value.ClearField("type")
     return model
 
 
 def restore_maps(model: onnx.ModelProto) -> onnx.ModelProto:
-    for kind in _innermost_types(model):
-        if kind.opaque_type.domain == _DOMAIN:
-            kind.map_type.CopyFrom(onnx.TypeProto.Map.FromString(bytes.fromhex(kind.opaque_type.name)))
+    for value in _values(model):
+        for entry in [entry for entry in value.metadata_props if entry.key == _KEY]:
+            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.metadata_props.remove(entry)
     return model
 
 
-def _innermost_types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+def _holds_a_map(kind: onnx.TypeProto) -> bool:
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return field == "map_type"
+
+
+def _values(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
     graphs: list[Any] = [model.graph, *model.functions]
     for graph in graphs:
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        graphs += [attribute.g for attribute in attributes if attribute.HasField("g")]
-        ports = (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ()
-        for kind in (*(info.type for info in (*ports, *graph.value_info)), *(attribute.tp for attribute in attributes)):
-            while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-                kind = getattr(kind, field).elem_type
-            yield kind
+        graphs += [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+        yield from graph.value_info
+        if isinstance(graph, onnx.GraphProto):
+            yield from (*graph.input, *graph.output)

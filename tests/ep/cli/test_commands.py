@@ -148,7 +148,10 @@ def test_a_bad_argument_gives_one_line(command, mixed_model, tmp_path, arguments
 
 @pytest.mark.slow
 def test_the_demo_finds_the_similar_sentences(command):
-    output = succeeded(command("demo"))
+    result = command("demo")
+    if "cannot download" in result.errors or "needs two more packages" in result.errors:
+        pytest.skip(result.errors)
+    output = succeeded(result)
     assert "1.00    0.74" in output
     assert float(output.partition("CPU provider: ")[2].split()[0]) < 1e-4
 
