@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -100,6 +101,7 @@ class Emitter:
         self._fill = Trampoline(_NESTED_NODES).fill
         self._vectors: dict[Expr, bool] = {}
         self._fill_vectors = Trampoline(_NESTED_NODES).fill
+        self._spelling = cache(_spelling)
         self._numbers = itertools.count()
         self._depth = 0
         self._one_lane = False  # inside a block that a single lane entered, where a vector load may be out of range
@@ -143,10 +145,12 @@ class Emitter:
             return self._builder.size(index)
         factors: dict[ix.Monomial, ix.Terms] = {}
         for key, count in index.terms.items():
-            on_device = tuple(sorted((atom for atom in key if atom.free), key=_spelling))
+            on_device = tuple([atom for atom in key if atom.free])
+            if len(on_device) > 1:
+                on_device = tuple(sorted(on_device, key=_spelling))
             factors.setdefault(on_device, {})[tuple(atom for atom in key if not atom.free)] = count
         parts = []
-        for on_device in sorted(factors, key=lambda key: (not key, [*map(_spelling, key)])):
+        for on_device in sorted(factors, key=lambda key: (not key, [*map(self._spelling, key)])):
             factor = ix.from_terms(factors[on_device])
             names = [self._atom(atom, lane) for atom in on_device]
             if "0" not in names:

@@ -13,8 +13,9 @@ class Role(Enum):
 
 
 _END = "\x04"
-_NO_MARKS = str.maketrans("", "", "".join(role.value for role in Role) + _END)
-_MARKED = re.compile(f"(?<=[{''.join(role.value for role in Role)}])\\(?(-?\\d+)\\)?{_END}")
+_ROLES = "".join(role.value for role in Role)
+_NO_MARKS = str.maketrans("", "", _ROLES + _END)
+_MARKED = re.compile(f"([{_ROLES}])\\(?(-?\\d+)\\)?{_END}")
 
 
 def marked(number: int, role: Role) -> str:
@@ -28,4 +29,4 @@ def unmarked(code: str) -> str:
 def taken_apart(code: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The text before each integer, which ends in its role, and after the last; and the integers."""
     parts = _MARKED.split(code)
-    return tuple(parts[::2]), tuple(map(int, parts[1::2]))
+    return (*map(str.__add__, parts[::3], parts[1::3]), parts[-1]), tuple(map(int, parts[2::3]))

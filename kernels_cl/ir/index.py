@@ -50,7 +50,9 @@ class Poly:
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Poly):
             factor = int(other)
-            return self if factor == 1 else from_terms({key: count * factor for key, count in self.terms.items()})
+            if factor in (0, 1):
+                return self if factor else 0
+            return from_terms({key: count * factor for key, count in self.terms.items()})
         product: Terms = {}
         for left, left_count in self.terms.items():
             for right, right_count in other.terms.items():
@@ -227,17 +229,21 @@ def bounds(index: Index) -> tuple[Index | None, Index | None]:
 
 def _extreme(index: Poly, side: int) -> Index | None:
     terms: Terms = {}
+    constant = 0
     for key, count in index.terms.items():
         if len(key) > 1 and any(atom.free for atom in key) and not all(map(never_negative, key)):
             return None
         part: Index = 1
         for atom in key:
-            if (limit := bounds(atom)[side if count > 0 else 1 - side]) is None:
+            if (limit := atom._bounds[side if count > 0 else 1 - side]) is None:  # type: ignore[index]
                 return None
-            part *= limit
-        for monomial, times in terms_of(part).items():
-            terms[monomial] = terms.get(monomial, 0) + count * times
-    return from_terms(terms)
+            part = limit * part
+        if isinstance(part, Poly):
+            for monomial, times in part.terms.items():
+                terms[monomial] = terms.get(monomial, 0) + count * times
+        else:
+            constant += count * int(part)
+    return from_terms(terms) + constant if terms else constant
 
 
 def _op_bounds(kind: str, left: Index, right: Index) -> tuple[Index | None, Index | None]:
@@ -371,6 +377,8 @@ def _divide(dividend: Index, divisor: Index, kind: str) -> Index:
         divisor = int(divisor)
         if divisor == 0:
             return 0
+        if divisor == 1:
+            return dividend if kind == "div" else 0
     if len(terms_of(divisor)) > 1 or free_in(divisor):
         return operation(kind, dividend, divisor)
     ((atoms, factor),) = terms_of(divisor).items()
@@ -493,7 +501,7 @@ def static(index: Index) -> int:
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
     offset: Index = 0
     for coordinate, extent in zip(position, shape, strict=True):
-        offset = offset * extent + coordinate
+        offset = coordinate if type(offset) is int and not offset else offset * extent + coordinate
     return recombined(offset)
 
 

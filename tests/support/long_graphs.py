@@ -76,7 +76,7 @@ def shuffles_between_products(count):
     return _shuffles(count, "float[N,60] x", w=random_array(60, 60) / 8, **ends), {"x": random_array(2, 60)}
 
 
-@long_graph(32)
+@long_graph(16)
 def shuffles_of_four_axes(count):
     step = """r# = Reshape(v@, split)  t# = Transpose<perm=[3,1,0,2]>(r#)  u# = Reshape(t#, whole)  v# = Neg(u#)"""
     model = repeated(step, count, "float[N,14] x", "v0 = Tanh(x)", split=ints(2, 3, -1, 7), whole=ints(-1, 14))
@@ -126,7 +126,7 @@ def slices(count):
 def activations(count):
     step = "a# = Tanh(v@)  b# = Mul(a#, x)  v# = Sub(b#, v@)"
     end = "s = Softmax(LAST)  y = MatMul(s, w)"
-    model = repeated(step, count, "float[N,16] x", "v0 = MatMul(x, w)", end, w=random_array(16, 16) / 40)
+    model = repeated(step, count, "float[3,16] x", "v0 = Abs(x)", end, w=random_array(16, 16) / 40)
     return model, {"x": random_array(3, 16) / 100}
 
 

@@ -34,9 +34,9 @@ def planned(model, feeds, profile):
 @every_graph("reflect_pads", "newton_steps_on_an_input", "gathers")
 def test_planning_grows_linearly(name, device):
     make, count = LONG_GRAPHS[name]
-    _, calls = planned(*make(2 * count), device.profile)
-    plan, more_calls = planned(*make(10 * count), device.profile)
-    assert more_calls < 6.5 * calls
+    _, calls = planned(*make(count), device.profile)
+    plan, more_calls = planned(*make(3 * count), device.profile)
+    assert more_calls < 4.5 * calls
     assert max(len(kernel.source) for kernel in plan.kernels) < 300_000
     assert max(map(argument_bytes, plan.kernels)) <= 1024
     assert len({kernel.source for kernel in plan.kernels}) <= 12

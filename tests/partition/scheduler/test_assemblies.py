@@ -53,13 +53,14 @@ def test_the_halves_of_a_split_are_already_in_place():
 
 
 def test_a_part_may_be_an_output_and_in_unrelated_concats():
-    model = convolutions(
-        """(float[N,9,H,W] a, float[N,8,H,W] y, float[N,19,H,W] z) {
-            a = Conv(x, wa)  b = Conv(a, wb)  c = Conv(b, wc)  first = Concat<axis=1>(c, a, b)  y = Conv(first, wd)
-            z = Concat<axis=1>(a, c) }""",
-        wa=(9, 8), wb=(11, 9), wc=(10, 11), wd=(8, 30),
-    )  # fmt: skip
-    assert assert_matches_cpu(model, IMAGES).dispatches == 4
+    shapes = {"wa": (8, 9), "wb": (9, 11), "wc": (11, 10), "wd": (30, 8)}
+    model = parse_model(
+        """g (float[5,8] x) => (float[5,9] a, float[5,8] y, float[5,19] z) {
+            a = MatMul(x, wa)  b = MatMul(a, wb)  c = MatMul(b, wc)  first = Concat<axis=1>(c, a, b)
+            y = MatMul(first, wd)  z = Concat<axis=1>(a, c) }""",
+        {name: random_array(*shape) / 3 for name, shape in shapes.items()},
+    )
+    assert assert_matches_cpu(model, {"x": random_array(5, 8)}).dispatches == 4
 
 
 def test_a_concat_outlasts_a_read_back():
