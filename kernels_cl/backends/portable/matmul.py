@@ -88,7 +88,8 @@ class PortableTile(SplitTile):
     def fits(self, arithmetic: Arithmetic, profile: Profile) -> bool:
         return (
             self.group_size <= profile.group_size
-            and profile.accumulators > 16  # with so few registers, two k of each operand and a k-tile in flight spill
+            # Two k of each operand and a k-tile in flight need room too.
+            and (profile.accumulators >= 64 or self.accumulators <= profile.accumulators - 32)
             and 4 * self.local_floats <= profile.local_bytes
             and max(self.M, self.N) <= profile.largest_tile
             and result_registers(self.accumulators, arithmetic, "half" if self.halves else "float")
@@ -161,9 +162,7 @@ _SHAPES = {
 """Each with the time of its k-tile on an H100, over what the cost model counts."""
 
 
-def local_tiles(problem: Problem, halves: bool, profile: Profile) -> Iterator[PortableTile]:
-    is_crowded = profile.accumulators < 64 and not problem.has_plain_weights  # decoding weights takes registers too
-    shapes = [tile for tile in _SHAPES if tile.accumulators <= 16 or not is_crowded]
-    yield from shapes
+def local_tiles(halves: bool) -> Iterator[PortableTile]:
+    yield from _SHAPES
     if halves:
-        yield from (replace(tile, halves=True) for tile in shapes if tile.accumulators <= 64)
+        yield from (replace(tile, halves=True) for tile in _SHAPES if tile.accumulators <= 64)
