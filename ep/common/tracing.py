@@ -1,6 +1,5 @@
 """Counters for everything the provider does in this process."""
 
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ class Trace:
 
 
 _active: list[Trace] = []
-_lock = threading.RLock()  # re-entrant because a signal handler may run a model in the middle of a count
+"""No lock guards these, since an interrupt could leave one held. Python does not switch threads within `+=`."""
 _is_counted = ContextVar("is_counted", default=True)
 allocations: dict[weakref.ref, int] = {}
 """The bytes of device memory in use, by the object whose end frees them."""
@@ -38,14 +37,12 @@ allocations: dict[weakref.ref, int] = {}
 @contextmanager
 def trace() -> Iterator[Trace]:
     """Count what the provider does, on every thread, inside the block."""
-    with _lock:
-        counters = Trace(peak_device_bytes=device_bytes())
-        _active.append(counters)
+    counters = Trace(peak_device_bytes=device_bytes())
+    _active.append(counters)
     try:
         yield counters
     finally:
-        with _lock:
-            _active.remove(counters)
+        _active.remove(counters)
 
 
 @contextmanager
@@ -65,16 +62,15 @@ def device_bytes() -> int:
 
 def count(**amounts: int) -> None:
     if _active and _is_counted.get():
-        with _lock:
-            for counters in _active:
-                for name, amount in amounts.items():
-                    setattr(counters, name, getattr(counters, name) + amount)
+        for counters in map(vars, _active.copy()):
+            for name, amount in amounts.items():
+                counters[name] += amount
 
 
 def record_peak(name: str, level: int) -> None:
-    with _lock:
-        for counters in _active if _is_counted.get() else ():
-            setattr(counters, name, max(getattr(counters, name), level))
+    for counters in map(vars, _active.copy() if _is_counted.get() else ()):
+        if level > counters[name]:
+            counters[name] = level
 
 
 def record_allocation(holder: object, nbytes: int) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+from onnxruntime_ep_opencl.common.threads import uninterrupted
 from onnxruntime_ep_opencl.device import driver, memory
 from onnxruntime_ep_opencl.device.addresses import AddressFinder
 from onnxruntime_ep_opencl.device.device import Device
@@ -25,7 +26,6 @@ _SHARE_OF_MEMORY = 0.25  # for all the contexts, beyond which runs take turns
 _IDLE_SECONDS = 5.0
 _IN_USE_SECONDS = 0.5
 _POLL_SECONDS = 0.001
-_LOAD_SECONDS, _IDLE_WEIGHT = 0.02, 4  # runs count as back to back once they have filled four fifths of the time
 _pools: dict[Device, ContextPool] = {}
 _pools_lock = threading.RLock()
 
@@ -45,8 +45,6 @@ class ExecutionContext:
         self.is_clean = True
         """False from the start of a run until it has succeeded, or has been cleaned up after."""
         self.last_run, self.last_end, self.last_thread = 0.0, 0.0, 0
-        self.load = 0.0
-        """Above 0 while its runs come back to back."""
 
     def reset(self) -> None:
         self.transfers.abandon()
@@ -70,8 +68,7 @@ class ContextPool:
         self.contexts: list[ExecutionContext] = []
         self._add_context().transfers.pin()
         self._busy: dict[object, ExecutionContext] = {}
-        """By a token of the holder's. Giving one back is a single step, which no signal handler can come between."""
-        self._lock = threading.RLock()
+        """By a token of the holder's. An interrupt could leave a lock held, so there is none."""
         self._habit = _Habit()
         self.users: WeakSet[Any] = WeakSet()
         """They hold kernels, which keep the OpenCL context alive. Each is told to `close` when the device does."""
@@ -82,7 +79,7 @@ class ContextPool:
 
     def run(self, owner: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work` with a context and the arguments. Scratch memory is claimed for `owner`, unless that is None."""
-        self._device.check_usable()  # before any lock, which a forked child may have inherited in a held state
+        self._device.check_usable()  # a forked child may have inherited contexts that stay busy
         token, busy = object(), self._busy
         try:
             context = self._take(token)
@@ -91,8 +88,8 @@ class ContextPool:
                 for other in list(busy.values()):
                     if start - other.last_run > LONG_SECONDS / 2:
                         other.queue.checkpoint.request()
-            context.load = max(context.load - _IDLE_WEIGHT * (start - context.last_end), -_LOAD_SECONDS)
-            context.transfers.may_spin, context.last_thread = context.load > 0, threading.get_ident()
+            context.transfers.spinning.begin_run(start)
+            context.last_thread = threading.get_ident()
             if not context.is_clean:
                 context.reset()
             context.is_clean = False
@@ -102,13 +99,14 @@ class ContextPool:
                 if owner is not None:
                     context.scratch.begin(owner, start)
                 result = work(context, *arguments)
-            except BaseException:
-                context.scratch.forget(owner)
+            except BaseException as error:
+                if isinstance(error, driver.DriverError | MemoryError):
+                    context.scratch.forget(owner)
                 context.reset()
                 raise
             context.is_clean = True
             context.last_end = end = time.perf_counter()
-            context.load = min(context.load + end - start, _LOAD_SECONDS)
+            context.transfers.spinning.end_run(end)
             return result
         finally:
             busy.pop(token, None)
@@ -116,28 +114,31 @@ class ContextPool:
     def step_aside(self) -> None:
         """Before a build: leave the contexts that other threads are using to them, or they would set up new ones."""
         thread, cutoff = threading.get_ident(), time.perf_counter() - _IN_USE_SECONDS
-        with self._lock:
-            for context in filter(None, [self._habit.context, *self.contexts]):
-                if context not in self._busy.values() and (context.last_thread == thread or context.last_end < cutoff):
-                    self._habit.context = context
-                    return
-            if self.contexts and not self._takes_turns:
-                self._habit.context = self._one_more()
+        for context in filter(None, [self._habit.context, *self.contexts]):
+            if context not in self._busy.values() and (context.last_thread == thread or context.last_end < cutoff):
+                self._habit.context = context
+                return
+        if self.contexts and not self._takes_turns:
+            self._habit.context = self._one_more()
+
+    def _claim(self, token: object, context: ExecutionContext, alone: bool = False) -> bool:
+        """Each claimant shows itself before it looks for others, so no two can succeed."""
+        busy = self._busy
+        busy[token] = context
+        if len(busy) == 1 or (not alone and list(busy.values()).count(context) == 1):
+            return True
+        del busy[token]
+        return False
 
     def _take(self, token: object) -> ExecutionContext:
-        busy = self._busy
-        while True:
-            with self._lock:
-                context = self._habit.context
-                if context is None or (busy and (self._takes_turns or context in busy.values())):
-                    context = self._habit.context = self._another()
-                if context is not None:
-                    busy[token] = context
-            if self._device.closed:
-                self._device.check_usable()
-            if context is not None:
-                break
-            time.sleep(_POLL_SECONDS)
+        context = self._habit.context
+        while context is None or not self._claim(token, context, self._takes_turns):
+            self._device.check_usable()
+            context = self._habit.context = self._another()
+            if context is None:
+                time.sleep(_POLL_SECONDS)
+        if self._device.closed:
+            self._device.check_usable()
         if self._timer is None and (self._takes_turns or context is not self.contexts[0]):
             self._review_later()
         return context
@@ -208,11 +209,8 @@ class ContextPool:
         token = object()
         for context in () if driver.is_inherited else self.contexts:
             try:
-                with self._lock:
-                    if self._device.closed or context in self._busy.values():
-                        continue
-                    self._busy[token] = context
-                work(context)
+                if self._claim(token, context) and not self._device.closed:
+                    work(context)
             finally:
                 self._busy.pop(token, None)
 
@@ -263,5 +261,9 @@ def pool_of(device: Device) -> ContextPool:
     if pool := _pools.get(device):
         return pool
     device.check_usable()
+    return uninterrupted(partial(_create_pool, device))
+
+
+def _create_pool(device: Device) -> ContextPool:
     with _pools_lock:
         return _pools.get(device) or _pools.setdefault(device, ContextPool(device))

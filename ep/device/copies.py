@@ -62,7 +62,7 @@ def _download(context: ExecutionContext, tensor: DeviceTensor, array: np.ndarray
 def _upload(context: ExecutionContext, array: np.ndarray, tensor: DeviceTensor) -> None:
     if array.size:
         context.transfers.upload(array, context.queue.use(tensor.buffer), tensor.offset_bytes)
-        context.queue.submit()
+        context.queue.submit(flush=False)
         tracing.count(uploads=1)
 
 

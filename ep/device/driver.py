@@ -30,7 +30,7 @@ _quick = ctypes.PyDLL(_LOADER)
 _quick.clCreateKernel.restype = c_void_p
 _shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
 _issue_calls = ctypes.CDLL(_shim.origin).issue_calls
-_CALL = struct.Struct("10N")
+_CALL, _WORD = struct.Struct("10N"), struct.Struct("N")
 _SPARE_ARGUMENTS = [(0,) * (9 - count) for count in range(10)]
 _status_name: Any = cl.status_code.to_string
 _actions: dict[int, str] = {}
@@ -92,6 +92,17 @@ wait_for = Function(_library.clWaitForEvents, WAITING)
 host_copy = Function(ctypes.memmove, "", None)
 host_fill = Function(ctypes.memset, "", None)
 release_event = _quick.clReleaseEvent
+
+
+_MAKE_EVENTS = {function.call()[: _WORD.size] for function in (launch, write, read, copy)}
+_NO_EVENT = _WORD.pack(0)
+
+
+def with_event(calls: bytes, queue: int, event: int) -> bytes | None:
+    """The same calls, of which the last leaves its event at the address `event`, if it is a command that can."""
+    last = calls[-_CALL.size :]
+    is_command = last[: _WORD.size] in _MAKE_EVENTS and _WORD.unpack_from(last, _WORD.size)[0] == queue
+    return calls[: -_WORD.size] + _WORD.pack(event) if is_command and last.endswith(_NO_EVENT) else None
 
 
 def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> None:

@@ -87,11 +87,22 @@ class Queue:
                 if handle:
                     release(handle)
 
-    def submit(self) -> None:
-        """Start the calls, and wait only if the device is far behind."""
+    def _end_with_event(self) -> None:
+        """The last command's own, if possible: a marker is one more command for the device."""
+        calls = self.calls
+        if calls and (last := driver.with_event(calls[-1], self.handle, addressof(self._marker))):
+            calls[-1] = last
+        else:
+            calls.append(self._mark)
+
+    def submit(self, flush: bool = True) -> None:
+        """Start the calls, and wait only if the device is far behind. Without `flush`, they may start with the next."""
         in_flight = self.in_flight
-        is_full = len(in_flight) >= MOST_IN_FLIGHT
-        self.calls += (self._mark, self.flush, in_flight[0].wait) if is_full else (self._mark, self.flush)
+        self._end_with_event()
+        if is_full := len(in_flight) >= MOST_IN_FLIGHT:
+            self.calls += (self.flush, in_flight[0].wait)
+        elif flush:
+            self.calls.append(self.flush)
         fence = Fence(self._issue_marked(), [self.held, used := list(self._used.values())])
         in_flight.append(fence)
         for allocation in used:
@@ -100,9 +111,10 @@ class Queue:
         if is_full:
             self._retire()
 
-    def wait(self, then: Sequence[bytes] = ()) -> None:
-        """Carry out the calls and all before them, and `then` some that only involve the host."""
-        self.calls += (self._mark, self.finish, *then)
+    def wait(self, then: Sequence[bytes] = (), meanwhile: Sequence[bytes] = ()) -> None:
+        """Carry out the calls and all before them, with some that only involve the host `meanwhile` and `then`."""
+        self._end_with_event()
+        self.calls += (*meanwhile, self.finish, *then)
         check_status(self.device, self._issue_marked())
         while self.in_flight:
             self._retire()

@@ -12,6 +12,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.memory import Pointer
 from onnxruntime_ep_opencl.device.queue import Queue
+from onnxruntime_ep_opencl.device.spinning import Spinning
 
 SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 """The bytes of a tensor, and the tensors of a run, that kernels may use where they lie in pinned memory."""
@@ -44,7 +45,7 @@ class Transfers:
         """Copies out of pinned memory, for when the queue has finished."""
         self._large_arrivals: list[bytes] = []
         """Waits for one piece each, and copies of it."""
-        self.may_spin = False
+        self.spinning = Spinning()
 
     def pin(self) -> None:
         if self._is_staged and self._staging is None:
@@ -72,7 +73,7 @@ class Transfers:
 
     def _host_copy(self, target: int, source: int, nbytes: int) -> bytes:
         if nbytes >= _THREADED_BYTES and copy_on_threads:
-            return copy_on_threads(self._queue, target, source, nbytes, self.may_spin)
+            return copy_on_threads(self._queue, target, source, nbytes, self.spinning.is_allowed())
         return driver.host_copy.call(target, source, nbytes)
 
     def _address_of(self, array: np.ndarray) -> int:
@@ -154,9 +155,8 @@ class Transfers:
             self._large_arrivals = []
 
     def wait(self) -> None:
-        self._collect_large()
-        arrivals, self._arrivals = self._arrivals, []
-        self._queue.wait(arrivals)
+        large, small, self._large_arrivals, self._arrivals = self._large_arrivals, self._arrivals, [], []
+        self._queue.wait(small, [self._queue.flush, *large] if large else large)
         self._used = 0
 
     def abandon(self) -> None:

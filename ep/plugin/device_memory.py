@@ -1,7 +1,6 @@
 """The tensors behind the allocator's addresses, and copies between them and the host."""
 
 import math
-import threading
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
 
 _BYTE = np.dtype(np.uint8)
 _PADDING = 256  # ONNX Runtime rounds the sizes that it asks for
-_binding = threading.RLock()
 transfers.copy_on_threads = host_copies.copy_on_threads
 
 
@@ -40,8 +38,7 @@ def buffer_of(allocation: Allocation, device: Device | None) -> DeviceBuffer:
     """If the allocation has not been used yet, it comes to live on `device`."""
     if allocation.buffer is None:
         buffer = DeviceBuffer(device or _upload_device(), allocation.nbytes, recycled=True)
-        with _binding:
-            allocation.buffer = allocation.buffer or buffer
+        allocation.buffer = allocation.buffer or buffer  # another thread may have been quicker
     return allocation.buffer
 
 

@@ -65,7 +65,7 @@ class PlanCache:
         self._model, self._device, self.profile, self._options = model, device, profile, options
         self._first: dict[tuple[int, ...], _Alternatives] = {}
         self._run_numbers = itertools.count()
-        self._planning, self._reordering = threading.Lock(), threading.Lock()
+        self._planning = threading.Lock()
         self.evictions = 0
         """When this has grown, there may be weights that are no longer in use."""
 
@@ -139,10 +139,14 @@ class PlanCache:
             return Choice(entry, numbers, sizes)
 
     def _put_first(self, alternatives: _Alternatives, entry: Entry) -> None:
-        with self._reordering:
-            entries = (entry, *(other for other in alternatives.entries if other is not entry))
-            alternatives.entries = entries[:MOST_PLANS]
-            self.evictions += len(entries) > MOST_PLANS
+        while True:  # without a lock, which an interrupt could leave held
+            before = alternatives.entries
+            entries = (entry, *(other for other in before if other is not entry))
+            kept = entries[:MOST_PLANS]
+            if alternatives.entries is before:
+                alternatives.entries = kept
+                self.evictions += len(entries) > MOST_PLANS
+                return
 
     def _with_values(self, known: list[int], plan: Plan, inputs: Sequence[Tensor], to_host: ToHost) -> list[int]:
         numbers = list(known)

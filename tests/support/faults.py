@@ -2,11 +2,12 @@
 
 import ctypes
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pyopencl as cl
 
-from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.contexts import pool_of
+from onnxruntime_ep_opencl.device.queue import Queue
 
 _NINE_WORDS = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 9)
 _replacements = []  # another thread may still be about to call one
@@ -43,11 +44,12 @@ def fail_a_command(device):
 def ending_in_a_failed_event():
     """For any driver: each submission's last event reports a failure, as one behind a failed command does."""
 
-    def mark(real, queue, count, events, result, *_):
-        event = cl.UserEvent(cl.CommandQueue.from_int_ptr(queue).context)
-        event.set_status(-5)
-        driver._library.clRetainEvent(ctypes.c_void_p(event.int_ptr))
-        ctypes.c_size_t.from_address(result).value = event.int_ptr
-        return 0
+    take_marker = Queue._take_marker
 
-    return intercepting(driver.mark, mark)
+    def failed(queue):
+        take_marker(queue)
+        event = cl.UserEvent(queue.opencl.context)
+        event.set_status(-5)
+        return event
+
+    return patch.object(Queue, "_take_marker", failed)

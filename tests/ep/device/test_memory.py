@@ -62,12 +62,17 @@ def test_kernels_that_take_addresses_use_tiny_tensors_in_pinned_memory(device):
         np.testing.assert_array_equal(session.run(None, {"at": at})[0], random_array(100)[at])
 
 
-def test_a_child_forked_after_a_large_copy_can_exit():
+def test_a_child_forked_beside_the_copying_threads_can_exit():
     script = """
-    copy()
-    time.sleep(0.2)  # its threads go to sleep
-    if not (child := os.fork()):
-        sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0
+        import os, sys, time
+        import onnxruntime_ep_opencl as opencl
+        from onnxruntime_ep_opencl.plugin import host_copies
+
+        opencl.register()
+        host_copies._create(spins=True)
+        time.sleep(0.2)  # its threads go to sleep
+        if not (child := os.fork()):
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
     """
-    run_python(LARGE_COPY + script, timeout=30)
+    run_python(script, timeout=60)

@@ -83,7 +83,7 @@ def test_it_goes_at_once_when_memory_is_short(pool, device, sign, monkeypatch):
     create, x = cl.Buffer, random_array(1 << 19)
 
     def create_if_room(*arguments):
-        return create(*arguments) if not scratch_bytes(pool) else create(device.context, 0, 1 << 60)
+        return create(*arguments) if not scratch_bytes(pool) else create(device.context, 0, 0)
 
     def write_if_room(write, *arguments):
         is_full = scratch_bytes(pool) and sign == "first use fails"

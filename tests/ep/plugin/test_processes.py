@@ -52,18 +52,23 @@ def test_run_async():
 @pytest.mark.skipif(os.name == "nt", reason="needs an interval timer")
 def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_session_still_works():
     finished = run_python("""
-        import signal
+        import faulthandler, signal, time
         from support.helpers import *
 
+        faulthandler.dump_traceback_later(110, exit=True)
         session, feeds = device_session(layer_model()), {"x": random_array(3, 8)}
         expected = cpu_session(layer_model()).run(None, feeds)
         session.run(None, feeds)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        end = time.monotonic() + 15  # a device that other processes use too is slow to answer
         for attempt in range(300):
+            if time.monotonic() > end:
+                break
             try:
                 signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 1e-6)
-                while True:
+                while time.monotonic() < end + 30:
                     session.run(None, {"x": np.ones((1 + attempt % 5, 8), np.float32)})
+                sys.exit("the interrupt was swallowed")
             except KeyboardInterrupt:
                 pass
             assert_same(session.run(None, feeds), expected)

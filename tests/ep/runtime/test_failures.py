@@ -107,6 +107,7 @@ def test_state_on_the_device_is_updated_once_or_not_at_all(on_error):
 
 def test_state_on_the_host_that_may_be_half_written_is_an_error():
     session, state = device_session(layer_model(), on_error="fallback"), ort.OrtValue.ortvalue_from_numpy(X.copy())
+    assert_on_device(session)  # a first run may read addresses back before it has touched the state
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", state)
     binding.bind_ortvalue_output("y", state)

@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
@@ -209,20 +208,3 @@ def test_terminate_ends_a_loop(mode):
         assert counters.dispatches < launched + 10_000 and not counters.fallbacks
         stop.terminate = False
         assert_same(session.run(None, {"n": np.array(2), "x": x}, stop), [np.tanh(np.tanh(x))])
-
-
-def test_copying_threads_spin_only_between_runs_that_come_back_to_back(pool, monkeypatch):
-    clock = SimpleNamespace(now=time.perf_counter())
-    monkeypatch.setattr(contexts, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-
-    def run(context):
-        clock.now += 0.001
-        return context.transfers.may_spin
-
-    def frame(runs, pause):
-        clock.now += pause
-        return [pool.run(None, run) for _ in range(runs)]
-
-    assert not any(spins for _ in range(30) for spins in frame(10, 0.023))
-    assert [frame(1, 0.0001) for _ in range(50)][-1] == [True]
-    assert frame(1, 0.033) == [False]
