@@ -54,6 +54,8 @@ class Queue:
 
     def use(self, buffer: DeviceBuffer) -> Pointer:
         """For a buffer that other queues may use too. The calls that follow wait for what they have submitted."""
+        if allocation := self._used.get(buffer):
+            return allocation.pointer
         allocation = buffer.allocation
         fences = allocation.fences
         if len(fences) > (self in fences):
