@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.row_terms import RowTerm
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import (
     MOST_OCCUPANCY,
     MULTIPLIERS,
-    SplitTile,
+    RegisterTile,
     result_registers,
     run_length,
 )
@@ -28,9 +28,7 @@ _GROUP_SIZE = 64
 
 
 @dataclass(frozen=True)
-class DirectTile(SplitTile):
-    item_rows: int
-    item_columns: int
+class DirectTile(RegisterTile):
     multiplied_as: Literal["float", "half", "int"] = "float"
     """`int` is by dot products of four bytes."""
     broadcasts: bool = False
@@ -46,14 +44,6 @@ class DirectTile(SplitTile):
         return ("broadcast" if self.broadcasts else "image" if self.reads_image else "direct") + suffix
 
     @property
-    def across(self) -> int:
-        return self.N // self.item_columns
-
-    @property
-    def down(self) -> int:
-        return self.M // self.item_rows
-
-    @property
     def group_size(self) -> int:
         return self.across * self.down
 
@@ -62,7 +52,7 @@ class DirectTile(SplitTile):
         return run_length(arithmetic, multiplied_as) // self.K
 
     def fits(self, arithmetic: Arithmetic, profile: Profile) -> bool:
-        registers = result_registers(self.item_rows * self.item_columns, arithmetic, self.multiplied_as)
+        registers = result_registers(self.accumulators, arithmetic, self.multiplied_as)
         registers += 4 * self.item_rows * (self.multiplied_as == "int")  # a k-tile of its rows
         registers -= 16 * self.broadcasts  # it holds no rows of its own
         is_run_whole = run_length(arithmetic, self.multiplied_as) % self.K == 0

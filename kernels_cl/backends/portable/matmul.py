@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import (
     LAYOUT,
     MOST_OCCUPANCY,
     MULTIPLIERS,
-    SplitTile,
+    RegisterTile,
     result_registers,
     run_length,
 )
@@ -21,9 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 
 @dataclass(frozen=True)
-class PortableTile(SplitTile):
-    item_rows: int
-    item_columns: int
+class PortableTile(RegisterTile):
     sliced_k: int = 1
     """Sliced-K: so many parts of the work-group each take a share of a k-tile."""
     halves: bool = False
@@ -36,18 +34,6 @@ class PortableTile(SplitTile):
     @property
     def variant(self) -> str:
         return "local half" if self.halves else "local"
-
-    @property
-    def across(self) -> int:
-        return self.N // self.item_columns
-
-    @property
-    def down(self) -> int:
-        return self.M // self.item_rows
-
-    @property
-    def accumulators(self) -> int:
-        return self.item_rows * self.item_columns
 
     @property
     def group_size(self) -> int:

@@ -122,3 +122,23 @@ class SplitTile(Tile):
         cycles = self._cycles(large, profile, self.costs) / _MANY**2
         slowdown = profile.slowdown(self.variant)
         return in_parts(kernel, k_tiles, cycles * (slowdown if slowdown < math.inf else 1), profile)
+
+
+@dataclass(frozen=True)
+class RegisterTile(SplitTile):
+    """Each work-item keeps a block of the results."""
+
+    item_rows: int
+    item_columns: int
+
+    @property
+    def across(self) -> int:
+        return self.N // self.item_columns
+
+    @property
+    def down(self) -> int:
+        return self.M // self.item_rows
+
+    @property
+    def accumulators(self) -> int:
+        return self.item_rows * self.item_columns
