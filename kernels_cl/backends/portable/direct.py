@@ -54,7 +54,7 @@ class DirectTile(RegisterTile):
     def fits(self, arithmetic: Arithmetic, profile: Profile) -> bool:
         registers = result_registers(self.accumulators, arithmetic, self.multiplied_as)
         registers += 4 * self.item_rows * (self.multiplied_as == "int")  # a k-tile of its rows
-        registers -= 16 * self.broadcasts  # it holds no rows of its own
+        registers -= 8 * self.broadcasts  # it holds no rows of its own
         is_run_whole = run_length(arithmetic, self.multiplied_as) % self.K == 0
         return self.group_size <= profile.group_size and registers <= profile.accumulators and is_run_whole
 

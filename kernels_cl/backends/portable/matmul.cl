@@ -53,6 +53,9 @@ INLINE void multiply_float(float4 acc[][{{ column_quads }}], const float4 *rows,
 {% endif %}
 
 // A group computes {{ tile.M }} by {{ tile.N }} results, and a work-item {{ tile.item_rows }} by {{ tile.item_columns }} of them in blocks of 4 by 4.
+{% if profile.sub_groups.attribute and profile.sub_groups.size >= 16 %}
+{{ profile.sub_groups.attribute }}  // left to itself, the compiler may choose wider sub-groups and spill
+{% endif %}
 KERNEL {
     local float4 shared[{{ 2 * tile.slice_quads }}];
     const uint item = get_local_id(0), k_slice = {{ "item / %d" % seats if tile.sliced_k > 1 else 0 }}, seat = item % {{ seats }};

@@ -45,7 +45,8 @@ class MatrixTile(SplitTile):
         return (
             self.group_size <= profile.group_size
             and self.local_bytes <= profile.local_bytes
-            and self.sub_group_rows * self.sub_group_columns <= profile.accumulators * self.lanes
+            # The operands' fragments take as many registers again.
+            and 2 * self.sub_group_rows * self.sub_group_columns <= profile.accumulators * self.lanes
         )
 
     def _cycles(self, problem: Problem, profile: Profile, costs: PortableCosts) -> float:
@@ -82,7 +83,12 @@ def matrix_tiles(arithmetic: Arithmetic, profile: Profile) -> Iterator[MatrixTil
     for instruction in profile.matrix_instructions if arithmetic == "fp16" else ():
         if instruction.fragments:
             lanes = instruction.fragments.lanes
-            for rows, columns, items in ((32, 32, 64), (64, 32, 128), (64, 64, 128), (128, 64, 256)):
+            for rows, columns, items in (
+                (32, 32, 64),
+                (64, 32, 128),
+                (64, 64, 128 if lanes > 16 else 256),
+                (128, 64, 256),
+            ):
                 share = rows * columns * lanes // items
                 own_rows = 1 << (share.bit_length() - 1) // 2
                 yield MatrixTile(rows, columns, _K, 1, instruction.name, lanes, own_rows, share // own_rows)
