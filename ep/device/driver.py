@@ -34,6 +34,7 @@ _CALL, _WORD = struct.Struct("10N"), struct.Struct("N")
 _SPARE_ARGUMENTS = [(0,) * (9 - count) for count in range(10)]
 _status_name: Any = cl.status_code.to_string
 _actions: dict[int, str] = {}
+_array_arguments: dict[int, tuple[int, ...]] = {}
 
 set_argument = _quick.clSetKernelArg
 """Its handle and size must be ctypes' integers."""
@@ -50,12 +51,17 @@ class DriverError(RuntimeError):
 class Function:
     """A C function of up to nine integers or addresses. It must outlive the calls that are prepared for it."""
 
-    def __init__(self, function: Any, action: str, status_type: Any = ctypes.c_uint32) -> None:
-        """It fails by returning a `status_type` other than 0, or never if that is None."""
+    def __init__(
+        self, function: Any, action: str, status_type: Any = ctypes.c_uint32, arrays: tuple[int, ...] = ()
+    ) -> None:
+        """It fails by returning a `status_type` other than 0, or never if that is None.
+
+        `arrays` are the arguments that may point into a caller's array.
+        """
         mask = status_type(-1).value if status_type else 0
         self.entry = (c_size_t * 2)(ctypes.cast(function, c_void_p).value or 0, mask)
         self._key = ctypes.addressof(self.entry)
-        _actions[self._key] = action
+        _actions[self._key], _array_arguments[self._key] = action, arrays
 
     def call(self, *arguments: int) -> bytes:
         """A call for `issue`."""
@@ -80,8 +86,8 @@ class Checkpoint(Function):
 _PAUSE = "a pause"
 WAITING = "a run on the device"
 launch = Function(_library.clEnqueueNDRangeKernel, "a launch")
-write = Function(_library.clEnqueueWriteBuffer, "an upload")
-read = Function(_library.clEnqueueReadBuffer, "a read-back")
+write = Function(_library.clEnqueueWriteBuffer, "an upload", arrays=(5,))
+read = Function(_library.clEnqueueReadBuffer, "a read-back", arrays=(5,))
 copy = Function(_library.clEnqueueCopyBuffer, "a copy")
 fill = Function(_library.clEnqueueFillBuffer, "clearing memory")
 set_argument_later = Function(_library.clSetKernelArg, "setting a buffer")
@@ -89,7 +95,7 @@ mark = Function(_library.clEnqueueMarkerWithWaitList, WAITING)
 flush = Function(_library.clFlush, WAITING)
 finish = Function(_library.clFinish, WAITING)
 wait_for = Function(_library.clWaitForEvents, WAITING)
-host_copy = Function(ctypes.memmove, "", None)
+host_copy = Function(ctypes.memmove, "", None, arrays=(0, 1))
 host_fill = Function(ctypes.memset, "", None)
 release_event = _quick.clReleaseEvent
 
@@ -103,6 +109,12 @@ def with_event(calls: bytes, queue: int, event: int) -> bytes | None:
     last = calls[-_CALL.size :]
     is_command = last[: _WORD.size] in _MAKE_EVENTS and _WORD.unpack_from(last, _WORD.size)[0] == queue
     return calls[: -_WORD.size] + _WORD.pack(event) if is_command and last.endswith(_NO_EVENT) else None
+
+
+def array_words(words: Sequence[int]) -> list[int]:
+    """The places in the words of some calls that may point into a caller's array."""
+    starts = range(0, len(words), _CALL.size // _WORD.size)
+    return [start + 1 + argument for start in starts for argument in _array_arguments[words[start]]]
 
 
 def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> None:

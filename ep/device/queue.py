@@ -13,6 +13,7 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+from onnxruntime_ep_opencl.device.turns import Turn
 
 MOST_IN_FLIGHT = 4
 """Submissions that the host may be ahead of the device."""
@@ -43,12 +44,13 @@ class Queue:
         """What must live until the calls have been carried out."""
         self.in_flight: deque[Fence] = deque()
         self.flush, self.finish = driver.flush.call(self.handle), driver.finish.call(self.handle)
-        self.checkpoint = driver.Checkpoint()
+        self.checkpoint, self.turn = driver.Checkpoint(), Turn(device.listed.index)
         self.give_way: Callable[[], None] = lambda: None
         """Called where a pause was requested."""
         self._used: dict[DeviceBuffer, Allocation] = {}
         """None of these is recycled before it has its fence."""
-        self._created: list[tuple[Callable[[c_void_p], object], c_void_p]] = []
+        self.created: list[tuple[Callable[[c_void_p], object], c_void_p]] = []
+        """The handles that the calls create, and what releases each."""
         self._marker = c_void_p()
         self._mark = driver.mark.call(self.handle, 0, 0, addressof(self._marker))
 
@@ -68,7 +70,7 @@ class Queue:
 
     def new_handle(self, release: Callable[[c_void_p], object]) -> c_void_p:
         """Room for a handle that one of the calls creates for the others."""
-        self._created.append((release, handle := c_void_p()))
+        self.created.append((release, handle := c_void_p()))
         return handle
 
     def copy(self, source: Pointer, start: int, target: Pointer, to: int, nbytes: int) -> None:
@@ -81,19 +83,22 @@ class Queue:
         try:
             driver.issue(calls, self.give_way)
         except driver.DriverError as error:
+            self.turn.give_back()
             check_survived(self.device, error)
             raise
         finally:
-            while self._created:
-                release, handle = self._created.pop()
+            while self.created:
+                release, handle = self.created.pop()
                 if handle:
                     release(handle)
+                    handle.value = None
 
     def _end_with_event(self) -> None:
         """The last command's own, if possible: a marker is one more command for the device."""
         calls = self.calls
-        if calls and (last := driver.with_event(calls[-1], self.handle, addressof(self._marker))):
-            calls[-1] = last
+        place = -2 if calls and calls[-1] is self.turn.end else -1
+        if calls and (last := driver.with_event(calls[place], self.handle, addressof(self._marker))):
+            calls[place] = last
         else:
             calls.append(self._mark)
 
@@ -113,10 +118,18 @@ class Queue:
         if is_full:
             self._retire()
 
-    def wait(self, then: Sequence[bytes] = (), meanwhile: Sequence[bytes] = ()) -> None:
-        """Carry out the calls and all before them, with some that only involve the host `meanwhile` and `then`."""
+    def wait(self) -> None:
+        """Carry out the calls and all before them."""
+        self.end()
+        self.carry_out()
+
+    def end(self, then: Sequence[bytes] = (), meanwhile: Sequence[bytes] = ()) -> None:
+        """Add the wait for the device, and calls that only involve the host `meanwhile` and `then`."""
         self._end_with_event()
         self.calls += (*meanwhile, self.finish, *then)
+
+    def carry_out(self) -> None:
+        """The calls, after `end`."""
         check_status(self.device, self._issue_marked())
         while self.in_flight:
             self._retire()
@@ -125,6 +138,7 @@ class Queue:
 
     def abandon(self) -> None:
         """Drop the calls that have not been issued, and let the device come to rest."""
+        self.turn.give_back()
         self.calls.clear()
         self._drop_marker()
         with suppress(DeviceError):

@@ -154,9 +154,20 @@ class Transfers:
             self._queue.calls += (self._queue.flush, *self._large_arrivals)
             self._large_arrivals = []
 
+    def state(self, largest_bytes: int) -> tuple[int, int, int, bool]:
+        """Copies of up to so many bytes are prepared as the same calls whenever this is the same."""
+        return self._address, self._size, self._used, largest_bytes >= _THREADED_BYTES and self.spinning.is_allowed()
+
     def wait(self) -> None:
+        self.end()
+        self.carry_out()
+
+    def end(self) -> None:
         large, small, self._large_arrivals, self._arrivals = self._large_arrivals, self._arrivals, [], []
-        self._queue.wait(small, [self._queue.flush, *large] if large else large)
+        self._queue.end(small, [self._queue.flush, *large] if large else large)
+
+    def carry_out(self) -> None:
+        self._queue.carry_out()
         self._used = 0
 
     def abandon(self) -> None:

@@ -40,7 +40,7 @@ class _Copier:
             api.ReleaseSessionOptions(options)
             api.ReleaseEnv(environment)  # ONNX Runtime's Python module holds it too
         self._memory = fetch(api.CreateCpuMemoryInfo, 0, 0)
-        self._wrap = Function(api.quick["CreateTensorWithDataAsOrtValue"], _ACTION, c_size_t)
+        self._wrap = Function(api.quick["CreateTensorWithDataAsOrtValue"], _ACTION, c_size_t, arrays=(1,))
         self._run = Function(api.quick["Run"], _ACTION, c_size_t)
         self._release = api.quick["ReleaseValue"]
 

@@ -68,6 +68,10 @@ class BoundPlan:
         if command_buffers.EXTENSION in self._queue.device.info.extensions and len(programs) >= FEWEST_LAUNCHES:
             self.recording = Recording()
             self._scratch.recordings.add(self.recording)
+        self.version = 0
+        """Changes with every size and argument."""
+        self.last_pass: Any = None
+        """Kept here by `replay`."""
         self.pointers: dict[Buffer, Pointer] = {}
         """The device memory behind each buffer in the current run."""
         self._on_host: dict[Buffer, int] = {}
@@ -110,7 +114,7 @@ class BoundPlan:
     def resize(self, sizes: Any) -> None:
         """Prepare for a run, given what `Plan.sizes` gave for it."""
         if sizes is not self._sizes:
-            self._sizes = None
+            self._sizes, self.version = None, self.version + 1
             self._resize(*sizes)
             self._sizes = sizes
 
@@ -146,7 +150,7 @@ class BoundPlan:
         scratch, elsewhere = self._scratch, {*borrowed, *on_host}
         self.depth = depth = parent.depth + 1 if parent else 0
         if self._placed_for != (scratch.version, scratch.claim, depth, elsewhere):
-            self._placed_for = None
+            self._placed_for, self.version = None, self.version + 1
             self._take_slots(elsewhere)
             self._placed_for = (scratch.version, scratch.claim, depth, elsewhere)
         self.on_loan = borrowed
@@ -217,6 +221,7 @@ class BoundPlan:
         self.launches, self._steps = b"".join(self.launch_calls(self.active)), steps
 
     def _unsettle(self) -> None:
+        self.version += 1
         if self.recording:
             self.recording.discard()
 

@@ -27,6 +27,11 @@ class Recording:
         self._buffer: CommandBuffer | None = None
         self._settled_runs = 0
 
+    @property
+    def is_final(self) -> bool:
+        """Whether `call` gives the same until the next `discard`."""
+        return self._is_faster is False or bool(self._is_faster and self._buffer)
+
     def call(self, record: Callable[[], CommandBuffer]) -> bytes | None:
         """What to issue in place of the launches, if anything."""
         if self._is_replaying:  # the last replay never ended well

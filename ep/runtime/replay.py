@@ -2,21 +2,42 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
 from onnxruntime_ep_opencl.device.memory import Tensor
+from onnxruntime_ep_opencl.device.repeats import Repeat
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
 from onnxruntime_ep_opencl.runtime.pacing import launch_in_slices
 from onnxruntime_ep_opencl.runtime.partial_uploads import parts_to_upload
+from onnxruntime_ep_opencl.runtime.recording import Recording
 
 Launcher = Callable[[BoundPlan, ExecutionContext], None]
 """Launches a plan's kernels in place of the prepared calls."""
+
+
+@dataclass(slots=True)
+class _Pass:
+    counts: dict[str, int]
+    flag: np.ndarray | None
+    version: int = -1
+    """The bound plan's, if the pass could be repeated."""
+    largest_bytes: int = 0
+    conditions: Any = None
+    """All else that its calls depended on, but for the addresses of the arrays."""
+    repeat: Repeat | None = None
+
+
+def _conditions(bound: BoundPlan, context: ExecutionContext, largest_bytes: int) -> Any:
+    scratch, slices = context.scratch, bound.pace.slices(bound.total_groups)
+    return scratch.version, scratch.claim, slices, context.transfers.state(largest_bytes)
 
 
 def replay(
@@ -27,14 +48,48 @@ def replay(
     targets: Sequence[Tensor],
     launcher: Launcher | None,
 ) -> None:
+    last, bound.last_pass = bound.last_pass, None  # until this one has ended well
+    is_plain = last and parent is None and launcher is None and last.version == bound.version
+    is_settled = is_plain and last.conditions == _conditions(bound, context, last.largest_bytes)
+    if is_settled and last.repeat and last.repeat.prepare([*inputs, *targets]):
+        if bound.recording:
+            bound.recording.call(bound.record)  # so that it learns of a failure
+        _carry_out(bound, context, bound.recording)
+    else:
+        last = _fresh_pass(bound, parent, context, inputs, targets, launcher, bool(is_settled))
+    tracing.count(**last.counts)
+    if last.flag is not None and last.flag[0]:
+        raise InputError(bound.plan.errors[last.flag[0] - 1])
+    bound.last_pass = last
+
+
+def _carry_out(bound: BoundPlan, context: ExecutionContext, recording: Recording | None) -> None:
+    context.queue.held.append(bound)  # for its weights
+    began = time.perf_counter()
+    context.transfers.carry_out()
+    bound.pace.note(seconds := time.perf_counter() - began, bound.total_groups)
+    if recording:
+        recording.note(seconds)
+
+
+def _fresh_pass(
+    bound: BoundPlan,
+    parent: BoundPlan | None,
+    context: ExecutionContext,
+    inputs: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    launcher: Launcher | None,
+    is_settled: bool,
+) -> _Pass:
+    """Prepares its calls. They are kept for the next pass if nothing has changed since the last."""
     plan, queue, transfers = bound.plan, context.queue, context.transfers
+    settled_version = bound.version if is_settled and not queue.calls else None
     parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if plan.footprints else {}
     binding = IOBinding(plan, inputs, targets, queue.device, may_overlap=launcher is None and not parts)
     uploads, downloads = len(binding.shared_in), len(binding.shared_out)
-    if plan.checks_indices:
-        flag = np.zeros(1, np.int32)
-        if binding.shares:
-            binding.shared_out[ERROR_FLAG] = flag
+    flag = np.zeros(1, np.int32) if plan.checks_indices else None
+    if flag is not None and binding.shares:
+        binding.shared_out[ERROR_FLAG] = flag
     shared = [*binding.shared_in, *binding.shared_out]
     bound.place(binding.borrowed, shared, parent)
     pointers = bound.pointers
@@ -64,6 +119,8 @@ def replay(
         queue.calls += bound.launch_calls(bound.active[early:])
     elif waits and not bound.on_loan and (recording := bound.recording):
         queue.calls.append(recording.call(bound.record) or bound.launches)
+    elif waits and queue.device.profile.launches_in_turn:
+        queue.calls += (queue.turn.take, bound.launches, queue.turn.end)
     else:
         queue.calls.append(bound.launches)
     for buffer, target in binding.copied_out:
@@ -72,20 +129,23 @@ def replay(
             downloads += 1
         else:
             queue.copy(pointers[buffer], 0, queue.use(target.buffer), target.offset_bytes, target.nbytes)
-    if plan.checks_indices and not binding.shares:
+    if flag is not None and not binding.shares:
         transfers.download(pointers[ERROR_FLAG], flag)
-    queue.held.append(bound)  # for its weights
-    began = time.perf_counter()
+    this = _Pass({"dispatches": dispatches, "uploads": uploads, "downloads": downloads, "waits": waits}, flag)
     if not is_timed:
+        queue.held.append(bound)  # for its weights
         queue.submit()
-    else:
-        transfers.wait()
-        bound.pace.note(seconds := time.perf_counter() - began, bound.total_groups)
-        if recording:
-            recording.note(seconds)
-    tracing.count(dispatches=dispatches, uploads=uploads, downloads=downloads, waits=waits)
-    if plan.checks_indices and flag[0]:
-        raise InputError(plan.errors[flag[0] - 1])
+        return this
+    transfers.end()
+    is_on_trial = bound.recording and not bound.recording.is_final
+    is_repeatable = not (slices or bound.on_loan or plan.footprints or is_on_trial)
+    if is_repeatable and bound.version == settled_version:
+        this.repeat = Repeat.of(queue, [*inputs, *targets])
+    _carry_out(bound, context, recording)
+    if is_repeatable:
+        this.version, this.largest_bytes = bound.version, max([0, *(tensor.nbytes for tensor in (*inputs, *targets))])
+        this.conditions = _conditions(bound, context, this.largest_bytes)
+    return this
 
 
 def _launch_while_uploading(bound: BoundPlan, context: ExecutionContext, batch: np.ndarray) -> tuple[int, int]:

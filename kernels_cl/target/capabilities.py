@@ -58,6 +58,8 @@ class Profile:
     """Whether a built kernel may allow smaller work-groups than the device does."""
     flush_every: int = 0
     """Launches between flushes, for drivers that start nothing before one; 0 for never."""
+    launches_in_turn: bool = False
+    """Whether threads launch sooner one run at a time than all at once."""
     takes_addresses: bool = False
     """Whether kernels can be given plain addresses, of buffers and of pinned host memory."""
     overlaps_uploads: bool = False

@@ -22,6 +22,7 @@ _TENSOR_CORES = {
     **_ROOMY,
     "backend": "nvidia",
     "overlaps_uploads": True,
+    "launches_in_turn": True,
     "has_slow_conversions": True,
     "has_slow_division": True,
 }
