@@ -16,7 +16,6 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Arithmetic, Expr, const, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
-from onnxruntime_ep_opencl.partition import ops
 from onnxruntime_ep_opencl.partition.graph.errors import InputError, Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import is_constant, values_read
 from onnxruntime_ep_opencl.partition.ir import host_values
@@ -34,9 +33,9 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     TensorSequence,
     dependencies,
 )
-from onnxruntime_ep_opencl.partition.oplib.registry import OPERATORS, Inline, Lowered, Node, Operator
+from onnxruntime_ep_opencl.partition.oplib.registry import Inline, Lowered, Node, Operator
+from onnxruntime_ep_opencl.partition.ops import find_operator
 
-ops.register_all()
 MOST_HOST_ELEMENTS = 1 << 16
 
 
@@ -89,7 +88,7 @@ def _read_through(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def operator_for(node: ir.Node) -> Operator:
-    operator = OPERATORS.get((node.domain, node.op_type))
+    operator = find_operator(node.domain, node.op_type)
     if operator is None:
         raise Unsupported(f"the operator {node.domain + '.' * bool(node.domain)}{node.op_type} is not implemented")
     if operator.attributes is not None and (unknown := node.attributes.keys() - operator.attributes):
@@ -112,6 +111,8 @@ def constant_for(value: ir.Value) -> Constant:
 
 class Lowering:
     """The state of one walk over a graph. After a read-back, a copy goes on from where this one stopped."""
+
+    find_operator = staticmethod(find_operator)
 
     def __init__(self, profile: Profile, precision: Arithmetic) -> None:
         self.profile, self.precision = profile, precision

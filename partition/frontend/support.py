@@ -13,7 +13,8 @@ from onnxruntime_ep_opencl.partition.graph.sequences import is_inner_sequence, s
 from onnxruntime_ep_opencl.partition.ir.host_values import NotOnHost
 from onnxruntime_ep_opencl.partition.ir.loop import Region
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Tensor
-from onnxruntime_ep_opencl.partition.oplib.registry import OPERATORS, Inline, Node
+from onnxruntime_ep_opencl.partition.oplib.registry import Inline, Node
+from onnxruntime_ep_opencl.partition.ops import find_operator
 
 _PLAIN_TYPES = frozenset(
     ir.DataType[name]
@@ -32,7 +33,7 @@ _verdicts: dict[Hashable, str | None] = {}
 
 
 def only_moves_data(node: ir.Node) -> bool:
-    operator = OPERATORS.get((node.domain, node.op_type))
+    operator = find_operator(node.domain, node.op_type)
     return operator is not None and operator.moves_data
 
 
@@ -41,7 +42,7 @@ def in_place_pairs(graph: ir.Graph) -> dict[int, int]:
     pairs, inputs = {}, {value: number for number, value in enumerate(graph.inputs)}
     for number, value in enumerate(graph.outputs):
         node = value.producer()
-        operator = None if node is None else OPERATORS.get((node.domain, node.op_type))
+        operator = None if node is None else find_operator(node.domain, node.op_type)
         if node is None or operator is None or operator.in_place is None:
             continue
         place = operator.in_place(node).get(value.index() or 0, len(node.inputs))

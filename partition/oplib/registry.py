@@ -100,6 +100,8 @@ class LoweringState(Protocol):
     called: ir.Node | None
     forks: frozenset[Hashable]
 
+    def find_operator(self, domain: str, op_type: str) -> Operator | None: ...
+
     def host_elements(self, tensor: Tensor) -> list[Expr]: ...
 
     def run_number(self) -> Index: ...
@@ -120,11 +122,11 @@ class Node:
 
     def lower_as(self, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Any:
         """Lower a part of this node as the newest form of a standard operator."""
-        if ("", op_type) not in OPERATORS:
+        if (operator := self._lowering.find_operator("", op_type)) is None:
             raise Unsupported(f"the operator {op_type} is not implemented")
         part = copy.copy(self)
         part.op_type, part.opset = op_type, onnx.defs.onnx_opset_version()
-        return OPERATORS["", op_type].lower(part, *inputs, **attributes)
+        return operator.lower(part, *inputs, **attributes)
 
     def shared(self, make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
         """`make(node, *arguments)`, made once for all the nodes that ask for it."""

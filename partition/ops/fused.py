@@ -82,7 +82,7 @@ def quick_gelu(node: Node, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return algebra.pointwise(node, lambda value, share: value * share, x, gate)
 
 
-@lowers("com.microsoft.GatherND", "com.microsoft.Trilu", "com.microsoft.Range")
+@lowers("com.microsoft.GatherND", "com.microsoft.Range")
 def later_standardised(node: Node, *inputs: Tensor | None, **attributes: Any) -> Tensor:
     if node.op_type == "Range" and len(inputs) < 3:
         raise Unsupported("Range without a step is not implemented")
