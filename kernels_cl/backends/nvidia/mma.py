@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import MMA_COSTS, TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS
@@ -33,7 +34,7 @@ class MmaTile(TensorCoreTile):
     family = "mma"
     costs = MMA_COSTS
 
-    @property
+    @cached_property
     def group_size(self) -> int:
         return 32 * (self.M // self.warp_rows) * (self.N // self.warp_columns) * self.sliced_k
 
@@ -41,7 +42,7 @@ class MmaTile(TensorCoreTile):
     def slices(self) -> int:
         return self.sliced_k
 
-    @property
+    @cached_property
     def quads(self) -> tuple[int, int]:
         return self.warp_rows * self.K // 128, self.warp_columns * self.K // 128
 
@@ -87,12 +88,14 @@ _WARP_SHAPES = (
     (64, 16, 16, 16),
     (64, 64, 32, 32),
 )
+_SHAPES = [
+    MmaTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, sliced_k)
+    for (rows, columns, warp_rows, warp_columns), sliced_k, depth in itertools.product(
+        _WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)
+    )
+]
 
 
 def mma_shapes(problem: Problem) -> Iterator[TensorCoreTile]:
-    for (rows, columns, warp_rows, warp_columns), sliced_k, depth in itertools.product(
-        _WARP_SHAPES, (1, 2, 4, 8, 16), (16, 32)
-    ):
-        tile = MmaTile(rows, columns, depth, 1, 1, warp_rows, warp_columns, sliced_k)
-        if 64 <= tile.group_size <= 512 and depth * sliced_k <= max(problem.K + 8, 16):
-            yield tile
+    deepest = max(problem.K + 8, 16)
+    return (tile for tile in _SHAPES if 64 <= tile.group_size <= 512 and tile.K * tile.sliced_k <= deepest)

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import ClassVar
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import TensorCoreCosts
@@ -90,7 +90,7 @@ class TensorCoreTile(Tile):
     def registers_each(self, items: int) -> int:
         return min(_REGISTERS // (self.occupancy * items) // 8 * 8, 248 if items > self.group_size else 255)
 
-    @property
+    @cached_property
     def register_limit(self) -> int:
         return self.registers_each(self.group_size)
 
@@ -147,6 +147,11 @@ class TensorCoreTile(Tile):
         return [replace(kernel, block=self.M if matmul.batch == band == 1 and matmul.reduction is None else 0)]
 
 
+@cache  # every problem weighs much the same tiles, which keep what they have worked out
+def _launched_as(shape: TensorCoreTile, split_k: int, occupancy: int) -> TensorCoreTile:
+    return replace(shape, split_k=split_k, occupancy=occupancy)
+
+
 def launchable(shapes: Iterable[TensorCoreTile], problem: Problem, profile: Profile) -> Iterator[Tile]:
     """Each shape with the split-K factors and occupancies that are worth trying."""
     units = profile.info.compute_units
@@ -155,6 +160,6 @@ def launchable(shapes: Iterable[TensorCoreTile], problem: Problem, profile: Prof
         may_split = count < min(units, _MOST_SPLIT_TILES)
         for split_k in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.K >= 256 * n)):
             wanted = range(min(math.ceil(count * split_k / units), 8), 0, -1)
-            tiles = (replace(shape, split_k=split_k, occupancy=occupancy) for occupancy in wanted)
+            tiles = (_launched_as(shape, split_k, occupancy) for occupancy in wanted)
             fitting = itertools.islice((tile for tile in tiles if tile.fits(problem, profile)), shape.occupancies)
             yield from reversed(list(fitting))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import WGMMA_COSTS, TensorCoreCosts
@@ -48,11 +49,11 @@ class WgmmaTile(TensorCoreTile):
     def group_size(self) -> int:
         return 2 * self.M
 
-    @property
+    @cached_property
     def quads(self) -> tuple[int, int]:
         return self.K // 8, 0 if self.copies_weights else math.ceil(self.N * self.K / 4 / self.group_size)
 
-    @property
+    @cached_property
     def _producers(self) -> ProducerRegisters:
         each, sets = self.registers_each(self.group_size + _PRODUCERS), self.M // 64
         own = min(_PRODUCER_REGISTERS, each)
@@ -61,7 +62,7 @@ class WgmmaTile(TensorCoreTile):
     def launched_items(self, profile: Profile) -> int:
         return self.group_size + _PRODUCERS * (self.has_producers and profile.inline_ptx)
 
-    @property
+    @cached_property
     def register_limit(self) -> int:
         return self._producers.consumer_registers if self.has_producers else super().register_limit
 
