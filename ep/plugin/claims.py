@@ -1,15 +1,20 @@
 """The nodes that one session's provider takes: it carves them into groups, and turns each into a custom op."""
 
+from __future__ import annotations
+
+import operator
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.common.fallback_warning import warn_of_fallback
 from onnxruntime_ep_opencl.common.options import Options, is_given
+from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.partition.frontend.carve import Carving, carve, why_on_cpu
 from onnxruntime_ep_opencl.partition.graph import ep_context
@@ -17,7 +22,6 @@ from onnxruntime_ep_opencl.partition.graph.ep_context import Part
 from onnxruntime_ep_opencl.partition.graph.extract import bodies, boundary, extract, values_read, weights
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.plugin.abi import api, encode, fetch, fetch_text, ffi
-from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.defaults import DEFAULT_KEY, Default
 from onnxruntime_ep_opencl.plugin.graph_reader import GraphReader, input_names, output_names
 from onnxruntime_ep_opencl.plugin.late_weights import LateWeightsOp
@@ -25,8 +29,9 @@ from onnxruntime_ep_opencl.plugin.mirrors import CpuPorts, MirroredOp
 from onnxruntime_ep_opencl.plugin.termination import Runs
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
-from onnxruntime_ep_opencl.runtime.background import BackgroundSubgraph
-from onnxruntime_ep_opencl.runtime.subgraph import Subgraph
+
+if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.plugin.compute import CustomOp
 
 _INT_ATTRIBUTE, _STRING_ATTRIBUTE = 1, 5
 
@@ -100,7 +105,9 @@ class Claims:
         )
         claims = [self._claim(part, model.graph) for part in parts]
         defaults = [default.weight for claim in claims for default in claim.defaults.values()]
-        detach_weights([*defaults, *(weight for part in parts for weight in weights(part.model))])
+        kept = [*defaults, *(weight for part in parts for weight in weights(part.model))]
+        if parts:  # writing weights to files leaves Python's lock free
+            map_on_threads(operator.call, [partial(detach_weights, kept), partial(import_runtime, self._device)], 2)
         self._claimed = {name: claim for claim in claims for name in claim.part.output_names}
         # An EPContext node refers to its weights by name, so ONNX Runtime must keep them when it writes one.
         return [
@@ -181,7 +188,19 @@ class Claims:
         return op.table.address, _create_context_node(fetch_text(api.Node_GetName, fused_node), part, options)
 
 
+def import_runtime(device: Device | None) -> None:
+    """The modules that carving does without."""
+    import_module("onnxruntime_ep_opencl.plugin.compute")
+    import_module("onnxruntime_ep_opencl.runtime.background")
+    if device is not None:
+        import_module("onnxruntime_ep_opencl.kernels_cl.backends.protocol").backend_of(device.profile)
+
+
 def _make_op(device: Device | None, options: Options, runs: Runs, model: ir.Model, slots: Sequence[int]) -> CustomOp:
+    from onnxruntime_ep_opencl.plugin.compute import CustomOp
+    from onnxruntime_ep_opencl.runtime.background import BackgroundSubgraph
+    from onnxruntime_ep_opencl.runtime.subgraph import Subgraph
+
     kind = BackgroundSubgraph if options.background_builds else Subgraph
     return CustomOp(kind(model, device, options), slots, runs.is_terminated)
 

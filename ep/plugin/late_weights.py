@@ -3,10 +3,13 @@
 It makes ordinary custom ops in which they are constants, and so resident and packed, and hands each run to one.
 """
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_size_t
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -15,13 +18,15 @@ from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.plugin.abi import api, error_from, fetch
-from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.defaults import Default
 from onnxruntime_ep_opencl.plugin.values import view_tensor
 from onnxruntime_ep_opencl.plugin.weight_store import detach_weights
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 
-MakeOp = Callable[[ir.Model, Sequence[int]], CustomOp]
+if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.plugin.compute import CustomOp
+
+MakeOp = Callable[[ir.Model, Sequence[int]], "CustomOp"]
 
 
 class _Variant:

@@ -4,8 +4,11 @@ ONNX Runtime neither copies nor checks the inputs and bound outputs of such a se
 provider. So for the length of a run, each device tensor that could be one gets a mirror: a copy at its own address.
 """
 
+from __future__ import annotations
+
 import threading
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -18,14 +21,16 @@ from onnxruntime_ep_opencl.partition.graph.extract import values_read
 from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME
 from onnxruntime_ep_opencl.plugin.allocator import Allocation
-from onnxruntime_ep_opencl.plugin.compute import CustomOp
 from onnxruntime_ep_opencl.plugin.device_memory import buffer_of
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 
+if TYPE_CHECKING:
+    from onnxruntime_ep_opencl.plugin.compute import CustomOp
+
 _BYTE = np.dtype(np.uint8)
 _lock = threading.RLock()
-_mirrors: dict[Allocation, "_Mirror"] = {}
+_mirrors: dict[Allocation, _Mirror] = {}
 
 
 def note_form(value: int) -> None:
@@ -44,7 +49,7 @@ class Port:
     shape: tuple[int | None, ...] | None
 
     @classmethod
-    def of(cls, value: ir.Value) -> "Port":
+    def of(cls, value: ir.Value) -> Port:
         assert value.dtype is not None
         sizes = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
         return cls(value.name, value.dtype.numpy(), sizes or None)
@@ -65,11 +70,11 @@ class CpuPorts:
     ports: set[Port] = field(default_factory=set)
     shares_outputs: bool = False
     """Whether a custom op touches one of those outputs too."""
-    _opened: dict[int, list["_Mirror"]] = field(default_factory=dict)
+    _opened: dict[int, list[_Mirror]] = field(default_factory=dict)
     """By the thread of each run."""
 
     @classmethod
-    def of(cls, graph: ir.Graph, on_device: set[ir.Node]) -> "CpuPorts":
+    def of(cls, graph: ir.Graph, on_device: set[ir.Node]) -> CpuPorts:
         touched: dict[bool, set[ir.Value]] = {True: set(), False: set()}
         for node in graph:
             read = () if node.op_type in ("Shape", "Size") else values_read(node)

@@ -100,13 +100,12 @@ def _store(blocks: Sequence[np.ndarray]) -> list[Read | None]:
 def _write(blocks: Sequence[np.ndarray]) -> Sequence[Read | None]:
     if sum(block.size for block in blocks) < _SMALLEST_FILE_BYTES:
         return [None] * len(blocks)
-    offsets = []
+    offsets, end = [], 0
     try:
         with tempfile.TemporaryFile(prefix="ort-opencl-") as file:
             for block in blocks:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offsets.append(file.tell())
-                file.write(block.data)
+                offsets.append(end + file.write(bytes(-end % _ALIGNMENT)))
+                end = offsets[-1] + file.write(block.data)
             file.flush()
             mapped = MappedFile(file)
     except OSError:  # a full or read-only disk costs only memory

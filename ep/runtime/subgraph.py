@@ -26,7 +26,7 @@ from onnxruntime_ep_opencl.device.copies import to_array, write_into
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.device.memory import DeviceTensor, Tensor, is_lack_of_memory
-from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import keep_compiled_templates
+from onnxruntime_ep_opencl.kernels_cl.codegen.templates import keep_compiled_templates
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
 from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-import jinja2
-
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role, marked, unmarked
 from onnxruntime_ep_opencl.kernels_cl.codegen.no_addresses import with_half_conversions, with_unpacked_sizes
@@ -24,18 +22,6 @@ TAKES_ADDRESSES = "// Its pointers are passed as numbers.\n"
 """Added to a source whose kernel is given addresses in place of buffers."""
 Streaming = Literal["none", "written", "all"]
 """The buffers that a kernel passes over once."""
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("onnxruntime_ep_opencl.kernels_cl", "."),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-    auto_reload=False,
-)
-
-
-def keep_compiled_templates(cache: jinja2.BytecodeCache) -> None:
-    _templates.bytecode_cache = cache
 
 
 @dataclass(frozen=True)
@@ -112,7 +98,9 @@ class KernelBuilder:
     """Hooks become C functions whose first argument is `ARGS`; the kernel's own parameter list is `PARAMS`."""
 
     def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+        from onnxruntime_ep_opencl.kernels_cl.codegen.templates import TEMPLATES  # carving need not wait for Jinja
+
+        self.profile, self._templates = profile, TEMPLATES
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
         self._scalars: dict[Index, str] = {}
@@ -141,7 +129,7 @@ class KernelBuilder:
         """Add a helper function to the kernel. A back end's own version goes before the shared one."""
         if (helper, type_name) not in self._definitions:
             folders = f"backends/{self.profile.backend}", "codegen"
-            template = _templates.select_template([f"{folder}/functions/{helper}.cl" for folder in folders])
+            template = self._templates.select_template([f"{folder}/functions/{helper}.cl" for folder in folders])
             suffix = width if width > 1 else ""
             self._definitions[helper, type_name] = template.render(type=type_name, width=suffix, profile=self.profile)
 
@@ -189,10 +177,10 @@ class KernelBuilder:
 
         By default the kernel has the name of the file.
         """
-        body = _templates.get_template(f"{template}.cl").render(
+        body = self._templates.get_template(f"{template}.cl").render(
             size=self.size, buffer=self.buffer, profile=self.profile, group_size=group_size, **values
         )
-        code = _templates.get_template("codegen/frame.cl").render(
+        code = self._templates.get_template("codegen/frame.cl").render(
             profile=self.profile,
             group_size=group_size,
             functions=[*self._definitions.values(), *self._hooks],

@@ -74,7 +74,7 @@ def _import_provider() -> dict[str, float]:
     """All that a first session imports."""
     start = time.perf_counter()
     importlib.import_module("onnxruntime_ep_opencl.api.registration")
-    importlib.import_module("onnxruntime_ep_opencl.plugin.claims")
+    importlib.import_module("onnxruntime_ep_opencl.plugin.claims").import_runtime(None)
     return {"import_s": time.perf_counter() - start}
 
 

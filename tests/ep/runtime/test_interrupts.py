@@ -136,7 +136,7 @@ def test_while_planning_and_building(place, raised, monkeypatch):
     assert_on_device(session)
 
 
-@pytest.mark.parametrize("name", ["carve", "Subgraph"])
+@pytest.mark.parametrize("name", ["carve", "_make_op"])
 def test_while_a_session_is_made(name, raised, monkeypatch):
     signal_from(monkeypatch, claims, name)
     with pytest.raises(Everything) as caught:
