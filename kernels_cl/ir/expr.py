@@ -59,7 +59,7 @@ class Expr:
         free = frozenset((self,)) if op == "name" else _DEVICE_ONLY.get(op, ix.NOTHING)
         for arg in args:
             if type(arg) is not int and not arg.free <= free:
-                free = free | arg.free
+                free = free | arg.free if free else arg.free
         self.free: frozenset[Any] = free.difference(attr) if op == "fold" else free
 
     __add__, __radd__ = _operator("add"), _operator("add", reverse=True)

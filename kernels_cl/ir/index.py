@@ -26,7 +26,11 @@ class Poly:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.free: frozenset[Any] = NOTHING.union(*[atom.free for monomial in terms for atom in monomial])
+        free = NOTHING
+        for monomial in terms:
+            for atom in monomial:
+                free = free | atom.free if free else atom.free
+        self.free: frozenset[Any] = free
         """What only the device knows: empty for an index that the host can evaluate."""
         self._hash: int | None = None
         self._bounds: tuple[Index | None, Index | None] | None = None
@@ -379,26 +383,26 @@ def _divide(dividend: Index, divisor: Index, kind: str) -> Index:
             return 0
         if divisor == 1:
             return dividend if kind == "div" else 0
-    if len(terms_of(divisor)) > 1 or free_in(divisor):
+    elif len(divisor.terms) > 1 or divisor.free:
         return operation(kind, dividend, divisor)
     ((atoms, factor),) = terms_of(divisor).items()
     quotient, rest = _split(dividend, atoms, factor)
     if rest == 0 or (never_negative(rest) and always_below(rest, divisor)):
         return quotient if kind == "div" else rest
-    result = _divide_rest(rest, divisor, kind)
+    result = _divide_rest(rest, divisor, atoms, factor, kind)
     return quotient + result if kind == "div" else result
 
 
-def _divide_rest(rest: Index, divisor: Index, kind: str) -> Index:
-    ((atoms, factor),) = terms_of(divisor).items()
+def _divide_rest(rest: Index, divisor: Index, atoms: Monomial, factor: int, kind: str) -> Index:
+    """`divisor` is `factor` times `atoms`."""
     shared = {
-        (tuple(atom for atom in dict.fromkeys(atoms) if atom in key), math.gcd(count, factor)): None
+        (atoms and tuple(atom for atom in dict.fromkeys(atoms) if atom in key), math.gcd(count, factor)): None
         for key, count in terms_of(rest).items()
         if key
     }
     for part_atoms, part_factor in sorted(shared, key=lambda part: (-len(part[0]), -part[1])):
-        part = from_terms({part_atoms: part_factor})
-        if part != 1:
+        if part_atoms or part_factor != 1:
+            part = from_terms({part_atoms: part_factor})
             high, low = _split(rest, part_atoms, part_factor)
             if low == 0 or (never_negative(low) and always_below(low, part)):
                 return high // (divisor // part) if kind == "div" else high % (divisor // part) * part + low
