@@ -23,6 +23,9 @@ if sys.platform == "win32":
     def decommit(address: int, nbytes: int) -> None:
         _system.VirtualFree(address, nbytes, _DECOMMIT)
 
+    def may_be_touched(address: int, nbytes: int) -> bool:
+        return True
+
     def map_file(file: BinaryIO) -> Any:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -49,6 +52,13 @@ else:
 
     def decommit(address: int, nbytes: int) -> None:
         _system.mmap(address, nbytes, 0, _ANONYMOUS | _FIXED, -1, 0)
+
+    def may_be_touched(address: int, nbytes: int) -> bool:
+        """Whether a range may have been read or written since `commit`. Only Linux is known to count reads."""
+        resident = (ctypes.c_ubyte * -(-nbytes // mmap.PAGESIZE))()
+        if sys.platform != "linux" or _system.mincore(c_void_p(address), c_size_t(nbytes), resident):
+            return True
+        return any(flags & 1 for flags in resident)
 
     def map_file(file: BinaryIO) -> Any:
         """A read-only buffer of the whole file, which may then be closed."""

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.common import pages
 from onnxruntime_ep_opencl.device.copies import to_array, write_into
+from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.memory import DeviceTensor
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import values_read
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 _BYTE = np.dtype(np.uint8)
 _lock = threading.RLock()
-_mirrors: dict[Allocation, _Mirror] = {}
+_mirrors: dict[Allocation, _Mirror | _Tripwire] = {}
 
 
 def note_form(value: int) -> None:
@@ -70,7 +71,7 @@ class CpuPorts:
     ports: set[Port] = field(default_factory=set)
     shares_outputs: bool = False
     """Whether a custom op touches one of those outputs too."""
-    _opened: dict[int, list[_Mirror]] = field(default_factory=dict)
+    _opened: dict[int, list[_Mirror | _Tripwire]] = field(default_factory=dict)
     """By the thread of each run."""
 
     @classmethod
@@ -109,8 +110,7 @@ class _Mirror:
         self._tensor = DeviceTensor(buffer_of(allocation, None), 0, (allocation.nbytes,), _BYTE)
         self._agreed = to_array(self._tensor)
         """What both copies last held."""
-        if not pages.commit(allocation.address, allocation.nbytes):
-            raise MemoryError(f"the host has no room for {allocation.nbytes:,} bytes")
+        _commit(allocation)
         self._host = np.frombuffer(host_bytes(allocation.address, allocation.nbytes), _BYTE)
         self._host[:] = self._agreed
 
@@ -124,17 +124,39 @@ class _Mirror:
             self._host[:] = self._agreed = current
 
 
-def _open(allocation: Allocation) -> _Mirror:
+class _Tripwire:
+    """For a tensor whose device was retired or lost. Only a run that touches it fails."""
+
+    def __init__(self, allocation: Allocation, device: Device) -> None:
+        self.allocation, self.runs, self._device = allocation, 0, device
+        _commit(allocation)
+
+    def store(self) -> None:
+        if pages.may_be_touched(self.allocation.address, self.allocation.nbytes):
+            self._device.check_usable()
+
+    def load(self) -> None:
+        pass
+
+
+def _commit(allocation: Allocation) -> None:
+    if not pages.commit(allocation.address, allocation.nbytes):
+        raise MemoryError(f"the host has no room for {allocation.nbytes:,} bytes")
+
+
+def _open(allocation: Allocation) -> _Mirror | _Tripwire:
     with _lock:
         if mirror := _mirrors.get(allocation):
             mirror.load()
+        elif allocation.buffer is not None and allocation.buffer.device.closed:
+            mirror = _mirrors[allocation] = _Tripwire(allocation, allocation.buffer.device)
         else:
             mirror = _mirrors[allocation] = _Mirror(allocation)
         mirror.runs += 1
         return mirror
 
 
-def _close(opened: list[_Mirror]) -> None:
+def _close(opened: list[_Mirror | _Tripwire]) -> None:
     with _lock:
         try:
             for mirror in opened:

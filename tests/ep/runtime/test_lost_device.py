@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
+from onnxruntime_ep_opencl.common import pages
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.contexts import pool_of
 from support.faults import ending_in_a_failed_event, fail_a_command, refusing
@@ -80,6 +81,19 @@ def test_device_tensors_say_that_they_were_lost_until_they_are_overwritten(faili
         session.run_with_iobinding(binding)
     assert counters.dispatches
     assert_same([opencl.to_host(target)], [np.tanh(2 * x @ W)])
+
+
+@pytest.mark.parametrize("on_cpu", ["MatMul", "MatMul,Tanh"])
+def test_a_lost_tensor_fails_only_the_runs_in_which_a_cpu_node_reads_it(on_cpu, device):
+    assert pages.commit(address := pages.reserve(8), 8)
+    if pages.may_be_touched(address, 8):
+        pytest.skip("this system does not tell which pages were read")
+    session, lost = device_session(layer_model(), whole=False, cpu_nodes=on_cpu), opencl.to_device(random_array(3, 8))
+    device.lose("a test")
+    for _ in range(2):
+        check_run(session)
+        with pytest.raises(Exception, match="were lost"):
+            session.run(None, {"x": lost})
 
 
 @pytest.mark.parametrize("failing", ["command", "event"], indirect=True)
