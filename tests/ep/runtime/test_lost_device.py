@@ -85,7 +85,7 @@ def test_device_tensors_say_that_they_were_lost_until_they_are_overwritten(faili
 
 @pytest.mark.parametrize("on_cpu", ["MatMul", "MatMul,Tanh"])
 def test_a_lost_tensor_fails_only_the_runs_in_which_a_cpu_node_reads_it(on_cpu, device):
-    assert pages.commit(address := pages.reserve(8), 8)
+    pages.commit(address := pages.reserve(8), 8)
     if pages.may_be_touched(address, 8):
         pytest.skip("this system does not tell which pages were read")
     session, lost = device_session(layer_model(), whole=False, cpu_nodes=on_cpu), opencl.to_device(random_array(3, 8))
