@@ -45,6 +45,8 @@ from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
 _UNROLLED_TERMS = 8
 _FEW_ROWS, _LONG_ROW, _ROW_PARTS = 512, 8192, 64
+_FEW_TERMS = 8
+"""So few rounding errors do not average out, and narrow operands would save no time."""
 _MOST_JOINED = 24
 
 
@@ -307,9 +309,11 @@ def product(
         return values
 
     if left.dtype == FLOAT32:
-        scale = None
-        if found := integer_operands(left, right, depth, ix.product(extents(depth))):
+        scale, terms = None, ix.product(extents(depth))
+        if found := integer_operands(left, right, depth, terms):
             (left, right, scale), arithmetic = found, "exact"
+        elif arithmetic == "fp16" and isinstance(terms, int) and terms <= _FEW_TERMS:
+            arithmetic = "fp32"
         sums = Product(
             shape,
             position,
