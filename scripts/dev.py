@@ -95,7 +95,7 @@ def main() -> None:
     if task == "demo":
         python(*COMMAND, "demo", *arguments)
     elif task == "test":
-        python("-m", "pytest", "-m", "not slow", *arguments)
+        python("-m", "pytest", "-m", "not slow", "-n", "auto", "--maxprocesses=8", "--dist=worksteal", *arguments)
 
 
 if __name__ == "__main__":

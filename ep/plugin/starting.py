@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,19 @@ from onnxruntime_ep_opencl.common.threads import Background
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.device.device import Device
 
+_GENERATORS = "target.profiles", "dispatch.matmul", "dispatch.attention", "generic.reduction", "generic.pointwise"
+
 
 class LoaderError(RuntimeError):
     """OpenCL's own library cannot be loaded, so there is no device."""
+
+
+@cache
+def import_generators() -> None:
+    """Start on them while ONNX Runtime reads the model. Other packages could clash with the program's own imports."""
+    job = Background(lambda: [import_module(f"onnxruntime_ep_opencl.kernels_cl.{name}") for name in _GENERATORS])
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=partial(job.wait, 10))
 
 
 def _open(given: Mapping[str, str]) -> Device:

@@ -36,7 +36,8 @@ def _usual_operators() -> _Table:
 
 @cache
 def _all_operators() -> _Table:
-    return _operators_of(module.name for module in pkgutil.iter_modules(__path__))
+    _operators_of(module.name for module in pkgutil.iter_modules(__path__))
+    return OPERATORS
 
 
 def _operators_of(families: Iterable[str]) -> _Table:

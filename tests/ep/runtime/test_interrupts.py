@@ -73,9 +73,9 @@ def signal_at(step):
     steps = itertools.count()
 
     def count(frame, event, argument):
-        if event in ("call", "c_return") and "onnxruntime_ep_opencl" in frame.f_code.co_filename:  # noqa: SIM102
-            if next(steps) == step:
-                signal.raise_signal(signal.SIGALRM)
+        is_ours = frame.f_globals.get("__name__", "").startswith("onnxruntime_ep_opencl")
+        if event in ("call", "c_return") and is_ours and next(steps) == step:
+            signal.raise_signal(signal.SIGALRM)
 
     sys.setprofile(count)
 

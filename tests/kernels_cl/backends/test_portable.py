@@ -75,6 +75,7 @@ def multiplier(rows, depth, columns, **options):
     ids=repr,
 )
 @pytest.mark.parametrize("registers", [128, 255])
+@pytest.mark.slow
 def test_a_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, tile, registers):
     use_tile(tile, registers=registers)
     model = parse_model(

@@ -62,6 +62,7 @@ def expected_launches(profile):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_quantised_weights_at_any_number_of_rows(use_profile, device, run, form):
     profile = use_profile("tensor", info=replace(device.info, compute_units=2))
     node, weights = quantised("y", "x", **form)
@@ -69,6 +70,7 @@ def test_quantised_weights_at_any_number_of_rows(use_profile, device, run, form)
     assert run(model, form["K"], (1, 19, 130), roundings=2) == expected_launches(profile)
 
 
+@pytest.mark.slow
 def test_a_norm_and_two_projections_of_it_are_one_gemv(use_profile, run):
     profile = use_profile("tensor")
     (gate, gate_weights), (up, up_weights) = (quantised(name, "normed", 96, 48) for name in ("gate", "up"))

@@ -178,6 +178,7 @@ def test_a_float16_cache_is_written_by_the_same_launch():
 
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(("profile", "heads", "channels"), [("gpu", 14, 24), ("mali", 4, 16)])
+@pytest.mark.slow
 def test_a_long_context_is_split_over_the_device(use_profile, device, profile, heads, channels):
     use_profile(profile, info=replace(device.info, compute_units=32))
     length = 2100 if profile == "gpu" else 300
