@@ -64,13 +64,14 @@ def test_a_run_lets_go_of_pythons_lock_once(memory, rows, request):
     def look():
         while not done.wait(1e-5):
             frame = sys._current_frames()[runner]
-            if "onnxruntime_ep_opencl" in frame.f_code.co_filename:
+            if frame.f_globals.get("__name__", "").startswith("onnxruntime_ep_opencl"):
                 places.add(frame.f_code.co_name)
 
     (looker := threading.Thread(target=look)).start()
     sys.setswitchinterval(PATIENCE)  # so that it runs only when the lock is given up freely
     try:
-        while not places:
+        deadline = time.monotonic() + PATIENCE
+        while not places and time.monotonic() < deadline:
             for _ in range(100):
                 session.run(None, feeds)
     finally:

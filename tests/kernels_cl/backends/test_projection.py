@@ -62,7 +62,6 @@ def expected_launches(profile):
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_quantised_weights_at_any_number_of_rows(use_profile, device, run, form):
     profile = use_profile("tensor", info=replace(device.info, compute_units=2))
     node, weights = quantised("y", "x", **form)
