@@ -13,6 +13,16 @@ from support.one_node import Weight, assert_node_matches_cpu, node_model, random
 I32, F32 = np.int32, np.float32
 
 
+@pytest.fixture
+def use_profile(use_profile, device):
+    def use(name, **changes):
+        if name != "cpu" and device.listed.driver.startswith("Portable Computing Language 3."):
+            pytest.skip("PoCL 3 miscompiles flash decoding's loops with barriers, which only GPUs are given")
+        return use_profile(name, **changes)
+
+    return use
+
+
 def test_attention_with_a_growing_past_and_a_query_that_sees_nothing():
     def inputs(tokens, past):
         mask = random_array(2, 1, tokens, past + tokens) > -0.5
