@@ -3,7 +3,8 @@
 {% set is_empty = "false" if not attention else "!(total > 0)" if attention.zero_if_undefined else size(attention.keys) ~ " == 0" %}
 // A row keeps its largest score so far, and sums of weights and of weighted values that are relative to it.
 #define WEIGHT(score, maximum) {{ exp }}((score) - ((maximum) == -INFINITY ? 0 : (maximum)))
-#define NORMALISED(sum, total) ({{ is_empty }} ? 0 : (sum) * (1 / (total)))
+{# A GPU shares one division among a row, at the price of a second rounding. #}
+#define NORMALISED(sum, total) ({{ is_empty }} ? 0 : (sum) {{ "/ (total)" if profile.is_cpu else "* (1 / (total))" }})
 
 // Takes `score` into the maximum, and returns the factor that brings the earlier sums to the new one.
 INLINE {{ type }} rescale(float *maximum, float score) {
