@@ -118,13 +118,14 @@ def _only_chooses(tensor: Tensor) -> bool:
     return "max" in calls and calls <= {"max", "read", "const", "guard", "test", "and"}
 
 
-def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
+def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor], is_cpu: bool) -> set[Tensor]:
     """The float32 tensors that products round to float16 anyway, alone or in a sum, and are otherwise only added."""
     rounded: set[Tensor] = set()
     added: set[Tensor] = set()
     exact: set[Tensor] = set()
     for tensor in reversed(tensors):
-        if tensor in roots or (tensor in added and tensor not in rounded):
+        keeps_parts = is_cpu and isinstance(tensor, Concatenation)  # a CPU's products read them without rounding
+        if tensor in roots or keeps_parts or (tensor in added and tensor not in rounded):
             exact.add(tensor)
         is_sum = isinstance(tensor, Pointwise) and tensor.body.op == "call" and tensor.body.attr == "add"
         is_halved = tensor in rounded and tensor not in exact

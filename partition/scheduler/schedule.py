@@ -89,7 +89,7 @@ class Schedule:
             if self._fusion.is_settled:
                 break
         self.readers = self._fusion.readers
-        self._halves = costs.storable_as_halves(tensors, roots)
+        self._halves = costs.storable_as_halves(tensors, roots, profile.is_cpu)
         self._windows: dict[Tensor, list[Storage]] = {}
         """Where the pieces of concatenations are written."""
         for assembly in self._fusion.assembler.assemblies:
