@@ -20,6 +20,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.runtime.micro_batches import micro_batches_of
 from onnxruntime_ep_opencl.runtime.pacing import Pace
+from onnxruntime_ep_opencl.runtime.parts import Part, cut
 from onnxruntime_ep_opencl.runtime.recording import FEWEST_LAUNCHES, Recording
 
 _MOST_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and tiles reach a little past the end
@@ -50,9 +51,9 @@ class BoundPlan:
         self._group_sizes = (c_size_t * len(programs))(*(kernel.group_size for kernel in plan.kernels))
         self._items = (c_size_t * len(programs))()
         self._launch_calls = [self._launch(n, 0, addressof(self._items) + n * _WORD) for n in range(len(programs))]
-        self._in_parts = {n: k.part_scalar for n, k in enumerate(plan.kernels) if k.part_scalar is not None}
-        self._steps: dict[int, tuple[int, int]] | None = {}
-        self._spans: list[Any] = []
+        self._in_parts = [number for number, kernel in enumerate(plan.kernels) if kernel.parts]
+        self._cuts: dict[int, tuple[int, int, int]] | None = {}
+        self._parts: dict[int, list[Part]] = {}
         self._images: list[cl.Image] = []
         self._users: dict[Buffer, list[tuple[c_size_t, int]]] = {}
         for handle, kernel in zip(self._handles, plan.kernels, strict=True):
@@ -119,7 +120,15 @@ class BoundPlan:
             self._sizes = sizes
 
     def _resize(
-        self, groups: Sequence[int], scalars: Any, slots: Any, elements: Any, shapes: Any, overlap: Any, ranges: Any
+        self,
+        groups: Sequence[int],
+        scalars: Any,
+        slots: Any,
+        elements: Any,
+        shapes: Any,
+        overlap: Any,
+        ranges: Any,
+        limits: Any,
     ) -> None:
         if max(elements, default=0) > _MOST_ELEMENTS:
             raise MemoryError(f"a tensor has {max(elements):,} elements, and the limit is {_MOST_ELEMENTS:,}")
@@ -133,7 +142,7 @@ class BoundPlan:
             self._items[:] = list(map(int.__mul__, groups, self._group_sizes))
             self._groups = groups
         if self._in_parts:
-            self._cut_into_parts(groups, scalars)
+            self._cut_into_parts(groups, limits)
         current, kernels = self._scalars, self.plan.kernels
         for number in [number for number in self.active if scalars[number] != current[number]]:
             current[number] = None
@@ -202,34 +211,43 @@ class BoundPlan:
             if status := driver.set_argument(handle, place, _POINTER_BYTES, value):
                 raise driver.DriverError("setting a buffer", status)
 
-    def _cut_into_parts(self, groups: Sequence[int], scalars: Any) -> None:
+    def _cut_into_parts(self, groups: Sequence[int], limits: Sequence[tuple[int, int]]) -> None:
         """Each part is flushed, so that a watchdog times it alone."""
-        steps = {n: (groups[n], scalars[n][at]) for n, at in self._in_parts.items() if groups[n] > scalars[n][at]}
-        if steps == self._steps:
+        cuts = {
+            number: (groups[number], most, legs)
+            for number, (most, legs) in zip(self._in_parts, limits, strict=True)
+            if groups[number] > most or (groups[number] and legs > 1)
+        }
+        if cuts == self._cuts:
             return
         self._unsettle()
-        self._steps, self.recording, self._spans = None, None, []
+        self._cuts, self.recording = None, None
+        self._parts = {number: cut(*sizes, self._group_sizes[number]) for number, sizes in cuts.items()}
         for number in self._in_parts:
-            calls, size = [], self._group_sizes[number]
-            count, step = steps.get(number, (0, 1))
-            for start in range(0, count, step):
-                self._spans.append(span := (c_size_t * 2)(start * size, min(step, count - start) * size))
-                calls.append(self._launch(number, addressof(span), addressof(span) + _WORD) + self._queue.flush)
+            handles = self._queue.handle, self._handles[number].value
+            calls = [
+                driver.launch.call(*handles, *part.range) + self._queue.flush for part in self._parts.get(number, ())
+            ]
             self._launch_calls[number] = b"".join(calls) or self._launch(
                 number, 0, addressof(self._items) + number * _WORD
             )
-        self.launches, self._steps = b"".join(self.launch_calls(self.active)), steps
+        self.launches, self._cuts = b"".join(self.launch_calls(self.active)), cuts
 
     def _unsettle(self) -> None:
         self.version += 1
         if self.recording:
             self.recording.discard()
 
-    def launch_with_event(self, number: int, queue: cl.CommandQueue) -> cl.Event:
-        sizes = (addressof(array) + number * _WORD for array in (self._items, self._group_sizes))
-        kernel, event = self._handles[number].value, c_size_t()
-        driver.issue([driver.launch.call(queue.int_ptr, kernel, 1, 0, *sizes, 0, 0, addressof(event))])
-        return cl.Event.from_int_ptr(event.value, False)
+    def launch_with_events(self, number: int, queue: cl.CommandQueue) -> list[cl.Event]:
+        """One for each part."""
+        whole = 1, 0, *(addressof(array) + number * _WORD for array in (self._items, self._group_sizes))
+        kernel, event, events = self._handles[number].value, c_size_t(), []
+        for nd_range in [part.range for part in self._parts.get(number, ())] or [whole]:
+            driver.issue([driver.launch.call(queue.int_ptr, kernel, *nd_range, 0, 0, addressof(event))])
+            events.append(cl.Event.from_int_ptr(event.value, False))
+            if number in self._parts:
+                queue.flush()
+        return events
 
     def stages(self) -> tuple[list[tuple[int, bytes]], int]:
         """For upload overlap: each micro-batch's end and launches, and how many of the active kernels they launch."""

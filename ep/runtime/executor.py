@@ -199,11 +199,11 @@ class Executor:
             events = []
             for number in bound.active:
                 kernel, nodes = bound.plan.launches[number]
-                events.append((kernel, nodes, bound.launch_with_event(number, queue)))
+                events.append((kernel, nodes, bound.launch_with_events(number, queue)))
             queue.finish()
             times.extend(
-                LaunchTime(kernel.name, nodes, event.profile.start, event.profile.end, kernel.tuning)
-                for kernel, nodes, event in events
+                LaunchTime(kernel.name, nodes, parts[0].profile.start, parts[-1].profile.end, kernel.tuning)
+                for kernel, nodes, parts in events
             )
 
         return launch_timed

@@ -22,9 +22,7 @@ def within_argument_limit(kernel: Kernel, profile: Profile) -> list[Kernel]:
     starts = range(0, len(kernel.scalars), _SCALARS_PER_LAUNCH)
     table = Buffer(INT64, len(starts) * _SCALARS_PER_LAUNCH)
     code = f"{kernel.sizes_type}#define sizes (*(global const Sizes *)size_table)\n{kernel.code}"
-    reader = replace(
-        kernel, code=code, arguments={**kernel.arguments, table: "size_table"}, scalars=(), block=0, part_scalar=None
-    )
+    reader = replace(kernel, code=code, arguments={**kernel.arguments, table: "size_table"}, scalars=(), block=0)
     if argument_bytes(reader) > MOST_ARGUMENT_BYTES:
         raise ValueError(f"the kernel {kernel.name} has {len(kernel.buffers)} buffers, which is more than it can take")
     builder = KernelBuilder(profile)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role, marked, unmarked
 from onnxruntime_ep_opencl.kernels_cl.codegen.no_addresses import with_half_conversions, with_unpacked_sizes
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import Parts
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -46,8 +47,8 @@ class Kernel:
     is_memory_bound: bool = False
     """Whether it loses next to nothing when a few of its sizes are not compiled in."""
     unpacks_sizes: bool = False
-    part_scalar: int | None = None
-    """If it is launched in parts, by global offsets: which of its scalars is the most work-groups in one."""
+    parts: Parts | None = None
+    """If one launch could take too long."""
     image: str = ""
     """The name of the weights that it takes as a one-dimensional image of four channels, if any."""
 
@@ -171,18 +172,20 @@ class KernelBuilder:
         group_size: int,
         name: str = "",
         streaming: Streaming = "none",
+        in_parts: Parts | None = None,
         **values: Any,
     ) -> Kernel:
         """Render `template`, which can call `size(index)` and `buffer(buffer, written)`.
 
         By default the kernel has the name of the file.
         """
+        shared = {"size": self.size, "profile": self.profile, "group_size": group_size}
         body = self._templates.get_template(f"{template}.cl").render(
-            size=self.size, buffer=self.buffer, profile=self.profile, group_size=group_size, **values
+            shared, buffer=self.buffer, resumes=in_parts is not None and in_parts.resumes, **values
         )
         code = self._templates.get_template("codegen/frame.cl").render(
-            profile=self.profile,
-            group_size=group_size,
+            shared,
+            in_parts=in_parts,
             functions=[*self._definitions.values(), *self._hooks],
             body=body,
         )
@@ -190,6 +193,7 @@ class KernelBuilder:
             code = with_half_conversions(code)
         arguments = dict(self._buffers), frozenset(self._written), tuple(self._scalars)
         name = name or template.rpartition("/")[2]
+        unpacks_sizes = self.profile.avoids_addresses
         return Kernel(
-            name, code, *arguments, groups, group_size, streaming, unpacks_sizes=self.profile.avoids_addresses
+            name, code, *arguments, groups, group_size, streaming, unpacks_sizes=unpacks_sizes, parts=in_parts
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Store, const, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -97,7 +98,8 @@ def _on_gpu(
     _define_result(builder, task, 1)
     builder.limit_registers(min(profile.unit_registers // (_GROUPS_PER_UNIT * profile.group_size), 255))
     values |= {"shape": shape, "splits": splits, "partial": partial, "readers": readers}
-    groups = readers + values["writers"]
+    groups, keys = readers + values["writers"], ix.ceil_div(task.longest, splits)
+    values["in_parts"] = parts_of(groups, access_cycles(2 * keys * task.channels), profile)
     return builder.build("dispatch/flash_decoding", groups, profile.group_size, name="cached_attention", **values)
 
 

@@ -3,6 +3,7 @@
 from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import matmul_kernels
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -102,11 +103,13 @@ def _gemv(matmul: MatmulNBits, profile: Profile, enabled: Index) -> Kernel:
     turns = -(-units * across // profile.group_size)
     team = 1 if profile.is_cpu else max(-(-units // turns), width)
     tiles_per_group = _CPU_TILES if profile.is_cpu else 1
+    groups, words = matmul.M * -(-tiles // tiles_per_group) * enabled, len(sums) * TILE * matmul.K // per_word
     return builder.build(
         "dispatch/gemv_nbits",
-        matmul.M * -(-tiles // tiles_per_group) * enabled,
+        groups,
         team * across,
         name="block_product",
+        in_parts=parts_of(groups, access_cycles(words + matmul.K), profile),
         matmul=matmul,
         width=width,
         across=across,

@@ -3,8 +3,8 @@ KERNEL {
     const int number = get_global_id(0), side = {{ size(side) }};
     if (number >= {{ size(results.size) }}) return;
     global {{ type }} *matrix = {{ buffer(matrices, true) }} + number * side * side;
-    {{ type }} result = 1;
-    for (int step = 0; step < side; step++) {
+    {{ type }} result = {{ "FIRST_STEP ? %s[number] : " % buffer(results, true) if resumes }}1;
+    for (int step = {{ "FIRST_STEP" if resumes else 0 }}; step < {{ "END_STEP" if resumes else "side" }}; step++) {
         int best = step;
         for (int row = step + 1; row < side; row++)
             if (fabs(matrix[row * side + step]) > fabs(matrix[best * side + step])) best = row;

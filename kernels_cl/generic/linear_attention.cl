@@ -15,8 +15,11 @@ KERNEL {
     local float partial[{{ sums }}][{{ slices }}][{{ columns }}];
 {% endif %}
     {{ floats }} state[{{ share }}];
-    EACH_K state[i] = past(ARGS, batch, head, k, column);
-    for (int token = 0; token < {{ size(task.tokens) }}; token++) {
+{% if resumes %}
+    global float *carried = {{ buffer(carried, true) }} + get_global_id(0) * {{ share }};
+{% endif %}
+    EACH_K state[i] = {{ "FIRST_STEP ? carried[i] : " if resumes }}past(ARGS, batch, head, k, column);
+    for (int token = {{ "FIRST_STEP" if resumes else 0 }}; token < {{ "END_STEP" if resumes else size(task.tokens) }}; token++) {
         {{ floats }} sums[{{ sums }}];
         EACH(n, {{ sums }}) sums[n] = 0;
         EACH_K {
@@ -50,6 +53,12 @@ KERNEL {
         if (slot >= 0 && slot < {{ task.window - 1 }}) STORE_STATE(slot, state[i]);
 {% endif %}
     }
+{% if resumes %}
+    if (!IS_LAST_LEG) {
+        EACH_K carried[i] = state[i];
+        return;
+    }
+{% endif %}
 {% if task.window > 1 %}
     for (int slot = 0; slot < {{ task.window }} - max({{ size(task.tokens) }}, 1); slot++) STORE_STATE(slot, 0);
 {% endif %}

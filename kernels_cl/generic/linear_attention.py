@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, below, guarded, named
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, below, guarded, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
@@ -71,4 +72,8 @@ def linear_attention_kernel(task: LinearAttention, profile: Profile) -> Kernel:
     builder.store_hook("store", [*at, number, column], [vector], task.stores(*at, number, channel, vector), lane)
     sizes: dict[str, Any] = {"width": width, "slices": slices, "share": share, "vectors": vectors, "columns": columns}
     groups = task.batch * task.heads * -(-vectors // columns)
-    return builder.build("generic/linear_attention", groups, slices * columns, task=task, **sizes)
+    parts = parts_of(groups, share * (2 + task.queries) * access_cycles(slices), profile, task.tokens)
+    carried = Buffer(FLOAT32, groups * slices * columns * share)
+    return builder.build(
+        "generic/linear_attention", groups, slices * columns, in_parts=parts, task=task, carried=carried, **sizes
+    )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
@@ -57,7 +58,7 @@ def loop_kernel(
         return [define(p, vector_width(innermost(p.shape), profile) if profile.is_cpu else 1) for p in filled]
 
     builder.load_hook("goes_on", [], goes_on)
-    parts = {"before": hooks(before), "body": hooks(body), "after": hooks(after)}
+    parts: dict[str, Any] = {"before": hooks(before), "body": hooks(body), "after": hooks(after)}
     kernel = builder.build("generic/loop", 1, work_items(profile), "loop", "none", iterations=iterations, **parts)
     # With it, a compiler may keep a value across a barrier although another work-item has changed it.
     return replace(kernel, code=f"#define restrict\n{kernel.code}")

@@ -31,7 +31,7 @@ KERNEL {
     // The count depends on what the two updates return, so it cannot overtake them. Neither is ever negative.
     const int earlier = atomic_max(tally, as_int(reach.x)) | atomic_max(tally + 1, as_int(reach.y));
     mem_fence(CLK_GLOBAL_MEM_FENCE);
-    if (atomic_add(tally + 2, earlier >= 0) == get_num_groups(0) - 1) {
+    if (atomic_add(tally + 2, earlier >= 0) == {{ all_groups }} - 1) {
         finish(ARGS, -as_float(atomic_xchg(tally, 0)), as_float(atomic_xchg(tally + 1, 0)));
         atomic_xchg(tally + 2, 0);
     }

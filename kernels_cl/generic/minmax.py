@@ -6,6 +6,7 @@ from typing import Any
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import memory_order
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, named
@@ -43,4 +44,7 @@ def minmax_kernel(
     groups = ix.minimum(ix.maximum(wanted, 1), profile.info.compute_units * _GROUPS_PER_UNIT)
     share = ix.ceil_div(vector.extent, groups)
     values: dict[str, Any] = {"vectors": vector.extent, "share": share, "width": width, "tally": _TALLY}
+    cycles = ix.ceil_div(share, profile.group_size) * cycles_of([value], [], profile.group_size * width, profile)
+    parts = parts_of(groups, cycles, profile)
+    values |= {"in_parts": parts, "all_groups": builder.size(groups) if parts else "get_num_groups(0)"}
     return builder.build("generic/minmax", groups, profile.group_size, name="value_range", **values)

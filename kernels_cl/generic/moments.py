@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import memory_order
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, named
@@ -41,20 +42,22 @@ def moments_kernel(
     builder, lane = KernelBuilder(profile), lane_of(width)
     image, vector = ix.Var(images, "image"), ix.Var(channels // width, "vector")
     pixel, part, channel = ix.Var(pixels, "pixel"), ix.Var(parts, "part"), vector * width + lane
-    builder.load_hook("element", [image, vector, pixel], element((image, channel, pixel)), lane)
+    builder.load_hook("element", [image, vector, pixel], value := element((image, channel, pixel)), lane)
     results = [named("mean", FLOAT32, lane), named("deviations", FLOAT32, lane)]
     offset = ix.flatten((image, channel, part), (images, channels, parts))
     stores = [Store(means, offset, results[0]), Store(deviations, offset, results[1])]
     builder.store_hook("store", [image, vector, part], results, stores, lane)
-    columns = ix.ceil_div(vector.extent, across)
+    columns, share = ix.ceil_div(vector.extent, across), ix.ceil_div(pixels, parts)
+    groups, turns = images * parts * columns, ix.ceil_div(share * across, profile.group_size)
     return builder.build(
         "generic/moments",
-        images * parts * columns,
+        groups,
         profile.group_size,
         streaming="all",
+        in_parts=parts_of(groups, turns * cycles_of([value], [], profile.group_size * width, profile), profile),
         vectors=vector.extent,
         pixels=pixels,
-        share=ix.ceil_div(pixels, parts),
+        share=share,
         parts=parts,
         columns=columns,
         width=width,

@@ -6,8 +6,13 @@ KERNEL {
     const int count = {{ buffer(counts) }}[row], most = {{ size(most) }};
     global const int *order = {{ buffer(order) }} + row * {{ size(length) }};
     global int *chosen = {{ buffer(chosen, true) }} + row * most;
+{% if resumes %}
+    int kept = FIRST_STEP ? {{ buffer(carried, true) }}[row] : 0;
+    barrier(CLK_GLOBAL_MEM_FENCE);
+{% else %}
     int kept = 0;
-    for (int first = 0; first < count && kept < most; first += 32) {
+{% endif %}
+    for (int first = {{ "FIRST_STEP * 32" if resumes else 0 }}; first < {{ "min(count, END_STEP * 32)" if resumes else "count" }} && kept < most; first += 32) {
         const int place = order[min(first + own, count - 1)];
         uint mask = first + own < count ? 0 : 1u << own;
         // A negative number stands for one that was kept before.
@@ -29,5 +34,9 @@ KERNEL {
         kept += popcount(alive);
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     }
+{% if resumes %}
+    if (item == 0) {{ buffer(carried, true) }}[row] = kept;
+    if (!IS_LAST_LEG) return;
+{% endif %}
     for (int rank = kept + item; rank < most; rank += {{ group_size }}) chosen[rank] = -1;
 }

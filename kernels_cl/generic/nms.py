@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort, sort_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, Expr, Store, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
+
+_BLOCK = 32  # the candidates of one step, as many as a mask has bits
 
 
 def nms_kernels(
@@ -27,7 +31,11 @@ def nms_kernels(
         stores=lambda row, rank, place: [Store(order, row * length + rank, from_index(place, INT32))],
         count_stores=lambda row, count: [Store(counts, row, from_index(count, INT32))],
     )
+    # The boxes that were kept stay in the cache, so a comparison costs about one access.
+    turns = ix.ceil_div((most + _BLOCK) * _BLOCK, profile.group_size)
+    parts = parts_of(rows, turns * access_cycles(profile.group_size), profile, ix.ceil_div(length, _BLOCK))
+    values: dict[str, Any] = {"order": order, "counts": counts, "length": length, "chosen": chosen, "most": most}
     selection = builder.build(
-        "generic/nms", rows, profile.group_size, order=order, counts=counts, length=length, chosen=chosen, most=most
+        "generic/nms", rows, profile.group_size, in_parts=parts, carried=Buffer(INT32, rows), **values
     )
     return [*sort_kernels(sort, profile), selection]

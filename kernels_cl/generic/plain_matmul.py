@@ -5,12 +5,14 @@ from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _CPU_ROWS, _CPU_DEPTH, _GPU_SIDE = 192, 256, 8
+_WIDE_MULTIPLIERS = 2  # of float64, in a compute unit of a GPU for games
 
 
 def plain_matmul_kernel(
@@ -37,4 +39,7 @@ def plain_matmul_kernel(
         )
     each = 4 if profile.accumulators >= 64 else 2
     groups = sizes[0] * ix.ceil_div(sizes[1], _GPU_SIDE * each) * ix.ceil_div(sizes[2], _GPU_SIDE * each)
-    return builder.build("generic/plain_matmul", groups, _GPU_SIDE**2, side=_GPU_SIDE, each=each, **values)
+    tile, k_tiles = _GPU_SIDE * each, ix.ceil_div(sizes[3], 2 * _GPU_SIDE) + 1
+    cycles = access_cycles(4 * _GPU_SIDE * tile) + 2 * _GPU_SIDE * tile**2 // _WIDE_MULTIPLIERS
+    values |= {"in_parts": parts_of(groups, k_tiles * cycles, profile), "side": _GPU_SIDE, "each": each}
+    return builder.build("generic/plain_matmul", groups, _GPU_SIDE**2, **values)

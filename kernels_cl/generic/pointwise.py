@@ -7,6 +7,7 @@ from typing import TypeAlias
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -25,14 +26,10 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     builder = KernelBuilder(profile)
     builder.store_hook("compute", [item], [], stores, lane)
     group_size = min(profile.group_size, 128)
-    kernel = builder.build(
-        "generic/pointwise",
-        ix.ceil_div(item.extent, group_size) * enabled,
-        group_size,
-        streaming="all",
-        items=item.extent,
-    )
-    return replace(kernel, block=group_size * Emitter(builder, lane).width, is_memory_bound=True)
+    groups, block = ix.ceil_div(item.extent, group_size) * enabled, group_size * Emitter(builder, lane).width
+    parts = parts_of(groups, cycles_of([], stores, block, profile), profile)
+    kernel = builder.build("generic/pointwise", groups, group_size, streaming="all", in_parts=parts, items=item.extent)
+    return replace(kernel, block=block, is_memory_bound=True)
 
 
 def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tuple[ix.Var, Index, list[Store]]:

@@ -4,6 +4,9 @@
 {% set fence = "CLK_GLOBAL_MEM_FENCE" if scratch else "CLK_LOCAL_MEM_FENCE" %}
 #define EACH(name, count) for (int name = get_local_id(0); name < (count); name += {{ group_size }})
 #define STATE(number) memory[(number) * {{ units }} + unit]
+{% if resumes %}
+#define CARRIED(number) {{ buffer(carried, true) }}[(sequence * {{ states }} + (number)) * {{ units }} + unit]
+{% endif %}
 #define SUMS (memory + {{ states * units }})
 #define WHOLE_STATE {% for number in range(states) %}STATE({{ number }}){{ ", " if not loop.last }}{% endfor %}
 
@@ -16,11 +19,11 @@ KERNEL {
 {% endif %}
     EACH(unit, {{ units }}) {
 {% for number in range(states) %}
-        STATE({{ number }}) = initial{{ number }}(ARGS, sequence, unit);
+        STATE({{ number }}) = {{ "FIRST_STEP ? CARRIED(%d) : " % number if resumes }}initial{{ number }}(ARGS, sequence, unit);
 {% endfor %}
     }
     barrier({{ fence }});
-    for (int step = 0; step < length; step++) {
+    for (int step = {{ "FIRST_STEP" if resumes else 0 }}; step < {{ "min(length, END_STEP)" if resumes else "length" }}; step++) {
 {% for phase, sharing in phases %}
 {% set turn, is_last = loop.index0, loop.last %}
 {% set share = (units + sharing.splits - 1) // sharing.splits %}
@@ -65,7 +68,13 @@ KERNEL {
 {% endfor %}
     }
     EACH(unit, {{ units }}) {
-        for (int step = length; step < {{ size(recurrence.steps) }}; step++) store_step(ARGS, sequence, step, unit, 0);
+        for (int step = {{ "max(length, FIRST_STEP)" if resumes else "length" }}; step < {{ "END_STEP" if resumes else size(recurrence.steps) }}; step++) store_step(ARGS, sequence, step, unit, 0);
+{% if resumes %}
+        if (!IS_LAST_LEG) {
+            UNROLL for (int number = 0; number < {{ states }}; number++) CARRIED(number) = STATE(number);
+            continue;
+        }
+{% endif %}
         store_final(ARGS, sequence, unit, WHOLE_STATE);
     }
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, cast, load, named
@@ -65,6 +66,11 @@ def _sharing(columns: int, units: int, profile: Profile) -> _Sharing:
     return _Sharing(columns, width, vectors, max(splits, 1))
 
 
+def _phase_cycles(phase: Phase, units: int, own_units: int) -> Index:
+    """Of a group that reads the weights of its own units, and then their inputs."""
+    return access_cycles(phase.gates * own_units * units) + 2 * phase.gates * access_cycles(own_units)
+
+
 def _builder(recurrence: Recurrence, profile: Profile) -> tuple[KernelBuilder, ix.Var, ix.Var, list[Expr]]:
     """With the hooks that make a step; and the sequence, the unit and the state that hooks take."""
     builder, sequence = KernelBuilder(profile), ix.Var(recurrence.sequences, "sequence")
@@ -102,7 +108,9 @@ def stepwise_kernels(recurrence: Recurrence, most_steps: int, profile: Profile) 
         builder.load_hook("weight", [sequence, column, k], phase.weight(sequence, column, k))
         values: dict[str, Any] = {"recurrence": recurrence, "phase": phase, "turn": turn, "step": any_step}
         values |= {"memory": memory, "states": states, "block": _UNITS_IN_A_GROUP, "blocks": blocks}
-        return builder.build("generic/recurrent_step", sequences * blocks, profile.group_size, **values)
+        groups = sequences * blocks
+        parts = parts_of(groups, _phase_cycles(phase, units, _UNITS_IN_A_GROUP), profile)
+        return builder.build("generic/recurrent_step", groups, profile.group_size, in_parts=parts, **values)
 
     def at_step(kernel: Kernel, step: int) -> Kernel:
         scalars = tuple(step if scalar is any_step else scalar for scalar in kernel.scalars)
@@ -125,10 +133,13 @@ def recurrent_kernel(recurrence: Recurrence, profile: Profile) -> Kernel:
         builder.load_hook(f"weight{turn}", [sequence, vector, k], weight, lane)
     builder.store_hook("store_final", [sequence, unit], state, recurrence.final_stores(sequence, unit, state))
     floats = len(state) * units + max(sharing.columns * sharing.splits for sharing in sharings)
+    step_cycles = sum(_phase_cycles(phase, units, units) for phase in recurrence.phases)
     return builder.build(
         "generic/recurrent",
         recurrence.sequences,
         profile.group_size,
+        in_parts=parts_of(recurrence.sequences, step_cycles, profile, recurrence.steps),
+        carried=Buffer(FLOAT32, recurrence.sequences * len(state) * units),
         recurrence=recurrence,
         phases=list(zip(recurrence.phases, sharings, strict=True)),
         states=len(state),

@@ -11,6 +11,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type, runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of, power_of_two_from, vector_width
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import Parts, cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, TRUE, Expr, Store, below, call, const, named, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -192,6 +193,14 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     return RowCode(count, vectors * width, team, element_width, stages, emitter.take())
 
 
+def _parts(rows: Rows, code: RowCode, groups: Index, group_size: int, profile: Profile) -> Parts | None:
+    if profile.longest_launch_seconds is None:
+        return None
+    terms, stores, _, _ = terms_and_stores(rows, [ix.Var(extent) for extent in (*rows.outer, *rows.inner)])
+    turns = ix.ceil_div(code.length, code.team * code.width) + len(terms)  # a turn pays for combining each result
+    return parts_of(groups, turns * cycles_of(terms, stores, group_size * code.width, profile), profile)
+
+
 def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     builder = KernelBuilder(profile)
     code = row_code(rows, builder)
@@ -207,6 +216,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
         group_size,
         name="rows",
         streaming="all",
+        in_parts=_parts(rows, code, groups, group_size, profile),
         rows=code,
         rows_per_group=rows_per_group,
         interleaved=rows.interleaved,

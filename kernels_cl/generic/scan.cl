@@ -1,22 +1,25 @@
+{% set carried_total = buffer(carried, true) ~ "[row]" if resumes %}
+{% set first_total = "FIRST_STEP ? %s : start(ARGS, row)" % carried_total if resumes else "start(ARGS, row)" %}
+{% set finish = "IS_LAST_LEG ? store_total(ARGS, row, total) : (void)(%s = total)" % carried_total if resumes else "store_total(ARGS, row, total)" %}
 {% if not is_shared %}
 // Each work-item runs along one row.
 KERNEL {
     const int row = get_global_id(0);
     if (row >= {{ size(scan.rows) }}) return;
-    {{ type }} total = start(ARGS, row);
-    for (int place = 0; place < {{ size(scan.length) }}; place++) {
+    {{ type }} total = {{ first_total }};
+    for (int place = {{ "FIRST_STEP" if resumes else 0 }}; place < {{ "END_STEP" if resumes else size(scan.length) }}; place++) {
         total = combine(ARGS, total, term(ARGS, row, place));
         store(ARGS, row, place, total);
     }
-    store_total(ARGS, row, total);
+    {{ finish }};
 }
 {% else %}
 // A work-group takes one row, a stretch at a time: it loads the stretch, scans it in local memory, and stores it.
 KERNEL {
     local {{ type }} stretch[{{ group_size }}];
     const int row = get_group_id(0), item = get_local_id(0);
-    {{ type }} total = start(ARGS, row);
-    for (int first = 0; first < {{ size(scan.length) }}; first += {{ group_size }}) {
+    {{ type }} total = {{ first_total }};
+    for (int first = {{ "FIRST_STEP * %d" % group_size if resumes else 0 }}; first < {{ "END_STEP * %d" % group_size if resumes else size(scan.length) }}; first += {{ group_size }}) {
         const int count = min({{ size(scan.length) }} - first, {{ group_size }});
         stretch[item] = term(ARGS, row, first + min(item, count - 1));
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -43,6 +46,9 @@ KERNEL {
         if (item < count) store(ARGS, row, first + item, own);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    if (item == 0) store_total(ARGS, row, total);
+{% if resumes %}
+    barrier(CLK_GLOBAL_MEM_FENCE);
+{% endif %}
+    if (item == 0) {{ finish }};
 }
 {% endif %}

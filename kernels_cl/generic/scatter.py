@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort, sort_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -25,6 +27,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _FEW_TURNS, _BUSY_ITEMS = 64, 32768
 _CPU_BLOCK = 256
+_UPDATE_ACCESSES = 4
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ def _turn_by_turn(scatter: Scatter, profile: Profile) -> Kernel:
     builder.load_hook("index_of", [turn, line], scatter.index(turn, line))
     owners, group_size = min(max(_BUSY_ITEMS // ix.size_hint(lines), 1), _FEW_TURNS), min(profile.group_size, 64)
     groups = ix.ceil_div(lines * owners, group_size)
-    return builder.build("generic/scatter", groups, group_size, turns=turns, lines=lines, owners=owners)
+    parts = parts_of(groups, turns * _UPDATE_ACCESSES * access_cycles(group_size), profile)
+    return builder.build("generic/scatter", groups, group_size, in_parts=parts, turns=turns, lines=lines, owners=owners)
 
 
 def _by_claims(scatter: Scatter, profile: Profile) -> list[Kernel]:
@@ -93,10 +97,13 @@ def _by_claims(scatter: Scatter, profile: Profile) -> list[Kernel]:
     builder.load_hook("slot_of", [item], from_index(slot(turn, line), INT32))
     builder.load_hook("turn_of", [item], from_index(turn, INT32))
     groups = ix.ceil_div(item.extent, profile.group_size)
+    parts = parts_of(groups, _UPDATE_ACCESSES * access_cycles(profile.group_size), profile)
     one_by_one = profile if scatter.is_by_rows and scatter.lines != 1 else replace(profile, lanes=1)
     return [
         pointwise_kernel(shape, lambda at: [Store(winners, slot(*at), from_index(0, INT32))], profile),
-        builder.build("generic/scatter_claim", groups, profile.group_size, items=item.extent, winners=winners),
+        builder.build(
+            "generic/scatter_claim", groups, profile.group_size, in_parts=parts, items=item.extent, winners=winners
+        ),
         pointwise_kernel((scatter.turns, scatter.lines), lambda at: if_won(*at), one_by_one),
     ]
 
@@ -120,6 +127,10 @@ def _by_runs(scatter: Scatter, profile: Profile) -> list[Kernel]:
     builder.load_hook("before", [turn, line], load(scatter.target, offset))
     builder.load_hook("combine", [turn, line], call(scatter.combine, total, value), values=[total])
     builder.store_hook("store", [turn, line], [total], [Store(scatter.target, offset, total)])
-    groups, name = ix.ceil_div(turns * lines, profile.group_size), c_type(value.dtype)
-    applying = builder.build("generic/scatter_runs", groups, profile.group_size, turns=turns, lines=lines, type=name)
+    # One run may hold every update, so each rank counts as a step. A leg has work-items only for its own ranks.
+    size = profile.group_size
+    parts = parts_of(ix.ceil_div(lines, size), _UPDATE_ACCESSES * access_cycles(size), profile, turns)
+    groups = ix.ceil_div((ix.minimum(turns, parts.most_steps) if parts else turns) * lines, size)
+    values: dict[str, Any] = {"turns": turns, "lines": lines, "type": c_type(value.dtype)}
+    applying = builder.build("generic/scatter_runs", groups, size, in_parts=parts, **values)
     return [*sort_kernels(sort, profile), applying]

@@ -12,6 +12,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT32, Buffer, Expr, Store, bitcast, cast, equal, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -88,7 +89,9 @@ def sort_kernels(sort: Sort, profile: Profile) -> list[Kernel]:
     stride = runs * room
     source, target = (_Runs(sort.entries(sort.rows * stride), Buffer(INT32, sort.rows * runs)) for _ in range(2))
     group_size = min(profile.group_size, max(span // 2, 32))
-    shared = {"span": span, "runs": runs, "room": room, "stride": stride, "target": source}
+    shared: dict[str, Any] = {"span": span, "runs": runs, "room": room, "stride": stride, "target": source}
+    # The network has half the square of this many rounds, and local memory is several times quicker than global.
+    shared["in_parts"] = parts_of(sort.rows * runs, span.bit_length() ** 2 * access_cycles(span) // 4, profile)
     kernels = [sort.build(sort.builder(profile), "sort_tile", sort.rows * runs, group_size, **shared)]
     # The passes differ only in their arguments. Those that a run's length does not need get no work-groups.
     while span < 2**31 and not ix.always_below(sort.length, span + 1):
@@ -98,7 +101,8 @@ def sort_kernels(sort: Sort, profile: Profile) -> list[Kernel]:
         arguments: dict[str, Any] = {name: builder.scalar(number) for name, number in numbers.items()}
         arguments |= {"ways": _WAYS, "stride": stride, "source": source, "target": target}
         groups = ix.ceil_div(sort.rows * items, group_size) * ix.at_least(runs, 2)
-        kernels.append(sort.build(builder, "sort_merge", groups, group_size, **arguments))
+        parts = parts_of(groups, _WAYS * span.bit_length() * access_cycles(group_size), profile)
+        kernels.append(sort.build(builder, "sort_merge", groups, group_size, in_parts=parts, **arguments))
         source, target, span = target, source, span * _WAYS
     return kernels
 

@@ -46,7 +46,7 @@ class Tile(ABC):
     def count(self, sizes: Matmul | Problem) -> Index:
         return sizes.batch * ix.ceil_div(sizes.M, self.M) * ix.ceil_div(sizes.N, self.N)
 
-    def geometry(self, matmul: Matmul) -> dict[str, object]:
+    def geometry(self, matmul: Matmul) -> dict[str, Any]:
         """What every template needs in order to find its tile and its share of K."""
         k_tiles = ix.ceil_div(matmul.K, self.K)
         return {

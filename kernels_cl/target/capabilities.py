@@ -53,7 +53,7 @@ class Profile:
     """The longest side of a matmul's tile."""
 
     longest_launch_seconds: float | None = None
-    """Products and attention that may take longer are launched in parts, lest a driver's watchdog end them."""
+    """Kernels that may take longer are launched in parts, lest a driver's watchdog end them."""
     limits_groups_by_kernel: bool = False
     """Whether a built kernel may allow smaller work-groups than the device does."""
     flush_every: int = 0

@@ -135,6 +135,7 @@ def _plan_for(
         [export.shape for export in exports],
         [overlap.samples, overlap.lines] if overlap else [0, []],
         [footprint.ranges for footprint in footprints.values()],
+        [(kernel.parts.most_groups, kernel.parts.legs) for kernel in kernels if kernel.parts],
     ]
     plan = Plan(
         kernels=kernels,

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, launch_cycles
 from onnxruntime_ep_opencl.kernels_cl.generic.loop import MOST_ITERATIONS, Phase, loop_kernel, work_items
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -53,7 +54,7 @@ _LONGEST_SUM = 1024  # its terms are added one after another
 _MOST_CPU_STEPS, _MOST_GPU_STEPS = 1 << 15, 1 << 11
 """Of one work-item in one iteration: about what the host takes to run a plan."""
 _SLOWEST_ITERATIONS = 128
-"""So many of the longest iterations make one launch, which no watchdog ends."""
+"""So many of the longest iterations make one launch; fewer, where a watchdog is near."""
 _MOST_STACKED_ELEMENTS = 1 << 20
 _ALIGNMENT = 16
 
@@ -140,6 +141,8 @@ def in_one_kernel(body: Body, guards: ShapeGuards, profile: Profile) -> Sequence
         return []
     room = _MOST_STACKED_ELEMENTS // ix.maximum(ix.total(tensor.size for tensor in body.stacked), 1)
     limit = ix.minimum(ix.minimum(_SLOWEST_ITERATIONS * most_steps // steps, ix.maximum(room, 1)), MOST_ITERATIONS)
+    if (cycles := launch_cycles(profile)) is not None:
+        limit = ix.minimum(limit, ix.maximum(cycles // (steps * access_cycles(2 * profile.group_size)), 1))
     iterations = ix.as_size(ix.minimum(body.most, limit))
     results = [
         *((tensor.shape, tensor.dtype) for tensor in body.state),

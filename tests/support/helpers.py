@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 
 import onnxruntime_ep_opencl as opencl
 
@@ -96,6 +97,11 @@ def assert_matches_cpu(model, feeds, *, rtol=1e-4, atol=1e-5, **session_argument
         dispatches += counters.dispatches
     assert dispatches > 0
     return counters
+
+
+def skip_where_decoding_is_miscompiled(device):
+    if device.listed.driver.startswith("Portable Computing Language 3."):
+        pytest.skip("PoCL 3 miscompiles flash decoding's loops with barriers, which only GPUs are given")
 
 
 def relative_error(result, expected):

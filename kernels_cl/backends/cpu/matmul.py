@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.addresses import LONGEST_SEGMENT, left_in_place, prefetches
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
@@ -81,7 +82,7 @@ def _define_im2col(matmul: Matmul, builder: KernelBuilder) -> int:
     return width
 
 
-def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
     """If a row's length is no multiple of the lanes, `store_whole` takes its whole vectors and `store` the rest."""
     lanes, width = builder.profile.lanes, matmul.define_store(builder)
     if ix.always_below(matmul.N, lanes):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import MMA_COSTS, TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS
@@ -62,7 +63,7 @@ class MmaTile(TensorCoreTile):
         team = min(max(self.group_size // self.M, power_of_two_from(columns // 32)), 32)
         return team if self.split_k == 1 and self.M * team <= _MOST_REDUCTION_PASSES * self.group_size else None
 
-    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
         if matmul.reduction is None:
             return {"reduction": None}
         code = row_code(matmul.reduction, builder, self.reduction_team(ix.static(matmul.N)))

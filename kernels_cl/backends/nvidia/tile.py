@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format, template_values
@@ -57,7 +57,7 @@ class TensorCoreTile(Tile):
     def layout(self, matmul: Matmul) -> WeightLayout:
         return matmul.layout or MMA_LAYOUT
 
-    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
         """What only this tile's template needs."""
         return {}
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import WGMMA_COSTS, TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format
@@ -118,7 +118,7 @@ class WgmmaTile(TensorCoreTile):
             else super().layout(matmul)
         )
 
-    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, object]:
+    def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
         stages, left_stages = self._stages(matmul.problem, builder.profile) or (_SHARED_STAGES, 1)
         return {
             "stages": stages,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import MULTIPLIERS
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.watchdog import in_parts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
@@ -84,11 +84,13 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: Attent
     builder = KernelBuilder(profile)
     store_width = define_quads(builder, attention, -(-attention.head_dim // 4) * 4, -(-attention.value_dim // 4) * 4)
     blocks = ix.ceil_div(attention.queries, tile.rows)
-    kernel = builder.build(
+    groups, products = attention.batch * blocks * enabled, tile.rows * (attention.head_dim + attention.value_dim)
+    return builder.build(
         "backends/portable/attention",
-        attention.batch * blocks * enabled,
+        groups,
         tile.group_size,
         name="attention_portable",
+        in_parts=parts_of(groups, attention.keys * -(-products * _CYCLES_PER_PRODUCT // MULTIPLIERS), profile),
         attention=attention,
         tile=tile,
         layout=tile.layout(attention.head_dim, attention.value_dim),
@@ -97,5 +99,3 @@ def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: Attent
         store_width=store_width,
         sum_type="float",
     )
-    cycles = tile.rows * (attention.head_dim + attention.value_dim) * _CYCLES_PER_PRODUCT / MULTIPLIERS
-    return in_parts(kernel, attention.keys, cycles, profile)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCosts
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.watchdog import in_parts
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, define_operand
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store, load
@@ -104,24 +104,28 @@ class SplitTile(Tile):
         group_size: int,
         **values: object,
     ) -> Kernel:
-        kernel = builder.build(
-            f"backends/portable/{template}",
-            self.count(parts) * enabled,
-            group_size,
-            name="contraction_portable",
-            streaming="written",
-            **self.geometry(matmul),
-            last_quad=None if matmul.N % self.N == 0 else ix.ceil_div(matmul.N, 4) - 1,
-            store_width=parts.define_store(builder, widest=4),
-            **values,
-        )
         profile, k_tiles = builder.profile, ix.ceil_div(matmul.K, self.K * self.split_k)
         large = matmul.problem._replace(
             batch=1, M=self.M * _MANY * profile.info.compute_units, N=self.N, K=self.K * _MANY
         )
         cycles = self._cycles(large, profile, self.costs) / _MANY**2
         slowdown = profile.slowdown(self.variant)
-        return in_parts(kernel, k_tiles, cycles * (slowdown if slowdown < math.inf else 1), profile)
+        k_tile_cycles, groups = (
+            math.ceil(cycles * (slowdown if slowdown < math.inf else 1)),
+            self.count(parts) * enabled,
+        )
+        return builder.build(
+            f"backends/portable/{template}",
+            groups,
+            group_size,
+            name="contraction_portable",
+            streaming="written",
+            in_parts=parts_of(groups, k_tiles * k_tile_cycles, profile),
+            **self.geometry(matmul),
+            last_quad=None if matmul.N % self.N == 0 else ix.ceil_div(matmul.N, 4) - 1,
+            store_width=parts.define_store(builder, widest=4),
+            **values,
+        )
 
 
 @dataclass(frozen=True)

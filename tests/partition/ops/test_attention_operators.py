@@ -7,7 +7,14 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import onnxruntime_ep_opencl as opencl
-from support.helpers import assert_matches_cpu, assert_same, cpu_session, device_session, random_array
+from support.helpers import (
+    assert_matches_cpu,
+    assert_same,
+    cpu_session,
+    device_session,
+    random_array,
+    skip_where_decoding_is_miscompiled,
+)
 from support.one_node import Weight, assert_node_matches_cpu, node_model, random_integers
 
 I32, F32 = np.int32, np.float32
@@ -16,8 +23,8 @@ I32, F32 = np.int32, np.float32
 @pytest.fixture
 def use_profile(use_profile, device):
     def use(name, **changes):
-        if name != "cpu" and device.listed.driver.startswith("Portable Computing Language 3."):
-            pytest.skip("PoCL 3 miscompiles flash decoding's loops with barriers, which only GPUs are given")
+        if name != "cpu":
+            skip_where_decoding_is_miscompiled(device)
         return use_profile(name, **changes)
 
     return use
