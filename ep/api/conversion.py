@@ -1,9 +1,10 @@
 """Converting models so that each carved subgraph is one custom op, and restoring them."""
 
 import filecmp
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,14 @@ class Restoration:
     """How many weights had been stored as float16. They are float32 again, but keep their rounded values."""
 
 
+@contextmanager
+def _letting_go_of_files() -> Iterator[None]:
+    """Graphs are cycles, which keep their external data mapped. Windows would let nobody delete or replace it."""
+    yield
+    gc.collect()
+
+
+@_letting_go_of_files()
 def convert(
     source: str | os.PathLike,
     target: str | os.PathLike,
@@ -91,6 +100,7 @@ def convert(
     return conversions
 
 
+@_letting_go_of_files()
 def restore(source: str | os.PathLike, target: str | os.PathLike, *, force: bool = False) -> Restoration:
     """Write a converted model as a plain one. This needs no device."""
     source, target = Path(source), Path(target)

@@ -1,5 +1,9 @@
 """Runs a model that is held as onnx-ir in ONNX Runtime, usually on its CPU provider."""
 
+import atexit
+import gc
+import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +14,11 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
-from onnxruntime_ep_opencl.partition.graph.model_file import needs_external_data, serialized, write_model
+from onnxruntime_ep_opencl.partition.graph.model_file import data_path_for, needs_external_data, serialized, write_model
 
 LOG_ID = "opencl-cpu-provider"
 """Marks the provider's own sessions, which must stay on the CPU whatever else is moved to the device."""
+_PREFIX, _MODEL = "ort-opencl-", Path("model.onnx")
 
 
 def cpu_options() -> ort.SessionOptions:
@@ -33,10 +38,23 @@ def open_session(
     """A session of a model of any size."""
     if not needs_external_data(model):
         return _open(serialized(model), options, providers)
-    with tempfile.TemporaryDirectory(prefix="ort-opencl-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
+    if sys.platform == "win32":
+        _delete_leftovers()
+        atexit.unregister(_delete_leftovers)
+        atexit.register(_delete_leftovers)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder:
+        (path := folder / _MODEL).touch()
         write_model(model, path)
         return _open(path, options, providers)
+
+
+def _delete_leftovers() -> None:
+    """Windows deletes no mapped file, so a session's weights stay behind when the rest of its folder goes."""
+    found = Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{data_path_for(_MODEL)}")
+    if folders := [data.parent for data in found if not (data.parent / _MODEL).exists()]:
+        gc.collect()  # graphs are cycles, which keep their weights mapped
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _open(model: bytes | Path, options: ort.SessionOptions, providers: list[str] | None) -> ort.InferenceSession:

@@ -68,8 +68,10 @@ class DiskCache:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
-            with contextlib.suppress(FileExistsError):
-                publish(partial, path)
+            publish(partial, path)
+        except (FileExistsError, PermissionError):  # Windows replaces no file that another reader or writer has open
+            if not path.exists():
+                raise
         finally:
             Path(partial).unlink(missing_ok=True)
 
@@ -77,7 +79,7 @@ class DiskCache:
         if self._trimmed:
             return
         self._trimmed = True
-        with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # another process is trimming, or reading
             entries = [(path.stat(), path) for path in self.folder.glob("*.bin")]
             kept_bytes = 0
             for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True):

@@ -100,6 +100,7 @@ def test_external_data_stays_external(tmp_path):
     assert (tmp_path / "out.onnx.data").stat().st_size == 8 * 64 * 4
     assert_runs_like(tmp_path / "out.onnx", model())
     assert_restores_to(tmp_path / "out.onnx", model())
+    (tmp_path / "out.onnx.data").unlink()
 
 
 def test_fp16_rounds_only_the_weights_that_fit_and_restore_says_so(tmp_path):

@@ -3,11 +3,12 @@ import threading
 from concurrent.futures import wait
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common import observers
-from support.helpers import assert_same, parse_model, random_array
+from support.helpers import assert_same, parse_model, random_array, run_python
 
 W, X, BIAS = random_array(8, 8), random_array(3, 8), random_array(3, 8, seed=1)
 MODEL = """g (float[N,8] x, float[M,8] bias) => (float[N,8] logits) {
@@ -153,3 +154,15 @@ def test_a_failed_stage_ends_its_pass():
 def test_wrong_stages_are_refused(stages, message):
     with pytest.raises(ValueError, match=message):
         make_stages(stages)
+
+
+def test_no_temporary_copy_of_external_data_is_left_behind(tmp_path):
+    model = parse_model("g (float[N,64] x) => (float[N,128] y) { y = MatMul(x, w) }", {"w": random_array(64, 128)})
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    (temporary := tmp_path / "temporary").mkdir()
+    source = f"""
+        import onnxruntime_ep_opencl as opencl
+        opencl.compile_stages({str(tmp_path / "m.onnx")!r}, [["y"]], on_error="raise")
+    """
+    run_python(source, TMPDIR=str(temporary))
+    assert not [*temporary.glob("ort-opencl-*")]

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -108,7 +109,7 @@ def test_a_bad_model_gives_one_line_and_writes_nothing(command, mixed_model, tmp
         "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     }
     target = ["out.onnx"] if name in ("convert", "restore") else []
-    assert_one_clear_line(command(name, "bad.onnx", *target), "No such file")
+    assert_one_clear_line(command(name, "bad.onnx", *target), os.strerror(errno.ENOENT))
     for cause, content in contents.items():
         (tmp_path / "bad.onnx").write_bytes(content)
         assert_one_clear_line(command(name, "bad.onnx", *target), cause)

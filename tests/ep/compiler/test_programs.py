@@ -198,6 +198,15 @@ def test_a_template_is_compiled_again_only_when_it_changes(tmp_path):
     assert compiled == ["{{ 1 + 1 }}", "{{ 1 + 2 }}"]
 
 
+def test_an_entry_is_written_again_without_a_warning_while_another_process_reads_it(tmp_path, caplog):
+    entries = disk_cache.DiskCache(tmp_path / "device")
+    entries.write("key", b"code")
+    (entry,) = entries.folder.iterdir()
+    with entry.open("rb"):
+        entries.write("key", b"code")
+    assert (entries.read("key"), [*entries.folder.iterdir()], caplog.text) == (b"code", [entry], "")
+
+
 def test_the_oldest_entries_make_room(tmp_path, monkeypatch):
     first_process = disk_cache.DiskCache(tmp_path / "device")
     first_process.write("old", bytes(1000))

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +14,7 @@ from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import vendor_fields
+from support.marks import needs_fork
 
 
 def test_every_selector_reaches_the_shared_device():
@@ -66,7 +66,7 @@ def test_closing_releases_only_its_own_buffers():
         DeviceBuffer(device, 64)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_forked_child_gets_an_error_instead_of_hanging():
     code = """
 import os

@@ -5,6 +5,7 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.device import copies
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
 from support.helpers import device_session, parse_model, random_array, run_python
+from support.marks import needs_fork
 
 LARGE_COPY = """
     import os, sys, time
@@ -62,6 +63,7 @@ def test_kernels_that_take_addresses_use_tiny_tensors_in_pinned_memory(device):
         np.testing.assert_array_equal(session.run(None, {"at": at})[0], random_array(100)[at])
 
 
+@needs_fork
 def test_a_child_forked_beside_the_copying_threads_can_exit():
     script = """
         import os, sys, time

@@ -11,9 +11,9 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from support.helpers import assert_same, device_session, layer_model, random_array, run_python
+from support.marks import needs_fork
 
 W = random_array(8, 8)
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 
 
 def check_run(session, rows):

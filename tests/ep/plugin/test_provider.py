@@ -21,6 +21,7 @@ from support.helpers import (
     parse_model,
     random_array,
 )
+from support.marks import changes_a_mapped_file
 
 X = {"x": random_array(3, 8)}
 BRANCH = """g (float[N,8] x, bool c) => (float[N,8] y) {
@@ -88,6 +89,7 @@ def test_an_initializer_that_is_also_an_input_can_be_fed():
     assert_matches_cpu(model, [X, {**X, "w": random_array(8, seed=1)}])
 
 
+@changes_a_mapped_file
 def test_large_weights_outlive_their_file(tmp_path):
     weights = {"w": random_array(300_000)}
     model = parse_model("g (float[300000] x) => (float[300000] y) { y = Mul(x, w) }", weights)

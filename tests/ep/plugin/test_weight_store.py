@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,11 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.plugin import weight_store
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from support.helpers import assert_matches_cpu, assert_same, device_session, parse_model, random_array
+from support.marks import changes_a_mapped_file
 
 W = random_array(4, 300_000)
 FEEDS = {"x": W[0]}
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def test_external_data_is_not_copied_to_a_file(external_model, temporary_files):
     assert temporary_files
 
 
-@pytest.mark.skipif(os.name == "nt", reason="a mapped file cannot be changed")
+@changes_a_mapped_file
 @pytest.mark.parametrize("change", ["overwritten before the first run", "deleted", "renamed over"])
 def test_external_weights_outlive_their_file(change, external_model, monkeypatch):
     data, session = external_model.with_name("m.data"), device_session(external_model, on_error="fallback")
@@ -76,7 +78,7 @@ def test_external_weights_outlive_their_file(change, external_model, monkeypatch
     assert_same(fall_back(session, monkeypatch), [W * W[0]])
 
 
-@pytest.mark.skipif(os.name == "nt", reason="a mapped file cannot be changed")
+@changes_a_mapped_file
 @pytest.mark.parametrize("size", [0, W.nbytes])
 def test_weights_are_never_read_from_a_file_that_was_overwritten(size, external_model, monkeypatch):
     session = device_session(external_model, on_error="fallback")

@@ -24,10 +24,8 @@ from onnxruntime_ep_opencl.runtime import executor, plan_cache
 from support.faults import refusing
 from support.helpers import assert_same, cpu_session, device_session, layer_model, parse_model, random_array
 
-pytestmark = [
-    pytest.mark.skipif(os.name == "nt", reason="needs SIGALRM"),
-    pytest.mark.filterwarnings("error::onnxruntime_ep_opencl.FallbackWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::onnxruntime_ep_opencl.FallbackWarning")
+SIGNAL = signal.SIGTERM if os.name == "nt" else signal.SIGALRM
 FEEDS = {"x": random_array(3, 8)}
 EXPECTED = [np.tanh(FEEDS["x"] @ random_array(8, 8))]
 LOOP = """g (int64 n, float[N,8] x, int64[2] at) => (float[2,N,8] y) {
@@ -42,16 +40,16 @@ class Everything(TimeoutError, RuntimeError, ValueError, IndexError):
 
 @contextmanager
 def handling(handler):
-    previous = signal.signal(signal.SIGALRM, handler)
+    previous = signal.signal(SIGNAL, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGALRM, previous)
+        signal.signal(SIGNAL, previous)
 
 
 @pytest.fixture
 def raised():
-    """What the handler of SIGALRM has raised."""
+    """What the signal's handler has raised."""
     errors = []
 
     def handler(number, frame):
@@ -60,6 +58,13 @@ def raised():
 
     with handling(handler):
         yield errors
+
+
+def signal_the_main_thread():
+    if os.name == "nt":  # where Ctrl-C also arrives on some other thread
+        signal.raise_signal(SIGNAL)
+    else:
+        signal.pthread_kill(threading.main_thread().ident, SIGNAL)
 
 
 def assert_on_device(session):
@@ -75,7 +80,7 @@ def signal_at(step):
     def count(frame, event, argument):
         is_ours = frame.f_globals.get("__name__", "").startswith("onnxruntime_ep_opencl")
         if event in ("call", "c_return") and is_ours and next(steps) == step:
-            signal.raise_signal(signal.SIGALRM)
+            signal.raise_signal(SIGNAL)
 
     sys.setprofile(count)
 
@@ -117,7 +122,7 @@ def signal_from(monkeypatch, owner, name):
 
     def interrupted(*arguments, **keywords):
         monkeypatch.setattr(owner, name, real)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
+        signal_the_main_thread()
         time.sleep(0.05)
         return real(*arguments, **keywords)
 
@@ -148,11 +153,11 @@ def test_while_a_session_is_made(name, raised, monkeypatch):
 def test_a_profiler_stays_in_place(raised):
     session = device_session(layer_model())
     assert_on_device(session)
-    main, profiler = threading.main_thread().ident, cProfile.Profile()
+    profiler = cProfile.Profile()
     with profiler:
         hooks = sys.getprofile(), sys.gettrace()
         with pytest.raises(Everything):
-            threading.Timer(0.01, signal.pthread_kill, (main, signal.SIGALRM)).start()
+            threading.Timer(0.01, signal_the_main_thread).start()
             while True:
                 session.run(None, FEEDS)
         assert (sys.getprofile(), sys.gettrace()) == hooks
@@ -161,7 +166,7 @@ def test_a_profiler_stays_in_place(raised):
 def test_a_real_failure_is_still_one_while_the_program_handles_an_interrupt(raised):
     session = device_session(layer_model(), on_error="fallback")
     try:
-        signal.raise_signal(signal.SIGALRM)
+        signal.raise_signal(SIGNAL)
     except Everything:
         with refusing(driver.launch), pytest.warns(opencl.FallbackWarning):
             assert_same(session.run(None, FEEDS), EXPECTED)
@@ -173,7 +178,7 @@ def _forgets_its_arguments(number, frame, *_):
 
 
 def _replaces_itself(*arguments):
-    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    signal.signal(SIGNAL, signal.SIG_IGN)
     raise Everything
 
 
@@ -197,7 +202,7 @@ def test_handlers_of_every_form_are_recognised(handler):
     with handling(handler):
         with pytest.raises(KeyError) as caught:
             try:
-                signal.raise_signal(signal.SIGALRM)
+                signal.raise_signal(SIGNAL)
             except OSError as error:
                 assert interrupt_in(error) is error
                 raise KeyError from None
