@@ -110,11 +110,8 @@ class Mesa(Compiler):
     architecture: str = "amd64"
 
     def set_up(self, suite: str) -> Tree:
-        tree, native = mesa_tree(suite, self.architecture), Tree(suite)
-        tree.install("python3", "mesa-drm-shim", "ocl-icd-libopencl1")
-        native.install("coreutils", *(["qemu-user"] if tree != native else []))
-        if tree != native and not (tree.root / "usr/bin/qemu-aarch64").exists():
-            shutil.copy(native.root / "usr/bin/qemu-aarch64", tree.root / "usr/bin")
+        tree = mesa_tree(suite, self.architecture)
+        tree.install("coreutils", "python3", "mesa-drm-shim", "ocl-icd-libopencl1")
         return tree
 
     def run(self, tree: Tree, folder: str, names: Sequence[str]) -> None:

@@ -1,31 +1,41 @@
 """Debian packages unpacked into a private folder, and commands that run with that folder as their root."""
 
 import getpass
+import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import platformdirs
 
 HOME = platformdirs.user_cache_path("onnxruntime-ep-opencl-vendors")
 _SOURCE = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian {} main\n"
-_ENTER = 'mount --rbind /proc "$0/proc" && mount --rbind /dev "$0/dev" && exec unshare --root="$0" "$@"'
+_ENTER = 'for f in proc dev sys; do mount --rbind -m /$f "$0/$f" || exit; done; exec unshare --root="$0" "$@"'
+# The rule holds only in the command's own user namespace, which takes Linux 6.7.
+_EMULATE = 'mount -t binfmt_misc -m none "$0/binfmt" && printf %s {} >"$0/binfmt/register" || exit; '
 
 
 @dataclass(frozen=True)
 class Tree:
     suite: str
     architecture: str = "amd64"
+    home: Path = HOME
 
     @property
     def root(self) -> Path:
-        return HOME / f"{self.suite}-{self.architecture}"
+        return self.home / f"{self.suite}-{self.architecture}"
+
+    @property
+    def _native(self) -> "Tree":
+        return replace(self, architecture="amd64")
 
     def install(self, *packages: str) -> None:
         """Unpack those that are missing, with their dependencies. Nothing is installed on the system."""
+        if self.architecture == "arm64":
+            self._native.install("qemu-user")
         marks = self.root / "unpacked"
         missing = [package for package in packages if not (marks / package).exists()]
         if not missing:
@@ -82,6 +92,12 @@ class Tree:
         """The command line that runs a program of the tree, with these variables and no others."""
         variables = [f"{name}={value}" for name, value in ({"HOME": "/tmp"} | dict(environment)).items()]
         inside = ["/usr/bin/env", "-i", "PATH=/usr/bin", *variables, *arguments]
-        if self.architecture == "arm64":  # an emulated program cannot start another, so QEMU sets the variables
-            inside = ["/usr/bin/qemu-aarch64", *(word for pair in variables for word in ("-E", pair)), *arguments]
-        return ["unshare", "--map-root-user", "--mount", "sh", "-c", _ENTER, str(self.root), *inside]
+        enter = _ENTER
+        if self.architecture == "arm64":
+            enter = _EMULATE.format(shlex.quote(self._emulation_rule())) + enter
+        return ["unshare", "--map-root-user", "--mount", "sh", "-c", enter, str(self.root), *inside]
+
+    def _emulation_rule(self) -> str:
+        """Debian's rule that has QEMU run Arm programs, with the path of this QEMU."""
+        *fields, _, flags = (self._native.root / "usr/share/qemu/binfmt.d/qemu-aarch64.conf").read_text().split(":")
+        return ":".join([*fields, str(self._native.root / "usr/bin/qemu-aarch64"), flags.strip()])

@@ -1,0 +1,128 @@
+"""Systems that a wheel is tried on. Each has a Python, an OpenCL driver for the CPU, and no `cc`."""
+
+import shutil
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from scripts.vendors.trees import HOME, Tree
+
+_TREES = HOME / "platforms"  # apart from the vendors' trees, which hold compilers and hide the host's libraries
+_BASE = ("coreutils", "dash", "libc-bin")
+
+
+class System(ABC):
+    tree: Tree
+    triple: str
+    version: str
+    """Of its Python."""
+    python: str
+    """The virtual environment's, as a path in the tree."""
+    site_packages: str
+    work = "/tmp/work"
+    """The folder that commands run in."""
+
+    @abstractmethod
+    def set_up(self) -> None:
+        """Install what is missing, and make an empty virtual environment."""
+
+    @abstractmethod
+    def _launcher(self) -> list[str]: ...
+
+    @abstractmethod
+    def _environment(self) -> dict[str, str]: ...
+
+    def outside(self, path: str) -> Path:
+        return self.tree.root / path.lstrip("/")
+
+    def run(self, *arguments: str) -> None:
+        self.outside(self.work).mkdir(parents=True, exist_ok=True)
+        environment = {"ORT_DISABLE_TELEMETRY": "1", "LANG": "C.UTF-8", **self._environment()}
+        line = self.tree.command("env", "-C", self.work, *self._launcher(), *arguments, environment=environment)
+        subprocess.run(line, check=True, stdin=subprocess.DEVNULL)
+
+    def unpack_wheels(self, folder: str, *requirements: str | Path) -> None:
+        """The host fetches and unpacks them, which is many times as fast as an emulated pip."""
+        platform = ["--python-platform", self.triple, "--python-version", self.version, "--only-binary", ":all:"]
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", self.outside(folder)]
+        subprocess.run([*install, *platform, *requirements], check=True)
+
+
+@dataclass
+class Linux(System):
+    """Debian 13 with PoCL. On Arm, QEMU runs every program."""
+
+    architecture: str
+    triple: str
+    version = "3.13"
+    python = "/venv/bin/python"
+    site_packages = f"/venv/lib/python{version}/site-packages"
+
+    def __post_init__(self) -> None:
+        self.tree = Tree("trixie", self.architecture, _TREES)
+
+    def set_up(self) -> None:
+        self.tree.install(*_BASE, "python3", "pocl-opencl-icd")
+        self.run("python3", "-m", "venv", "--clear", "--without-pip", "/venv")
+
+    def _launcher(self) -> list[str]:
+        return []
+
+    def _environment(self) -> dict[str, str]:
+        return {"QEMU_CPU": "cortex-a76"}  # as in an RK3588 or a Raspberry Pi 5
+
+
+class Windows(System):
+    """Debian 13's Wine, with conda-forge's Python and Intel's runtime."""
+
+    tree = Tree("trixie", home=_TREES)
+    triple = "x86_64-pc-windows-msvc"
+    version = "3.11"
+    python = "/windows/venv/Scripts/python.exe"
+    site_packages = "/windows/venv/Lib/site-packages"
+
+    def set_up(self) -> None:
+        self.tree.install(*_BASE, "wine64")
+        if not (is_ready := self.outside("/windows/ready")).exists():
+            shutil.rmtree(self.outside("/windows"), ignore_errors=True)
+            zlib = self.tree.file("usr/x86_64-w64-mingw32/lib/zlib1.dll")
+            wine = self.tree.file("usr/lib/*/wine/x86_64-windows")
+            shutil.copy(self.outside(zlib), self.outside(wine))  # as the package's own script would
+            self._install_python()
+            self._install_driver()
+            is_ready.touch()
+        self.run("/windows/python/python.exe", "-m", "venv", "--clear", "--without-pip", r"Z:\windows\venv")
+
+    def _install_python(self) -> None:
+        folder = self.outside("/windows/python")
+        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--platform", "win-64"]
+        subprocess.run([*create, "--prefix", folder, f"python={self.version}"], check=True)
+        shutil.rmtree(folder / "lib")  # pip, laid out for Linux; Wine would take it for `Lib`
+
+    def _install_driver(self) -> None:
+        self.unpack_wheels("/windows/intel", "intel-opencl-rt", "intel-cmplr-lib-rt")
+        driver = r"Z:\windows\intel\Library\bin\intelocl64.dll"
+        self.run("reg", "add", r"HKLM\Software\Khronos\OpenCL\Vendors", "/v", driver, "/t", "REG_DWORD", "/d", "0")
+
+    def _launcher(self) -> list[str]:
+        return ["/usr/lib/wine/wine64"]
+
+    def _environment(self) -> dict[str, str]:
+        return {
+            "WINEPREFIX": "/windows/wine",
+            "WINEDEBUG": "-all",
+            "WINE_D3D_CONFIG": "renderer=no3d",  # or ONNX Runtime complains that it cannot list graphics adapters
+            "XDG_RUNTIME_DIR": "/tmp",
+            "WINEPATH": r"Z:\windows\python;Z:\windows\python\Library\bin;Z:\windows\intel\Library\bin",
+            # Wine's own OpenCL passes calls on to Linux's drivers. Its .NET and its browser would be downloaded.
+            "WINEDLLOVERRIDES": "opencl=n;ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
+        }
+
+
+SYSTEMS: dict[str, System] = {
+    "linux-x86_64": Linux("amd64", "x86_64-manylinux_2_40"),
+    "linux-aarch64": Linux("arm64", "aarch64-manylinux_2_40"),
+    "windows-x86_64": Windows(),
+}
