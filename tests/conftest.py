@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device import contexts, scratch, transfers
 from onnxruntime_ep_opencl.device.device import DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
+from onnxruntime_ep_opencl.kernels_cl.target.instructions import sub_groups_of
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import planner
 
@@ -46,6 +47,19 @@ def use_profile(device, monkeypatch):
         return device.profile
 
     return use
+
+
+@pytest.fixture
+def own_sub_groups(device):
+    width = (
+        16 if device.info.is_cpu and 16 in device.info.sub_group_sizes else min(device.info.sub_group_sizes, default=0)
+    )
+    own = sub_groups_of(
+        replace(device.info, sub_group_sizes=tuple(n for n in device.info.sub_group_sizes if n >= width))
+    )
+    if own.size == 1 or os.environ.get("CL_CONFIG_USE_VECTORIZER") == "False":  # which makes Intel's on a CPU
+        pytest.skip("this device has no sub-groups of a known size")
+    return own
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
 from onnxruntime_ep_opencl.device.devices import list_devices, open_device
 from onnxruntime_ep_opencl.partition.graph.model_file import check_target
-from onnxruntime_ep_opencl.runtime.calibration import calibration_of
+from onnxruntime_ep_opencl.runtime.calibration import Finding, calibration_of
 from onnxruntime_ep_opencl.runtime.self_test import trusted_profile
 
 _SECONDS = 0.3
@@ -67,14 +67,19 @@ def _without_paths(fault: object) -> str:
     return " ".join(words if first_path is None else [*words[:first_path], "..."])
 
 
+def _described(finding: Finding) -> dict[str, object]:
+    return finding._asdict() | {"fault": _without_paths(finding.fault)}
+
+
 def _self_tests(device: Device, options: Options) -> dict[str, Any]:
     profiles = {each: trusted_profile(device, replace(options, precision=each)) for each in _PRECISIONS}  # type: ignore[arg-type]
     found: dict[str, Any] = {"profiles": {precision: profile.name for precision, profile in profiles.items()}}
     if device.profile.calibrates:
-        profile, findings = calibration_of(device, replace(options, precision="fp16"))
+        profile, findings, reductions = calibration_of(device, replace(options, precision="fp16"))
         found |= {"units": profile.info.compute_units, "cycles_per_second": profile.cycles_per_second}
         found["accumulators"] = profile.accumulators
-        found["tiles"] = {name: f._asdict() | {"fault": _without_paths(f.fault)} for name, f in findings.items()}
+        found["tiles"] = {name: _described(finding) for name, finding in findings.items()}
+        found["sub_group_reductions"] = reductions and _described(reductions)
     return found
 
 

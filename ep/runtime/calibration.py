@@ -1,4 +1,4 @@
-"""Tests and times each variant of the matmul once on a device whose speed is not known, and keeps the findings."""
+"""Tests and times each special path once on a device whose speed is not known, and keeps the findings."""
 
 import json
 import math
@@ -23,7 +23,7 @@ from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import with_large_tiles
-from onnxruntime_ep_opencl.runtime.executor import Executor
+from onnxruntime_ep_opencl.runtime.executor import Executor, LaunchTime
 from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.throughput import Throughput, measure_throughput
 
@@ -34,7 +34,8 @@ _LONGEST_SECONDS = 0.01  # of a trial at the device's peak speed
 _REPEATS = 3
 _TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "exact": 0}
 _ZERO_POINT = 119
-_WORTH_LARGE_TILES = 1.1
+_WORTH_LARGE_TILES = _NOTICEABLY_SLOWER = 1.1
+_ROW_PIECES, _SHORT_ROW = 16, 256
 
 Product = tuple[ir.Model, np.ndarray, np.ndarray]
 """A model, its input and its result."""
@@ -50,6 +51,8 @@ class Calibration(NamedTuple):
     profile: Profile
     findings: dict[str, Finding]
     """By variant."""
+    reductions: Finding | None
+    """Of those by sub-groups, if the device has any."""
 
 
 def _tiles(problem: Problem, profile: Profile) -> list[Tile]:
@@ -76,6 +79,56 @@ def _product(rows: int, arithmetic: Arithmetic) -> Product:
     return ir.Model(graph, ir_version=10), given, expected
 
 
+class _Trial(NamedTuple):
+    results: list[np.ndarray]
+    runs: list[list[LaunchTime]]
+    fault: str = ""
+
+
+def _trial(device: Device, profile: Profile, options: Options, model: ir.Model, given: np.ndarray) -> _Trial:
+    executor = Executor(model.clone(), device.current(), options, profile)
+    try:
+        results = with_groups_that_fit(executor, partial(executor.outputs_for, [given]), lambda: True)
+        return _Trial(list(results), [executor.profile([given]) for _ in range(_REPEATS)])
+    except (BuildRefused, WorkerDied, DeviceLost, cl.LogicError) as error:
+        return _Trial([], [], str(error).splitlines()[0])
+    finally:
+        executor.close()
+
+
+def _least_seconds(runs: list[list[LaunchTime]]) -> float:
+    return min(sum(launch.end_ns - launch.start_ns for launch in run) for run in runs) / 1e9
+
+
+def _reductions(rows: int) -> tuple[ir.Model, np.ndarray]:
+    """Long rows and short ones, with a NaN and a row of infinities."""
+    given = np.random.default_rng(0).standard_normal((rows, _ROW_PIECES, _SHORT_ROW), np.float32)
+    given[0, 1, 77], given[1, 2] = np.nan, -np.inf
+    x = ir.val("x", ir.DataType.FLOAT, given.shape)
+    nodes = [
+        ir.node(op_type, [x], attributes, outputs=[ir.val(op_type, ir.DataType.FLOAT)])
+        for op_type, attributes in (("Softmax", {"axis": 1}), ("ReduceMin", {"axes": [2]}))
+    ]
+    graph = ir.Graph([x], [node.outputs[0] for node in nodes], nodes=nodes, opset_imports={"": 12})
+    return ir.Model(graph, ir_version=10), given
+
+
+def _try_reductions(device: Device, profile: Profile, options: Options, rows: int) -> Finding:
+    """Its slowdown is against the reductions in local memory."""
+    model, given = _reductions(rows)
+    plain, special = (_trial(device, each, options, model, given) for each in (_without_reductions(profile), profile))
+    if fault := special.fault or plain.fault:
+        return Finding(fault=fault)
+    if not distance(special.results, plain.results) <= _TOLERANCE["fp32"]:
+        return Finding(fault="a row came out wrong")
+    seconds = _least_seconds(plain.runs)
+    return Finding(float(f"{_least_seconds(special.runs) / seconds:.3g}") if seconds > 0 else 1)
+
+
+def _without_reductions(profile: Profile) -> Profile:
+    return replace(profile, sub_groups=profile.sub_groups.without("reduce"))
+
+
 def _try_variant(
     device: Device,
     profile: Profile,
@@ -88,17 +141,11 @@ def _try_variant(
     alone = replace(profile, slowdowns=tuple((other, math.inf) for other in sorted(others)))
     model, given, expected = product(problem.M, problem.arithmetic)
     options = replace(options, precision="fp16" if problem.arithmetic == "fp16" else "fp32")
-    executor = Executor(model.clone(), device.current(), options, alone)
-    try:
-        (result,) = with_groups_that_fit(executor, partial(executor.outputs_for, [given]), lambda: True)
-        if not distance(result, expected) <= _TOLERANCE[problem.arithmetic]:
-            return Finding(fault="a product came out wrong")
-        runs = [[launch for launch in executor.profile([given]) if launch.tuning] for _ in range(_REPEATS)]
-    except (BuildRefused, WorkerDied, DeviceLost, cl.LogicError) as error:
-        return Finding(fault=str(error).splitlines()[0])
-    finally:
-        executor.close()
-    seconds = min(sum(launch.end_ns - launch.start_ns for launch in run) for run in runs) / 1e9
+    trial = _trial(device, alone, options, model, given)
+    if trial.fault or not distance(trial.results[0], expected) <= _TOLERANCE[problem.arithmetic]:
+        return Finding(fault=trial.fault or "a product came out wrong")
+    runs = [[launch for launch in run if launch.tuning] for run in trial.runs]
+    seconds = _least_seconds(runs)
     if seconds <= 0:  # a driver without a clock
         return Finding(profile.slowdown(variant))
     problem_key, tile_key = runs[0][0].tuning or ("", "")
@@ -152,13 +199,18 @@ def calibration_of(device: Device, options: Options) -> Calibration:
     if options.precision == "fp16":
         try_each(floats._replace(arithmetic="fp16"))
     slowdowns = dict(profile.slowdowns) | {variant: found.slowdown for variant, found in findings.items()}
-    return Calibration(replace(profile, slowdowns=tuple(slowdowns.items())), findings)
+    profile, reductions = replace(profile, slowdowns=tuple(slowdowns.items())), None
+    if profile.sub_groups.reducing_width:
+        trial = partial(_try_reductions, device, profile, options, rows // 8)
+        reductions = Finding(*_settled(device, options, "reductions by sub-groups", trial))
+        profile = _without_reductions(profile) if reductions.slowdown > _NOTICEABLY_SLOWER else profile
+    return Calibration(profile, findings, reductions)
 
 
 def calibrated_profile(device: Device, options: Options) -> Profile:
-    profile, findings = calibration_of(device, options)
-    for variant, found in findings.items():
-        if found.fault:
-            message = f"the tiles called {variant!r} are not used on {device.info.name}: {found.fault}"
-            warnings.warn(message, RuntimeWarning, 3)
+    profile, findings, reductions = calibration_of(device, options)
+    subjects = {f"the tiles called {variant!r}": found for variant, found in findings.items()}
+    for subject, found in (*subjects.items(), ("reductions by sub-groups", reductions)):
+        if found and found.fault:
+            warnings.warn(f"{subject} are not used on {device.info.name}: {found.fault}", RuntimeWarning, 3)
     return profile

@@ -58,9 +58,10 @@ def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     if rows.interleaved:
         team = min(group // min(power_of_two_from(count), 16), power_of_two_from(ix.size_hint(vectors) // 4))
         return max(team, 1)
+    sub_group = max(profile.sub_groups.reducing_width, 32)
     if not isinstance(vectors, int):
-        return min(group, 32) if count >= 1024 else group
-    return min(group, max(power_of_two_from(-(-vectors // 4)), min(power_of_two_from(vectors), 32)))
+        return min(group, sub_group) if count >= 1024 else group
+    return min(group, max(power_of_two_from(-(-vectors // 4)), min(power_of_two_from(vectors), sub_group)))
 
 
 def _terms(rows: Rows, position: Position) -> tuple[list[Expr], list[Expr]]:
@@ -174,8 +175,12 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
         shuffled = min(team, profile.sub_groups.width_of("shuffle")) if can_shuffle else 1
         if shuffled > 1:
             builder.define("shuffled", "float", 1)
+        by_sub_groups = can_shuffle and combine != "multiply" and 0 < profile.sub_groups.reducing_width <= team
+        if by_sub_groups:
+            builder.define("sub_group_reductions", "float", 1)
         types = {"type": c_type(dtype), "result_type": c_type(dtype, row_width)}
         stages.append({"number": number, "code": emitter.take(), "shuffled": shuffled, **types})
+        stages[-1]["built_in"] = f"sub_group_{combine}" if by_sub_groups else ""
         results.append(named(f"result{number}", dtype, row_lane))
 
     if rows.element_stores([ix.Var(extent) for extent in (*rows.outer, *rows.inner)], results):

@@ -1,6 +1,6 @@
 {# A team of work-items shares a row. Each reduces its own elements, then the team combines them. #}
 {% macro scratch(rows) %}
-{% for stage in rows.stages if rows.team > stage.shuffled %}
+{% for stage in rows.stages if rows.team > (profile.sub_groups.size if stage.built_in else stage.shuffled) %}
     local {{ stage.type }} shared{{ stage.number }}[{{ group_size }}];
 {% endfor %}
 {% endmacro %}
@@ -19,7 +19,18 @@
     UNROLL for (int distance = {{ shuffled // 2 }}; distance > 0; distance /= 2)
         result{{ n }} = combine{{ n }}(ARGS, result{{ n }}, shuffled_float(result{{ n }}, distance));
 {% endif %}
-{% if team > shuffled %}
+{% if stage.built_in %}
+    result{{ n }} = {{ stage.built_in }}(result{{ n }});
+{% if team > profile.sub_groups.size %}
+    if ({{ team }} > get_max_sub_group_size()) {
+        shared{{ n }}[item] = result{{ n }};
+        barrier(CLK_LOCAL_MEM_FENCE);
+        result{{ n }} = shared{{ n }}[item - member];
+        for (uint other = get_max_sub_group_size(); other < {{ team }}; other += get_max_sub_group_size())
+            result{{ n }} = combine{{ n }}(ARGS, result{{ n }}, shared{{ n }}[item - member + other]);
+    }
+{% endif %}
+{% elif team > shuffled %}
     shared{{ n }}[item] = result{{ n }};
     barrier(CLK_LOCAL_MEM_FENCE);
 {% set gathered = [team // shuffled, 16] | min %}

@@ -5,14 +5,26 @@ from typing import Literal, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 
+Operation = Literal["broadcast", "shuffle", "reduce"]
+
 
 class SubGroups(NamedTuple):
     size: int = 1
-    operations: frozenset[Literal["broadcast", "shuffle"]] = frozenset()
+    operations: frozenset[Operation] = frozenset()
     preamble: str = ""
     """What a source needs in order to use them."""
     attribute: str = ""
     """What gives a kernel sub-groups of this size, where the compiler has a choice."""
+    widest: int = 0
+    """Without the attribute, the compiler may choose any size up to this. 0 if it has no choice."""
+
+    @property
+    def reducing_width(self) -> int:
+        """A multiple of the size that a kernel's sub-groups will have, if they can reduce; otherwise 0."""
+        return max(self.size, self.widest) if "reduce" in self.operations else 0
+
+    def without(self, operation: Operation) -> "SubGroups":
+        return self._replace(operations=self.operations - {operation})
 
     def width_of(self, operation: str) -> int:
         """How many work-items the operation reaches: 1 if there is no such operation."""
@@ -118,15 +130,15 @@ _DOTS = {
 
 def sub_groups_of(info: DeviceInfo) -> SubGroups:
     """Only where their size is certain. The narrowest leave each work-item the most registers."""
-    size, broadcast = min(info.sub_group_sizes, default=0), frozenset[Literal["broadcast", "shuffle"]]({"broadcast"})
+    size, standard = min(info.sub_group_sizes, default=0), frozenset[Operation]({"broadcast", "reduce"})
     if size >= 8 and {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= info.extensions:
-        return SubGroups(size, broadcast, attribute=_intel_size(size))
+        return SubGroups(size, standard, attribute=_intel_size(size), widest=max(info.sub_group_sizes))
     if size >= 8 and len(info.sub_group_sizes) == 1:
         if info.version >= (3, 0) and info.extensions & {"cl_khr_subgroups", "cl_khr_subgroup_shuffle"}:
-            return SubGroups(size, broadcast, "// Build with -cl-std=CL3.0")
+            return SubGroups(size, standard, "// Build with -cl-std=CL3.0")
         if "cl_khr_subgroups" in info.extensions:
             enable = "#pragma OPENCL EXTENSION cl_khr_subgroups : enable"
-            return SubGroups(size, broadcast, f"// Build with -cl-std=CL2.0\n{enable}")
+            return SubGroups(size, standard, f"// Build with -cl-std=CL2.0\n{enable}")
     return SubGroups()
 
 

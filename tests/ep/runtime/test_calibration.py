@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import onnxruntime as ort
@@ -45,7 +46,7 @@ def test_the_times_choose_the_tiles_and_are_kept(device, use_profile, small_devi
 
     def timed(executor, inputs):
         launches = profile(executor, inputs)
-        return [replace(each, start_ns=0, end_ns=10**9 if "direct" in each.tuning[1] else 10**6) for each in launches]
+        return [replace(each, start_ns=0, end_ns=10**9 if "direct" in str(each.tuning) else 10**6) for each in launches]
 
     with monkeypatch.context() as patch:
         patch.setattr(Executor, "profile", timed)
@@ -90,3 +91,26 @@ def test_large_tiles_are_taken_only_where_they_prove_faster(
     monkeypatch.setattr(calibration, "_try_variant", trial)
     calibrated = calibration.calibrated_profile(device, Options.resolve({"cache_dir": tmp_path}))
     assert (calibrated.accumulators > modest.accumulators) == are_faster
+
+
+@pytest.mark.parametrize(
+    ("preamble", "slowdown", "fault"),
+    [
+        ("", 1, ""),
+        ("", 2, ""),
+        ("#define sub_group_any(own) 0\n#define sub_group_reduce_min(own) (own)", 1, "came out wrong"),
+        ("#error", 1, "build"),
+    ],
+)
+def test_sub_groups_reduce_only_where_they_are_right_and_no_slower(
+    device, use_profile, own_sub_groups, small_device, monkeypatch, tmp_path, preamble, slowdown, fault
+):
+    sub_groups = own_sub_groups._replace(preamble=f"{own_sub_groups.preamble}\n{preamble}")
+    use_profile("gpu", calibrates=True, sub_groups=sub_groups)
+    seconds = iter([1, slowdown])
+    monkeypatch.setattr(calibration, "_try_variant", lambda *_: calibration.Finding(1, "", 1))
+    monkeypatch.setattr(calibration, "_least_seconds", lambda _: next(seconds))
+    with pytest.warns(RuntimeWarning, match=f"(?i)sub-groups are not used.*{fault}") if fault else nullcontext():
+        calibrated = calibration.calibrated_profile(device, Options.resolve({"cache_dir": tmp_path}))
+    assert bool(calibrated.sub_groups.reducing_width) == (slowdown == 1 and not fault)
+    assert "broadcast" in calibrated.sub_groups.operations

@@ -1,6 +1,5 @@
 """The portable back end's tiles. An instruction that this device lacks is emulated."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -246,16 +245,9 @@ def test_a_compiler_that_avoids_addresses_gets_the_same_answers(use_profile, dev
 
 
 @pytest.mark.parametrize(("multiplied_as", "tolerance"), [("float", 2e-6), ("half", 1e-3)])
-def test_the_device_s_own_sub_groups_broadcast(use_tile, device, multiplied_as, tolerance):
-    width = (
-        16 if device.info.is_cpu and 16 in device.info.sub_group_sizes else min(device.info.sub_group_sizes, default=0)
-    )
-    own = instructions.sub_groups_of(
-        replace(device.info, sub_group_sizes=tuple(n for n in device.info.sub_group_sizes if n >= width))
-    )
-    if own.size == 1 or os.environ.get("CL_CONFIG_USE_VECTORIZER") == "False":  # which makes Intel's on a CPU
-        pytest.skip("this device has no sub-groups of a known size")
-    use_tile(DirectTile(16, 4 * width, width // 2, 1, 8, 4, multiplied_as, broadcasts=True), sub_groups=own)
+def test_the_device_s_own_sub_groups_broadcast(use_tile, own_sub_groups, multiplied_as, tolerance):
+    width = own_sub_groups.size
+    use_tile(DirectTile(16, 4 * width, width // 2, 1, 8, 4, multiplied_as, broadcasts=True), sub_groups=own_sub_groups)
     multiply = multiplier(45, 203, 150, precision="fp16" if multiplied_as == "half" else "fp32")
     assert relative_error(*multiply(random_array(45, 203), random_array(203, 150))) < tolerance
 
