@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import power_of_two_from
+from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import matmul_kernels
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import matmul_nbits_kernels
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
@@ -103,7 +104,8 @@ def _routing(routes: _Routes, profile: Profile) -> Kernel:
     if task.mixing:
         builder.load_hook("mixing", [token, expert], task.mixing(token, expert))
     group_size = min(power_of_two_from(task.count), profile.group_size)
-    return builder.build("dispatch/route_experts", task.tokens, group_size, task=task, routes=routes)
+    parts = parts_of(task.tokens, 3 * access_cycles(task.count) + task.count**2 // 4, profile)
+    return builder.build("dispatch/route_experts", task.tokens, group_size, in_parts=parts, task=task, routes=routes)
 
 
 def _element(matrix: Matrix) -> Element:

@@ -100,8 +100,8 @@ def assert_matches_cpu(model, feeds, *, rtol=1e-4, atol=1e-5, **session_argument
 
 
 def skip_where_decoding_is_miscompiled(device):
-    if device.listed.driver.startswith("Portable Computing Language 3."):
-        pytest.skip("PoCL 3 miscompiles flash decoding's loops with barriers, which only GPUs are given")
+    if device.listed.driver.startswith("Portable Computing Language") and device.info.is_cpu:
+        pytest.skip("PoCL miscompiles flash decoding's loops with barriers, which only GPUs are given")
 
 
 def relative_error(result, expected):

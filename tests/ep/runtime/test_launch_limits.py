@@ -103,6 +103,13 @@ def quantised_gemv():
     return node_model("com.microsoft.MatMulNBits", random_array(2, 64), *weights, K=64, N=96, bits=4, block_size=32)
 
 
+def experts():
+    weights = Weight(random_array(4, 16, 8) / 4), None, Weight(random_array(4, 8, 16) / 4)
+    return node_model(
+        "com.microsoft.MoE", random_array(5, 8), random_array(5, 4), *weights, k=2, activation_type="relu"
+    )
+
+
 def few_queries():
     return node_model("Attention", *(random_array(1, 5, n, 8, seed=n) for n in (1, 40, 40)), version=23)
 
@@ -147,6 +154,7 @@ LONG_LAUNCHES = [
     case("value_range", 1, lambda: node_model("DynamicQuantizeLinear", random_array(30000), outputs=3), slow),
     case("moments", 1, group_norm, slow),
     case("block_product", 1, quantised_gemv, slow),
+    case("route_experts", 1, experts, slow),
     case("attention_row", 1, few_queries, slow),
     case("cached_attention", 1, decoding, slow),
 ]
