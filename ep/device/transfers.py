@@ -38,7 +38,7 @@ class Transfers:
 
     def __init__(self, queue: Queue, side_queue: Queue, is_staged: bool) -> None:
         self._queue, self._side_queue = queue, side_queue
-        self._is_staged = is_staged
+        self.is_staged = is_staged
         self._staging: np.ndarray | None = None
         self._address = self._size = self._used = 0
         self._arrivals: list[bytes] = []
@@ -48,7 +48,7 @@ class Transfers:
         self.spinning = Spinning()
 
     def pin(self) -> None:
-        if self._is_staged and self._staging is None:
+        if self.is_staged and self._staging is None:
             device = self._queue.device
             size = min(STAGING_BYTES, device.info.max_allocation_bytes)
             pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, size)
@@ -83,7 +83,7 @@ class Transfers:
 
     def upload(self, array: np.ndarray, buffer: Pointer, first: int = 0) -> None:
         source, nbytes = self._address_of(array), array.nbytes
-        if nbytes < _THREADED_BYTES or not self._is_staged:
+        if nbytes < _THREADED_BYTES or not self.is_staged:
             return self._send(self._queue, source, nbytes, buffer, first)
         for start, end in _pieces(0, nbytes, nbytes):
             self._send(self._queue, source + start, end - start, buffer, first + start)
@@ -105,7 +105,7 @@ class Transfers:
         queue.calls += on_the_way
 
     def _send(self, through: Queue, source: int, nbytes: int, buffer: Pointer, offset: int) -> None:
-        if not self._is_staged:
+        if not self.is_staged:
             self._queue.calls.append(driver.write.call(through.handle, buffer.handle, 1, offset, nbytes, source))
             return
         pinned = self._reserve(nbytes)
@@ -134,7 +134,7 @@ class Transfers:
     def download(self, buffer: Pointer, array: np.ndarray, first: int = 0) -> None:
         """`array` must be contiguous."""
         queue, target, nbytes = self._queue, array.ctypes.data, array.nbytes
-        if not self._is_staged:
+        if not self.is_staged:
             queue.calls.append(driver.read.call(queue.handle, buffer.handle, 0, first, nbytes, target))
         elif nbytes < _THREADED_BYTES:
             pinned = self._reserve(nbytes)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.common import pages
+from onnxruntime_ep_opencl.kernels_cl.specs.paged_arrays import paged_copy
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 
 Read = Callable[[], np.ndarray]
@@ -63,7 +64,7 @@ class ExternalFile(MappedFile):
             or not np.array_equal(data[:_SAMPLE_BYTES], expected[:_SAMPLE_BYTES])
         ):
             return None
-        held = [data.copy()] if holds_a_copy else []
+        held = [paged_copy(data)] if holds_a_copy else []
 
         def let_go() -> None:
             if not self._was_written():

@@ -4,12 +4,14 @@ import itertools
 import os
 import threading
 from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.common.threads import map_on_threads
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
+from onnxruntime_ep_opencl.device.driver import DriverError
 from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
@@ -30,6 +32,19 @@ def _packing_threads(largest_first: Sequence[Buffer]) -> int:
     return max(2, sum(total <= _PACKING_BYTES for total in totals))
 
 
+def _write_in_place(array: np.ndarray, buffer: DeviceBuffer, queue: cl.CommandQueue) -> None:
+    """Into memory that the device shares. The heap of each packing thread would keep a temporary copy's room."""
+    flags: Any = cl.map_flags.WRITE_INVALIDATE_REGION
+    try:
+        mapped: Any = cl.enqueue_map_buffer(queue, buffer.allocation.buffer, flags, 0, (array.nbytes,), np.dtype(np.uint8))[0]
+        try:
+            mapped.view(array.dtype).reshape(array.shape)[...] = array
+        finally:
+            mapped.base.release(queue).wait()
+    except cl.Error as error:
+        raise DriverError("an upload", error.code) from None
+
+
 class DeviceWeights:
     """One thread at a time may add to them."""
 
@@ -41,9 +56,12 @@ class DeviceWeights:
         uploading = threading.Lock()
 
         def send(weight: Weight) -> DeviceBuffer:
-            array = np.ascontiguousarray(weight.make())
+            array = weight.make()
             buffer = DeviceBuffer(context.queue.device, array.nbytes)
-            if array.size:
+            if array.size and not context.transfers.is_staged:
+                _write_in_place(array, buffer, context.side_queue.opencl)
+            elif array.size:
+                array = np.ascontiguousarray(array)
                 with uploading:
                     context.transfers.upload(array, buffer.allocation.pointer)
                     context.queue.issue()

@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.paged_arrays import paged_copy
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 
@@ -53,14 +54,15 @@ class WeightLayout:
         return stored
 
     def padded(self, weights: np.ndarray) -> np.ndarray:
-        missing = (0, -weights.shape[1] % self.N, -weights.shape[2] % self.K)
-        return np.pad(weights, [(0, count) for count in missing]) if any(missing) else weights
+        batches, columns, depth = weights.shape
+        shape = batches, columns + -columns % self.N, depth + -depth % self.K
+        return weights if shape == weights.shape else paged_copy(weights, shape)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        """Rearrange `weights[batch, column, k]`."""
+        """A view of `weights[batch, column, k]` in the stored order, so that they can be copied straight to their place."""
         weights = self.padded(weights)
         blocks = weights.reshape(len(weights), -1, self.N, weights.shape[2] // self.K, self.K)
-        return np.ascontiguousarray(blocks.transpose(0, 1, 3, 2, 4))
+        return blocks.transpose(0, 1, 3, 2, 4)
 
     def packer(self, dtype: np.dtype, profile: Profile) -> Packer | None:
         """The kernel that packs weights of this type on the device; None if `pack` does that on the host."""
