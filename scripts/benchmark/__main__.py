@@ -25,6 +25,7 @@ CORES = os.cpu_count() or 1
 PEER_GROUPS = {
     "ours": ["opencl", "opencl:tf32", "opencl:fp16"],
     "torch": ["torch-eager", "torch-compiled", "torch-compiled:tf32", "torch-compiled:fp16"],
+    "torch-fp16": ["torch-graph:fp16", "torch-compiled:fp16"],
     "webgpus": ["webgpu", "webgpu:capture", "webgpu:nchw"],
 }
 _SETTLING_SECONDS = 2  # for the compile workers of a finished process to give up their contexts

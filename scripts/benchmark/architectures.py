@@ -1,75 +1,83 @@
 """Well-known architectures with seeded random weights, as PyTorch modules and as ONNX files."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from scripts.benchmark import networks
+
 Built = tuple[nn.Module, dict[str, Tensor]]
 
 
-class Encoder(nn.Module):
-    """A transformers model that takes its inputs by position and returns one tensor."""
+class FirstOutput(nn.Module):
+    """Takes a model's inputs by position, and returns only its first tensor."""
 
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
+    def __init__(self, model: nn.Module, names: Sequence[str] = ()) -> None:
         super().__init__()
         self.model, self.names = model, names
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
+        result = self.model(**dict(zip(self.names, inputs, strict=True))) if self.names else self.model(*inputs)
+        return result if isinstance(result, Tensor) else next(iter(result.values()))
 
 
-class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) -> None:
-        super().__init__()
-        self.down = nn.ModuleList(self._block(a, b) for a, b in zip((3, *widths), widths, strict=False))
-        narrower = widths[-2::-1]
-        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, stride=2) for width in narrower)
-        self.up = nn.ModuleList(self._block(2 * width, width) for width in narrower)
-        self.head = nn.Conv2d(widths[0], 2, 1)
-
-    @staticmethod
-    def _block(inputs: int, outputs: int) -> nn.Module:
-        layers: list[nn.Module] = []
-        for width in (inputs, outputs):
-            layers += [nn.Conv2d(width, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-        return nn.Sequential(*layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        skips: list[Tensor] = []
-        for block in self.down:
-            skips.append(block(nn.functional.max_pool2d(skips[-1], 2) if skips else x))
-        x = skips.pop()
-        for enlarge, block in zip(self.enlarge, self.up, strict=True):
-            x = block(torch.cat([skips.pop(), enlarge(x)], dim=1))
-        return self.head(x)
+def _images(batch: int, side: int, channels: int = 3) -> Tensor:
+    return torch.randn(batch, channels, side, side)
 
 
-def _vision(name: str, batch: int = 1) -> Built:
+def _vision(name: str, batch: int = 1, side: int = 224) -> Built:
     import torchvision
 
-    return torchvision.models.get_model(name), {"image": torch.randn(batch, 3, 224, 224)}
+    return torchvision.models.get_model(name), {"image": _images(batch, side)}
 
 
-def _bert(settings: dict[str, int], batch: int = 1, length: int = 128) -> Built:
-    from transformers import BertConfig, BertModel
+def _segmenter(name: str, batch: int = 1, side: int = 512) -> Built:
+    import torchvision
 
-    config = BertConfig(**settings)  # type: ignore[arg-type]
-    inputs = {
-        "input_ids": torch.randint(config.vocab_size, (batch, length)),
-        "attention_mask": torch.ones(batch, length, dtype=torch.int64),
-        "token_type_ids": torch.zeros(batch, length, dtype=torch.int64),
-    }
-    return Encoder(BertModel(config, add_pooling_layer=False), list(inputs)), inputs
+    return FirstOutput(torchvision.models.get_model(name, weights_backbone=None)), {"image": _images(batch, side)}
 
 
-def _vit(batch: int = 1) -> Built:
-    from transformers import ViTConfig, ViTModel
+def _video(name: str, batch: int = 1, side: int = 112) -> Built:
+    return _vision(name)[0], {"clip": torch.randn(batch, 3, 16, side, side)}
 
-    inputs = {"pixel_values": torch.randn(batch, 3, 224, 224)}
-    return Encoder(ViTModel(ViTConfig(), add_pooling_layer=False), list(inputs)), inputs
+
+def _transformer(name: str, inputs: dict[str, Tensor], **settings: Any) -> Built:
+    """The class `name` of transformers, with its default configuration but for `settings`."""
+    import transformers
+
+    kind = getattr(transformers, name)
+    options = {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
+    return FirstOutput(kind(kind.config_class(**settings), **options), list(inputs)), inputs
+
+
+def _text(name: str, batch: int = 1, length: int = 128, **settings: Any) -> Built:
+    tokens = torch.randint(30_000, (batch, length))
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    if name == "BertModel":
+        inputs["token_type_ids"] = torch.zeros_like(tokens)
+    return _transformer(name, inputs, **settings)
+
+
+def _pixels(name: str, batch: int = 1, side: int = 224, **settings: Any) -> Built:
+    return _transformer(name, {"pixel_values": _images(batch, side)}, **settings)
+
+
+def _videomae(batch: int = 1) -> Built:
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
+    return _transformer("VideoMAEModel", {"pixel_values": torch.randn(batch, 16, 3, 224, 224)}, **sizes)
+
+
+def _wav2vec2(batch: int = 1, seconds: int = 5) -> Built:
+    return _transformer("Wav2Vec2Model", {"input_values": torch.randn(batch, 16_000 * seconds)})
+
+
+def _hifigan(batch: int = 1, frames: int = 200) -> Built:
+    return _transformer("SpeechT5HifiGan", {"spectrogram": torch.randn(batch, frames, 80)}, initializer_range=0.03)
 
 
 def _whisper_encoder(batch: int = 1) -> Built:
@@ -77,11 +85,15 @@ def _whisper_encoder(batch: int = 1) -> Built:
     from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
     inputs = {"input_features": torch.randn(batch, 80, 3000)}
-    return Encoder(WhisperEncoder(WhisperConfig()), list(inputs)), inputs
+    return FirstOutput(WhisperEncoder(WhisperConfig()), list(inputs)), inputs
 
 
-def _unet(batch: int = 1, side: int = 256) -> Built:
-    return UNet(), {"image": torch.randn(batch, 3, side, side)}
+def _own(network: type[nn.Module], channels: int, batch: int = 1, side: int = 256) -> Built:
+    return network(), {"image": _images(batch, side, channels)}
+
+
+def _denoiser(batch: int = 2, side: int = 64) -> Built:
+    return networks.Denoiser(), {"latent": _images(batch, side, 4), "text": torch.randn(batch, 77, 768)}
 
 
 def _product(size: int = 4096) -> Built:
@@ -94,23 +106,47 @@ def _vocoder(kernel: int = 3, dilation: int = 1) -> Built:
 
 
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+_TINY_VIT = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768}
+_DEBERTA = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
+_DEBERTA |= {"vocab_size": 32_000, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 256}
 _BUILDERS: dict[str, Callable[..., Built]] = {
     "resnet50": partial(_vision, "resnet50"),
     "mobilenet_v2": partial(_vision, "mobilenet_v2"),
     "convnext": partial(_vision, "convnext_tiny"),
     "efficientnet": partial(_vision, "efficientnet_b0"),
-    "minilm": partial(_bert, _MINILM),
-    "minilm_dynamic": partial(_bert, _MINILM),
-    "bert": partial(_bert, {}),
-    "vit": _vit,
+    "resnext": partial(_vision, "resnext50_32x4d"),
+    "densenet": partial(_vision, "densenet121"),
+    "regnet": partial(_vision, "regnet_y_1_6gf"),
+    "shufflenet": partial(_vision, "shufflenet_v2_x1_0"),
+    "swin": partial(_vision, "swin_t"),
+    "vit": partial(_pixels, "ViTModel"),
+    "dinov2": partial(_pixels, "Dinov2Model"),
+    "yolo": partial(_own, networks.Detector, 3),
+    "yolos": partial(_pixels, "YolosForObjectDetection", **_TINY_VIT),
+    "unet": partial(_own, networks.UNet, 3),
+    "deeplab": partial(_segmenter, "deeplabv3_resnet50"),
+    "lraspp": partial(_segmenter, "lraspp_mobilenet_v3_large"),
+    "segformer": partial(_pixels, "SegformerForSemanticSegmentation", num_labels=150),
+    "esrgan": partial(_own, networks.Upscaler, 3),
+    "swin2sr": partial(_pixels, "Swin2SRForImageSuperResolution", embed_dim=60, depths=[6] * 4, num_heads=[6] * 4),
+    "latent_decoder": partial(_own, networks.LatentDecoder, 4),
+    "denoiser": _denoiser,
+    "r2plus1d": partial(_video, "r2plus1d_18"),
+    "videomae": _videomae,
     "whisper_encoder": _whisper_encoder,
-    "unet": _unet,
+    "wav2vec2": _wav2vec2,
+    "hifigan": _hifigan,
+    "minilm": partial(_text, "BertModel", **_MINILM),
+    "minilm_dynamic": partial(_text, "BertModel", **_MINILM),
+    "bert": partial(_text, "BertModel"),
+    "deberta": partial(_text, "DebertaV2Model", **_DEBERTA),
+    "modernbert": partial(_text, "ModernBertModel"),
     "product": _product,
     "vocoder": _vocoder,
 }
 
 
-def _normalise_input(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+def _normalise_input(norm: nn.BatchNorm2d | nn.BatchNorm3d, inputs: tuple[Tensor]) -> None:
     assert norm.running_var is not None
     norm.running_var.fill_(inputs[0].square().mean())
 
@@ -123,7 +159,7 @@ def _condition(module: nn.Module, inputs: dict[str, Tensor]) -> None:
             parameter.fill_(0.2)
         if parameter.ndim == 1:
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
+    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d)]
     hooks = [norm.register_forward_pre_hook(_normalise_input) for norm in norms]
     if hooks:
         module(*(tensor[:1] for tensor in inputs.values()))
@@ -144,7 +180,7 @@ def build(case: str) -> Built:
 
 def export(case: str, path: Path) -> dict[str, Tensor]:
     module, inputs = build(case)
-    if isinstance(module, Encoder):
+    if isinstance(module, FirstOutput) and module.names:
         # PyTorch's fused attention exports with IsNaN nodes, which would send the WebGPU provider back to the CPU.
         module.model.set_attn_implementation("eager")  # type: ignore[operator]
     axes = {name: {0: "batch", 1: "length"} for name in [*inputs, "output"]} if "_dynamic" in case else None

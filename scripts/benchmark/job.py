@@ -19,10 +19,10 @@ _WARM_UP_SHARE = 0.25
 
 def _prepare(case: Case, peer: str) -> peers.Prepared:
     engine, *variants = peer.split(":")
-    if engine in ("torch-eager", "torch-compiled"):
+    if engine.startswith("torch-"):
         from scripts.benchmark import torch_peers
 
-        return torch_peers.prepare(case, engine == "torch-compiled", *variants)
+        return torch_peers.prepare(case, engine.removeprefix("torch-"), *variants)
     feeds = case.load().calls[0]
     prepared = getattr(peers, engine)(case, feeds, *variants)
     for run in prepared.settings.values():

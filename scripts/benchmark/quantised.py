@@ -1,4 +1,4 @@
-"""Static 8-bit quantisation of a model, by ONNX Runtime's own tool."""
+"""8-bit and float16 forms of a model, made by ONNX Runtime's own tools."""
 
 from pathlib import Path
 
@@ -6,6 +6,15 @@ import numpy as np
 
 FORMATS = {"_int8": "QOperator", "_qdq": "QDQ"}
 """By the ending of an architecture's name."""
+FLOAT16 = "_float16"
+
+
+def halve(path: Path) -> None:
+    """Its inputs and outputs stay float32."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True, max_finite_val=65504), path)
 
 
 def quantise(source: Path, target: Path, ending: str, feeds: dict[str, np.ndarray]) -> None:

@@ -42,7 +42,8 @@ def as_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
+def prepare(case: Case, mode: str, precision: str = "fp32") -> Prepared:
+    """`mode` is eager, graph (eager's kernels as a CUDA graph) or compiled (a CUDA graph too)."""
     device = torch.device(os.environ.get("BENCHMARK_TORCH_DEVICE", "cuda"))
     on_gpu = device.type == "cuda"
     dtype = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}[precision]
@@ -50,7 +51,7 @@ def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
     torch.backends.cudnn.benchmark = True
     inductor_config.freezing = True  # as an option of torch.compile it comes too late for tracing
-    module, example = architectures.build(case.name)
+    module, example = architectures.build(case.architecture)
     _fold_batch_norms(module)
     module.to(device, dtype)
     inputs = {name: tensor.to(device) for name, tensor in example.items()}
@@ -58,13 +59,13 @@ def prepare(case: Case, compiled: bool, precision: str = "fp32") -> Prepared:
     def forward(*tensors: Tensor) -> Tensor:
         return module(*(x.to(dtype) if x.is_floating_point() else x for x in tensors)).float().contiguous()
 
-    function = torch.compile(forward) if compiled else forward
+    function = torch.compile(forward) if mode == "compiled" else forward
 
     def launch() -> Tensor:
         return function(*inputs.values())
 
     shape = launch().shape
-    step = as_cuda_graph(launch) if compiled and on_gpu else launch
+    step = as_cuda_graph(launch) if mode != "eager" and on_gpu else launch
     staged = {name: torch.empty_like(tensor, pin_memory=on_gpu) for name, tensor in example.items()}
     staged_output = torch.empty(shape, pin_memory=on_gpu)
 
