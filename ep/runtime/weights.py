@@ -36,7 +36,9 @@ def _write_in_place(array: np.ndarray, buffer: DeviceBuffer, queue: cl.CommandQu
     """Into memory that the device shares. The heap of each packing thread would keep a temporary copy's room."""
     flags: Any = cl.map_flags.WRITE_INVALIDATE_REGION
     try:
-        mapped: Any = cl.enqueue_map_buffer(queue, buffer.allocation.buffer, flags, 0, (array.nbytes,), np.dtype(np.uint8))[0]
+        mapped: Any = cl.enqueue_map_buffer(
+            queue, buffer.allocation.buffer, flags, 0, (array.nbytes,), np.dtype(np.uint8)
+        )[0]
         try:
             mapped.view(array.dtype).reshape(array.shape)[...] = array
         finally:
