@@ -129,6 +129,7 @@ def _allocate(this: int, nbytes: int) -> int:
 
 @callback("v hh")
 def _free(this: int, address: int) -> None:
+    recent.pop(address, None)  # first, so that nothing holds the buffer if an interrupt comes before the release
     if allocation := allocations.pop(address, None):
         release(allocation)
 

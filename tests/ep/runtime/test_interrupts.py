@@ -97,7 +97,7 @@ def test_at_every_step_of_a_run(case, raised, request):
     for feeds in calls:
         session.run(None, feeds)
     gc.collect()
-    allocations = len(allocator.allocations)
+    allocations, remembered = len(allocator.allocations), len(allocator.recent)
     with opencl.trace() as counters:
         for step in itertools.count(step=7 if case == "loop" else 1):
             signal_at(step)
@@ -113,7 +113,7 @@ def test_at_every_step_of_a_run(case, raised, request):
                 assert_same(session.run(None, feeds), wanted)
     assert step > 50 and not raised and not counters.fallbacks
     gc.collect()
-    assert len(allocator.allocations) == allocations
+    assert len(allocator.allocations) == allocations and len(allocator.recent) <= remembered
 
 
 def signal_from(monkeypatch, owner, name):
