@@ -431,7 +431,20 @@ def recombined(index: Index) -> Index:
                     candidate = total((index, scale * (atom.left - atom), -from_terms(covered)))
                     if _divisions(candidate) < divisions + _divisions(atom.left):
                         return recombined(candidate)
+                if (joined := _with_next_digit(index, atom, scale)) is not None:
+                    return recombined(joined)
     return index
+
+
+def _with_next_digit(index: Poly, low: Op, scale: Index) -> Index | None:
+    """`index` with (x // d % m) * d + x % d turned into x % (d * m), where `low` is x % d."""
+    for key, count in index.terms.items():
+        if len(key) != 1 or not isinstance(high := key[0], Op) or high.kind != "mod":
+            continue
+        if isinstance(high.right, int) and count == scale * low.right and high.left == low.left // low.right:
+            joined = total((index, scale * (low.left % (low.right * high.right) - low), -count * high))
+            return joined if _divisions(joined) < _divisions(index) else None
+    return None
 
 
 def map_atoms(index: Poly, replace: Callable[[Atom], Index]) -> Index:

@@ -92,3 +92,8 @@ def test_positions_are_row_major_and_a_round_trip_cancels(shape, values, data):
     position = ix.unflatten(offset, shape)
     assert tuple(ix.evaluate(at, values.get) for at in position) == np.unravel_index(values[offset], extents)
     assert offset.extent == 1 or ix.flatten(position, shape) == offset
+
+
+def test_neighbouring_digits_of_one_number_are_joined():
+    x = ix.Var(N) * 496 + ix.Var(496)
+    assert ix.recombined(x % 56 + x // 56 % 56 * 56) == x % 3136
