@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.kernels_cl.target.instructions import sub_groups_of
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import planner
+from onnxruntime_ep_opencl.runtime import io_binding
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
@@ -74,7 +75,13 @@ def pool(device, monkeypatch):
 
 
 @pytest.fixture
-def staged(request, monkeypatch):
+def copied(monkeypatch):
+    """Large arrays are copied to the device and back, as for a GPU."""
+    monkeypatch.setattr(io_binding, "_LEAST_IN_PLACE_BYTES", float("inf"))
+
+
+@pytest.fixture
+def staged(request, monkeypatch, copied):
     """Copies pass through pinned memory, as a GPU's do."""
     monkeypatch.setattr(contexts, "Transfers", lambda queue, side, is_staged: transfers.Transfers(queue, side, True))
     request.getfixturevalue("pool")

@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 
 _FLOATS = cl.device_fp_config
 _HALF = _FLOATS.INF_NAN | _FLOATS.ROUND_TO_NEAREST
+_FINE_GRAIN_SYSTEM = 8
 _SLOWEST_MEGAHERTZ = 300  # drivers report as little as 1
 
 Rank = tuple[int, ...]
@@ -22,7 +23,7 @@ def _optional(handle: cl.Device, name: str) -> int:
     """A property that a device can do without: 0 if its driver does not answer."""
     try:
         return getattr(handle, name)
-    except cl.Error:
+    except (cl.Error, AttributeError):  # pyopencl may have been built for OpenCL 1.2
         return 0
 
 
@@ -48,6 +49,7 @@ def describe(handle: cl.Device) -> DeviceInfo:
         version=(int(version[1]), int(version[2])) if version else DeviceInfo.version,
         image_pixels=_optional(handle, "image_support") and _optional(handle, "image_max_buffer_size"),
         has_unified_memory=bool(_optional(handle, "host_unified_memory")),
+        has_system_svm=bool(_optional(handle, "svm_capabilities") & _FINE_GRAIN_SYSTEM),
         **vendor_fields(handle, partial(_optional, handle), partial(driver.sizes_of, handle)),
     )
 

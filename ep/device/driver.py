@@ -130,6 +130,11 @@ def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> N
         data, status.value = data[stop + _CALL.size :], 0
 
 
+def set_host_argument(kernel: c_size_t, place: int, address: int) -> int:
+    """Only for a device with system SVM: a loader of OpenCL 1.2 has no such function."""
+    return _quick.clSetKernelArgSVMPointer(kernel, place, c_void_p(address))
+
+
 def check(status: int, action: str) -> None:
     if status:
         raise DriverError(action, status)

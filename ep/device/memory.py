@@ -36,6 +36,15 @@ class Pointer:
         """Where it lies on the device, once that has been looked up."""
 
 
+class HostArray(Pointer):
+    """A caller's array that kernels work in. A run must not end before they have."""
+
+    __slots__ = ()
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.handle, self.address = 0, array.ctypes.data
+
+
 class Allocation:
     """An OpenCL buffer. Unfinished commands hold on to it, since they may know it only by its address."""
 
@@ -66,8 +75,7 @@ _spares: weakref.WeakKeyDictionary[Device, dict[int, deque[_Spare]]] = weakref.W
 class DeviceBuffer:
     """Device memory that counts towards `device_bytes()` until it is released or dropped."""
 
-    def __init__(self, device: Device, nbytes: int, recycled: bool = False, host: np.ndarray | None = None) -> None:
-        """With `host`, the device may work in that array itself. A download into it is still needed, but is free."""
+    def __init__(self, device: Device, nbytes: int, recycled: bool = False) -> None:
         device.check_usable()
         self.device = device
         self.nbytes = max(nbytes, _SMALLEST_BYTES)
@@ -77,7 +85,7 @@ class DeviceBuffer:
         if recycled and self.nbytes <= _LARGEST_SPARE:
             lease = _recycle(device, 1 << (self.nbytes - 1).bit_length())
         else:
-            lease = _Lease(device, _allocate(device, self.nbytes, host))
+            lease = _Lease(device, _allocate(device, self.nbytes))
         tracing.record_allocation(lease, self.nbytes)
         self._lease: Any = lease
 
@@ -103,21 +111,20 @@ def _recycle(device: Device, nbytes: int) -> _Lease:
     return lease
 
 
-def _allocate(device: Device, nbytes: int, host: np.ndarray | None = None) -> Allocation:
+def _allocate(device: Device, nbytes: int) -> Allocation:
     # Most drivers allocate on first use, and some then page instead of failing.
     if nbytes > _LARGEST_SPARE and tracing.device_bytes() + nbytes > _FULL * device.info.memory_bytes:
         _reclaim(device)
     try:
-        return _create(device, nbytes, host)
+        return _create(device, nbytes)
     except DriverError:
         _reclaim(device)
-        return _create(device, nbytes, host)
+        return _create(device, nbytes)
 
 
-def _create(device: Device, nbytes: int, host: np.ndarray | None) -> Allocation:
-    flags = cl.mem_flags.READ_WRITE | (0 if host is None else cl.mem_flags.USE_HOST_PTR)
+def _create(device: Device, nbytes: int) -> Allocation:
     try:
-        return Allocation(cl.Buffer(device.context, flags, nbytes, host))
+        return Allocation(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes))
     except cl.Error as error:
         raise DriverError(f"allocating {nbytes:,} bytes", _NO_MEMORY, str(error)) from None
 

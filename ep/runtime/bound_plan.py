@@ -14,10 +14,11 @@ import pyopencl as cl
 from onnxruntime_ep_opencl.device import command_buffers, driver
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
 from onnxruntime_ep_opencl.device.images import image_of
-from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+from onnxruntime_ep_opencl.device.memory import Allocation, HostArray, Pointer
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
+from onnxruntime_ep_opencl.runtime.io_binding import Loans
 from onnxruntime_ep_opencl.runtime.micro_batches import micro_batches_of
 from onnxruntime_ep_opencl.runtime.pacing import Pace
 from onnxruntime_ep_opencl.runtime.parts import Part, cut
@@ -77,7 +78,7 @@ class BoundPlan:
         """The device memory behind each buffer in the current run."""
         self._on_host: dict[Buffer, int] = {}
         self._point_at({buffer: allocation.pointer for buffer, allocation in weights.items()})
-        self.on_loan: dict[Buffer, DeviceBuffer] = {}
+        self.on_loan: Loans = {}
         """The caller's memory, which is held only during a run."""
         self.depth = 0
         """How many plans of the run still have tensors in scratch memory."""
@@ -154,7 +155,7 @@ class BoundPlan:
         if any(map(int.__gt__, needed, self._claimed_bytes)):
             self._placed_for = None
 
-    def place(self, borrowed: dict[Buffer, DeviceBuffer], on_host: Iterable[Buffer], parent: BoundPlan | None) -> None:
+    def place(self, borrowed: Loans, on_host: Iterable[Buffer], parent: BoundPlan | None) -> None:
         """Give each buffer its memory for this run. The `borrowed` ones get the caller's, and need no slot."""
         scratch, elsewhere = self._scratch, {*borrowed, *on_host}
         self.depth = depth = parent.depth + 1 if parent else 0
@@ -169,7 +170,7 @@ class BoundPlan:
             self._point_at(inherited)
         if self.on_loan:
             use = self._queue.use
-            self._point_at({buffer: use(memory) for buffer, memory in self.on_loan.items()})
+            self._point_at({b: lent if isinstance(lent, HostArray) else use(lent) for b, lent in self.on_loan.items()})
 
     def _take_slots(self, elsewhere: set[Buffer]) -> None:
         slots, needed, homes = self.plan.slots, self._needed_bytes, {}
@@ -193,7 +194,8 @@ class BoundPlan:
             if self._finder:
                 self._finder.look_up(moved.values())
             for buffer, pointer in moved.items():
-                self._set(buffer, pointer.address if self._finder else pointer.handle)
+                is_host = type(pointer) is HostArray
+                self._set(buffer, pointer.address if self._finder or is_host else pointer.handle, is_host)
                 known[buffer] = pointer
 
     def point_at_host(self, buffer: Buffer, address: int) -> None:
@@ -202,13 +204,17 @@ class BoundPlan:
             self._set(buffer, address)
             self._on_host[buffer] = address
 
-    def _set(self, buffer: Buffer, argument: int) -> None:
+    def _set(self, buffer: Buffer, argument: int, is_host: bool = False) -> None:
         self._unsettle()
         self.pointers.pop(buffer, None)
         self._on_host.pop(buffer, None)
         value = byref(c_size_t(argument))
         for handle, place in self._users.get(buffer, ()):
-            if status := driver.set_argument(handle, place, _POINTER_BYTES, value):
+            if status := (
+                driver.set_host_argument(handle, place, argument)
+                if is_host
+                else driver.set_argument(handle, place, _POINTER_BYTES, value)
+            ):
                 raise driver.DriverError("setting a buffer", status)
 
     def _cut_into_parts(self, groups: Sequence[int], limits: Sequence[tuple[int, int]]) -> None:

@@ -1,29 +1,32 @@
 """How each input of a run reaches the kernels, and each output the caller."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
-from onnxruntime_ep_opencl.device.device import Device
-from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, HostArray, Tensor
 from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
 
+Loans = dict[Buffer, DeviceBuffer | HostArray]
+_LEAST_IN_PLACE_BYTES = 1 << 20  # a smaller copy takes less time than preparing a run's calls anew
 
-def _is_worth_writing_into(output: np.ndarray) -> bool:
-    """Whether a CPU device should write straight into this array. Kernels expect their widest vectors to be aligned."""
-    return output.nbytes >= 2 << 20 and output.ctypes.data % (16 * max(output.itemsize, 4)) == 0
+
+def _is_worth_working_in(tensor: Tensor, others: Sequence[Tensor]) -> TypeGuard[np.ndarray]:
+    if not (isinstance(tensor, np.ndarray) and tensor.nbytes >= _LEAST_IN_PLACE_BYTES):
+        return False
+    overlaps = any(isinstance(other, np.ndarray) and np.may_share_memory(tensor, other) for other in others)
+    return tensor.flags.c_contiguous and tensor.flags.aligned and not overlaps
 
 
 class IOBinding:
     """Kernels use `borrowed` memory as it is, and `shared` arrays in pinned memory. The rest is copied."""
 
-    def __init__(
-        self, plan: Plan, inputs: Sequence[Tensor], targets: Sequence[Tensor], device: Device, may_overlap: bool
-    ) -> None:
-        self.borrowed: dict[Buffer, DeviceBuffer] = {}
+    def __init__(self, plan: Plan, inputs: Sequence[Tensor], targets: Sequence[Tensor], may_overlap: bool) -> None:
+        self.borrowed: Loans = {}
         self.shared_in: dict[Buffer, np.ndarray] = {}
         self.shared_out: dict[Buffer, np.ndarray] = {}
         self.copied_in: list[tuple[Buffer, Tensor]] = []
@@ -43,8 +46,12 @@ class IOBinding:
                 self.borrowed[buffer] = source.buffer
             elif buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
+            elif plan.works_in_host_arrays and _is_worth_working_in(source, targets):
+                self.borrowed[buffer] = HostArray(source)
             elif source.nbytes and not (plan.overlap and buffer is plan.overlap.input and self.batch is not None):
                 self.copied_in.append((buffer, source))
+        # No copy can be made from a host array, as a second output of the same values would need.
+        may_write = plan.works_in_host_arrays and plan.is_last and len({e.buffer for e in plan.exports}) == len(targets)
         for export, target in zip(plan.exports, targets, strict=True):
             buffer = export.buffer
             is_free = buffer not in plan.inherited and buffer not in self.borrowed
@@ -52,9 +59,8 @@ class IOBinding:
                 self.borrowed[buffer] = target.buffer
             elif buffer in shareable and isinstance(target, np.ndarray) and 0 < target.nbytes <= SHARED_LIMIT:
                 self.shared_out[buffer], self.reaches_host = target, True
+            elif may_write and is_free and _is_worth_working_in(target, ()):
+                self.borrowed[buffer], self.reaches_host = HostArray(target), True
             elif target.nbytes:
                 self.copied_out.append((buffer, target))
                 self.reaches_host |= isinstance(target, np.ndarray)
-                in_place = is_free and device.info.is_cpu and plan.is_last
-                if in_place and isinstance(target, np.ndarray) and _is_worth_writing_into(target):
-                    self.borrowed[buffer] = DeviceBuffer(device, target.nbytes, host=target)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.common import tracing
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
-from onnxruntime_ep_opencl.device.memory import Tensor
+from onnxruntime_ep_opencl.device.memory import HostArray, Tensor
 from onnxruntime_ep_opencl.device.repeats import Repeat
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
@@ -85,7 +85,7 @@ def _fresh_pass(
     plan, queue, transfers = bound.plan, context.queue, context.transfers
     settled_version = bound.version if is_settled and not queue.calls else None
     parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if plan.footprints else {}
-    binding = IOBinding(plan, inputs, targets, queue.device, may_overlap=launcher is None and not parts)
+    binding = IOBinding(plan, inputs, targets, may_overlap=launcher is None and not parts)
     uploads, downloads = len(binding.shared_in), len(binding.shared_out)
     flag = np.zeros(1, np.int32) if plan.checks_indices else None
     if flag is not None and binding.shares:
@@ -104,7 +104,8 @@ def _fresh_pass(
         addresses = transfers.share(binding.shared_in.values(), binding.shared_out.values())
         for buffer, address in zip(shared, addresses, strict=True):
             bound.point_at_host(buffer, address)
-    waits = int(plan.checks_indices or binding.reaches_host)
+    works_in_host = plan.works_in_host_arrays and any(type(lent) is HostArray for lent in bound.on_loan.values())
+    waits = int(plan.checks_indices or binding.reaches_host or works_in_host)
     dispatches, early, recording = len(bound.active), 0, None
     if binding.batch is not None:
         early, micro_batches = _launch_while_uploading(bound, context, binding.batch)

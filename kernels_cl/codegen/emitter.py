@@ -11,7 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from onnxruntime_ep_opencl.kernels_cl.codegen.lane_steps import follows_from_steps, holds_between_its_ends, steps_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role
+from onnxruntime_ep_opencl.kernels_cl.codegen.swizzles import Swizzle, swizzle_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BFLOAT16,
@@ -28,6 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _C_TYPES = {"f2": "half", "f4": "float", "f8": "double", "b1": "uchar"}
 _C_TYPES |= {f"i{size}": name for size, name in {1: "char", 2: "short", 4: "int", 8: "long"}.items()}
@@ -73,6 +76,8 @@ def _spelling(atom: ix.Atom, levels: int = _SPELLED_LEVELS) -> tuple:
 
 class Declarations(Protocol):
     """Collects the arguments and helper functions that emitted code refers to, and gives C for each."""
+
+    profile: Profile
 
     def buffer(self, buffer: Buffer, written: bool = False) -> str: ...
 
@@ -199,9 +204,46 @@ class Emitter:
             if self._is_vector(expr):
                 self._fill(self._known, key, self._emit, expr, _VECTOR)
             else:
-                lanes = ", ".join(self.scalar(expr, lane) for lane in range(self.width))
-                self._known[key] = self._temporary(type_name, f"{'-' * (expr.dtype == BOOL)}({type_name})({lanes})")
+                self._known[key] = self._temporary(type_name, self._by_steps(expr) or self._lane_by_lane(expr))
         return self._known[key]
+
+    def _lane_by_lane(self, expr: Expr) -> str:
+        lanes = ", ".join(self.scalar(expr, lane) for lane in range(self.width))
+        return f"{'-' * (expr.dtype == BOOL)}({c_type(expr.dtype, self.width)})({lanes})"
+
+    def _may_step(self, expr: Expr) -> bool:
+        """Not if it also varies with the state of a loop."""
+        return self._builder.profile.is_cpu and self._varying.intersection(expr.free) == {self._lane}
+
+    def _by_steps(self, expr: Expr) -> str | None:
+        """A CPU's vector of an index, of a comparison or a float made from that, or of a value that it guards."""
+        if self._lane is None or not self._may_step(expr) or self._one_lane:
+            return None
+        width, type_name = self.width, c_type(expr.dtype, self.width)
+        if expr.op == "guard" and expr.dtype == FLOAT32:
+            condition, inside, _ = expr.args
+            is_plain = inside.op == "load" and self._is_dense(inside.args[0])
+            return self._guard_at_ends(expr) if is_plain and holds_between_its_ends(condition, self._lane) else None
+        if not follows_from_steps(expr, self._lane):
+            return None
+        if expr.op in ("index", "test"):
+            steps = ", ".join(map(str, steps_of(expr.args[0], self._lane) or ()))
+            vector = f"({self.index(expr.args[0])} + (int{width})({steps}))"
+            return f"{vector} >= 0" if expr.op == "test" else f"convert_{type_name}{vector}"
+        args = [self.value(arg) for arg in expr.args]
+        if expr.op == "cast":
+            return f"convert_{type_name}({'-' * (expr.args[0].dtype == BOOL)}{args[0]})"
+        return f"convert_{type_name}({FUNCTIONS[expr.attr].code_for(expr.args[0].dtype).format(*args)})"
+
+    def _guard_at_ends(self, expr: Expr) -> str:
+        """Only a vector that reaches into the padding is taken lane by lane."""
+        ends = " && ".join(self.scalar(expr.args[0], lane) for lane in (0, self.width - 1))
+        result = self._variable(c_type(expr.dtype, self.width))
+        with self.block(f"if ({ends})"):
+            self.line(f"{result} = {self.value(expr.args[1])};")
+        with self.block("else"):
+            self.line(f"{result} = {self._lane_by_lane(expr)};")
+        return result
 
     def scalar(self, expr: Expr, lane: int = 0) -> str:
         """`expr` for one lane."""
@@ -225,7 +267,7 @@ class Emitter:
 
     def _can_be_vector(self, expr: Expr) -> bool:
         if expr.op == "load":
-            return self._is_dense(expr.args[0])
+            return self._is_dense(expr.args[0]) or self._swizzle(expr) is not None
         if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):
             return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
@@ -253,6 +295,29 @@ class Emitter:
     def _is_dense(self, offset: Index) -> bool:
         return self._lane is not None and self.varies(offset) and not self.varies(offset - self._lane)
 
+    def _swizzle(self, load: Expr) -> Swizzle | None:
+        """A CPU gathers a wide vector slowly."""
+        if self._lane is None or not self._may_step(load) or load.attr.dtype != FLOAT32:
+            return None
+        offset = load.args[0]
+        return None if self._is_dense(offset) else swizzle_of(load.attr, offset, self._lane)
+
+    def _swizzled(self, buffer: Buffer, swizzle: Swizzle) -> str:
+        def dense(start: Index) -> str:
+            address = f"{self._builder.buffer(buffer)} + {self.index(start)}"
+            pointer = f"(global const {self._pointee(FLOAT32, swizzle.width)} *)({address})"
+            return self._temporary(c_type(FLOAT32, swizzle.width), f"*{pointer}")
+
+        lanes = ", ".join(f"{dense(start)}.s{place:x}" for start, place in swizzle.lanes)
+        return f"({c_type(FLOAT32, self.width)})({lanes})"
+
+    def _pointee(self, dtype: np.dtype, width: int) -> str:
+        """A CPU's vectors may lie anywhere, as in the caller's own arrays."""
+        if width == 1 or not self._builder.profile.is_cpu:
+            return c_type(dtype, width)
+        self._builder.define("unaligned", c_type(dtype, width), width)
+        return f"unaligned_{c_type(dtype, width)}"
+
     def _operand(self, expr: Expr, lane: int) -> str:
         return self.value(expr) if lane == _VECTOR else self.scalar(expr, lane)
 
@@ -269,6 +334,8 @@ class Emitter:
                 if loop not in self._known:
                     self._known[loop] = self._fold(*loop)
                 return self._known[loop].split()[expr.attr]
+            case "load" if lane == _VECTOR and (swizzle := self._swizzle(expr)):
+                code = self._swizzled(expr.attr, swizzle)
             case "load":
                 code = self._load(expr.attr, expr.args[0], lane, expr.dtype)
             case "index":
@@ -306,9 +373,11 @@ class Emitter:
         return function.code_for(source).format(*args, T=c_type(source, width), U=unsigned)
 
     def _vector_address(self, buffer: Buffer, offset: Index, written: bool) -> tuple[str, bool]:
+        """Its C, and whether a pointer to a vector can hold it."""
         assert self._lane is not None
         start = offset - self._lane
-        return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", ix.is_multiple(start, self.width)
+        is_plain = self._builder.profile.is_cpu or ix.is_multiple(start, self.width)
+        return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", is_plain
 
     def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
         width = self.width if lane == _VECTOR else 1
@@ -316,7 +385,7 @@ class Emitter:
         moved = _HALF_BITS if is_half else _in_memory(buffer.dtype) if width > 1 else dtype
         if width > 1:
             address, aligned = self._vector_address(buffer, offset, written=False)
-            pointer = f"(global const {c_type(moved, width if aligned else 1)} *)({address})"
+            pointer = f"(global const {self._pointee(moved, width if aligned else 1)} *)({address})"
             code = f"*{pointer}" if aligned else f"vload{width}(0, {pointer})"
         elif moved == buffer.dtype:
             code = f"{self._builder.buffer(buffer)}[{self.index(offset, lane)}]"
@@ -381,7 +450,7 @@ class Emitter:
             if is_half:
                 vector, moved = self._half_bits(vector), _HALF_BITS
             address, aligned = self._vector_address(buffer, store.offset, written=True)
-            pointer = f"(global {c_type(moved, self.width if aligned else 1)} *)({address})"
+            pointer = f"(global {self._pointee(moved, self.width if aligned else 1)} *)({address})"
             self.line(f"*{pointer} = {vector};" if aligned else f"vstore{self.width}({vector}, 0, {pointer});")
             return
         name = self._builder.buffer(buffer, written=True)

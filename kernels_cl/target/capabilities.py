@@ -36,7 +36,7 @@ class Profile:
     has_slow_conversions: bool = False
     """Whether turning an integer into a float costs several additions."""
     has_slow_division: bool = False
-    """Whether a correctly rounded division takes a branch."""
+    """Whether a correctly rounded division takes a branch, or several divisions."""
     avoids_addresses: bool = False
     """Whether its compiler puts a private value in scratch memory once its address is taken, as for a struct."""
 
@@ -79,6 +79,11 @@ class Profile:
     @property
     def has_double(self) -> bool:
         return "cl_khr_fp64" in self.info.extensions
+
+    @property
+    def works_in_host_arrays(self) -> bool:
+        """Whether kernels read and write the caller's large arrays where they lie, at any alignment."""
+        return self.is_cpu and self.info.has_system_svm
 
     @property
     def is_short_of_registers(self) -> bool:

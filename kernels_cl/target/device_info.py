@@ -45,6 +45,8 @@ class DeviceInfo:
     """The most that an image over a buffer can have; 0 if it has no images."""
     has_unified_memory: bool = False
     """Whether its memory is the host's."""
+    has_system_svm: bool = False
+    """Whether a kernel can be given any address of the host's."""
 
     @property
     def compiles_on_load(self) -> bool:

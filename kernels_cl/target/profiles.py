@@ -32,7 +32,7 @@ _SLOW_LOCAL_MEMORY = (("local", 4.0), ("local half", 4.0))
 
 # A row holds fields of `Profile`. It is the default for a GPU whose vendor starts with one of its `vendors`.
 _PROFILES: dict[str, dict[str, Any]] = {
-    "cpu": {**_ROOMY, "backend": "cpu", "is_cpu": True, "group_size": 1},
+    "cpu": {**_ROOMY, "backend": "cpu", "is_cpu": True, "group_size": 1, "has_slow_division": True},
     "gpu": _UNTIMED,
     "amd": {"vendors": ("advanced micro", "amd"), **_UNTIMED, "local_bytes": 64 * _KIB},
     "intel": {"vendors": ("intel",), **_UNTIMED, "local_bytes": 64 * _KIB, "largest_tile": 64, "accumulators": 48},

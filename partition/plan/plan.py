@@ -31,6 +31,7 @@ class Plan:
     launches: Sequence[tuple[Kernel, Sequence[str]]]
     """Each kernel, with the nodes that it computes."""
     takes_addresses: bool
+    works_in_host_arrays: bool
     sizes: Callable[[Sequence[int]], Any]
     """Given the numbers of a run, None if it does not fit. Otherwise, in this order: each launch's groups, each
     launch's scalars, the bytes of each buffer in each slot, the elements of each buffer, each export's shape,

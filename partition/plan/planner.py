@@ -141,6 +141,7 @@ def _plan_for(
         kernels=kernels,
         launches=[(launch.kernel, launch.nodes) for launch in launches],
         takes_addresses=profile.takes_addresses,
+        works_in_host_arrays=profile.works_in_host_arrays,
         sizes=size_function(lowering.pattern, lowering.checked, lowering.guards.recorded, sizes),
         value_inputs=tuple(lowering.value_inputs),
         inputs=[(tensor.number, storage.buffer) for tensor, storage in inputs.items()],

@@ -12,7 +12,7 @@ NUMBERS = {"one": ints(1), "last": np.array(-1), "some": ints(7, 4000), "start":
 
 
 @pytest.fixture
-def uploaded(monkeypatch):
+def uploaded(monkeypatch, copied):
     """The bytes of each upload of floats."""
     sizes, upload = [], Transfers.upload
 

@@ -42,7 +42,7 @@ def check(session, many_feeds):
 
 
 @pytest.mark.parametrize("rows", [3, 2000, 60_001])
-def test_new_arrays_and_new_sizes(repeats, rows):
+def test_new_arrays_and_new_sizes(repeats, copied, rows):
     check(device_session(MODEL), [feeds_of(rows + seed // 12, seed) for seed in range(24)])
     assert repeats
 

@@ -1,0 +1,1 @@
+typedef {{ type }} __attribute__((aligned(1))) unaligned_{{ type }};
