@@ -21,6 +21,8 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     """Make the stores for each position in `shape`, whose last axis varies fastest."""
     last = max((axis for axis, extent in enumerate(shape) if extent != 1), default=0)
     if profile.is_cpu:
+        if last and shape[last] == 2 and ix.is_multiple(2 * shape[last - 1], profile.lanes):
+            last -= 1  # pairs, such as coordinates, are too short for lines of their own
         return _on_cpu(shape, last if last and not _is_flat(shape, stores_at) else 0, stores_at, profile, enabled)
     item, lane, stores = _as_vectors(shape, vector_width(ix.product(shape[last:]), profile), stores_at)
     builder = KernelBuilder(profile)

@@ -5,16 +5,25 @@
 {% endfor %}
 {% endmacro %}
 
+{# A CPU's wide vectors would otherwise be one long chain. #}
+{% macro as_tree(n, first, count) -%}
+{{ "partial%d.s%x" % (n, first) if count == 1 else "combine%d(ARGS, %s, %s)" % (n, as_tree(n, first, count // 2), as_tree(n, first + count // 2, count // 2)) }}
+{%- endmacro %}
+
 {# Needs `item`, `member` and `row`. Neighbours in a team are `stride` work-items apart. #}
 {% macro reduce(rows, stride) %}
 {% set team = rows.team %}
 {% for stage in rows.stages %}
 {% set n, shuffled = stage.number, stage.shuffled %}
 {{ stage.code | indent(4, true) }}
+{% if profile.is_cpu and rows.width > 1 %}
+    {{ stage.result_type }} result{{ n }} = {{ as_tree(n, 0, rows.width) }};
+{% else %}
     {{ stage.result_type }} result{{ n }} = partial{{ n }}{{ ".s0" if rows.width > 1 }};
 {% for lane in range(1, rows.width) %}
     result{{ n }} = combine{{ n }}(ARGS, result{{ n }}, partial{{ n }}.s{{ "%x" % lane }});
 {% endfor %}
+{% endif %}
 {% if shuffled > 1 %}
     UNROLL for (int distance = {{ shuffled // 2 }}; distance > 0; distance /= 2)
         result{{ n }} = combine{{ n }}(ARGS, result{{ n }}, shuffled_float(result{{ n }}, distance));

@@ -59,7 +59,7 @@ class WeightLayout:
         return weights if shape == weights.shape else paged_copy(weights, shape)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        """A view of `weights[batch, column, k]` in the stored order, so that they can be copied straight to their place."""
+        """A view of `weights[batch, column, k]` in the stored order, for one copy straight to their place."""
         weights = self.padded(weights)
         blocks = weights.reshape(len(weights), -1, self.N, weights.shape[2] // self.K, self.K)
         return blocks.transpose(0, 1, 3, 2, 4)

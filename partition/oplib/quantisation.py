@@ -116,8 +116,8 @@ def _division_by(
     divisor = parameter(node, scale, x, axis, block_size)
     if not (node.profile.has_slow_division and isinstance(scale, Constant) and _is_moderate(scale.fetch())):
         return lambda value, at: quotient(value, divisor(at))
-    # Such a GPU divides with a branch. Given the rounded reciprocal, one step with the exact remainder has the same
-    # result, as long as nothing overflows; a quotient that large saturates anyway.
+    # Given the rounded reciprocal, one step with the exact remainder has the same result,
+    # as long as nothing overflows; a quotient that large saturates anyway.
     inverses = scale.transformed("inverse", scale.shape, lambda array: 1 / array.astype(FLOAT32), FLOAT32)
     inverse = parameter(node, inverses, x, axis, block_size)
 

@@ -1,6 +1,7 @@
 """Convolution: a product whose left operand is gathered on the fly, or a window if each channel stands alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from onnxruntime_ep_opencl.partition.oplib.windows import (
 )
 
 _MANY_TAPS, _MANY_TAPS_ON_CPU = 1 << 20, 1 << 14
-_FEW_CHANNELS = 8
+_FEW_CHANNELS, _MANY_CHANNELS = 8, 32
+_UNROLLED_TERMS = 32
 
 
 @lowers("Conv")
@@ -60,11 +62,15 @@ def convolve(
     node.require(fits, misfit, weights.shape, x.shape)
     window = sliding_window(node, x, size, **geometry)
     shape = (x.shape[0], outputs, *window.output)
-    if inputs == 1 and group > 1:
-        return _depthwise(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
+    has_thin_groups = node.profile.is_cpu and inputs <= outputs // group <= node.profile.lanes // 2
+    if group > 1 and (inputs == 1 or (has_thin_groups and arithmetic != "exact" and outputs % node.profile.lanes == 0)):
+        return _as_window(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
     taps = ix.size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
-        if group == 1 and inputs < _FEW_CHANNELS and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
+        origins = x.sources if arithmetic == "exact" else [x]  # bytes are centred as they are read
+        is_wide_input = inputs >= _MANY_CHANNELS and any(isinstance(origin, Input) for origin in origins)
+        is_scattered = inputs < _FEW_CHANNELS or is_wide_input
+        if group == 1 and is_scattered and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
             # In a padded, channel-last copy, each line of a patch lies in one piece, and is read in place.
             x, window = with_margins(x, window, 0, channel_last(x.rank))
     elif group == 1 and inputs == 3 and isinstance(weights, Constant) and taps > _MANY_TAPS:
@@ -98,21 +104,31 @@ def _with_fourth_channel(x: Tensor, weights: Constant) -> tuple[Tensor, Tensor]:
     return padded, weights.transformed("fourth channel", shape, lambda array: np.pad(array, widths))
 
 
-def _depthwise(
-    node: Node, x: Tensor, weights: Tensor, window: Window, shape: Sequence[Index], multiplier: int, exact: bool
+def _as_window(
+    node: Node, x: Tensor, weights: Tensor, window: Window, shape: Sequence[Index], outputs: int, exact: bool
 ) -> Tensor:
-    order = range(x.rank) if isinstance(x, Input) else channel_last(x.rank)
-    x, window = for_vectors(node, x, window, 0)
+    """For groups of so few `outputs` that they would fill no tile. Vectors then run across the groups."""
+    inputs = node.guards.fixed(weights.shape[1])
+    if inputs == 1:
+        order = range(x.rank) if isinstance(x, Input) else channel_last(x.rank)
+        x, window = for_vectors(node, x, window, 0)
+    else:
+        order = channel_last(x.rank)
+        x = algebra.laid_out(x, order)
     if isinstance(weights, Constant):
         weights = weights.in_order([*range(1, weights.rank), 0])
     dtype = INT32 if exact and not ix.always_below(ix.product(window.size), 257) else x.dtype
 
     def element(image: Index, channel: Index, *place: Index) -> Expr:
         def step(tap: Position, total: Expr) -> Expr:
-            value = window.patch(x, (image, channel // multiplier), place, tap, 0)
-            return call("multiply_add", cast(value, dtype), cast(weights[(channel, 0, *tap)], dtype), total)
+            for member in range(inputs):
+                value = window.patch(x, (image, channel // outputs * inputs + member), place, tap, 0)
+                total = call("multiply_add", cast(value, dtype), cast(weights[(channel, member, *tap)], dtype), total)
+            return total
 
         total = window.combined("add", const(0, dtype), step)
         return cast(total, INT32) if exact else total
 
-    return Pointwise(shape, element, order=order, stored=window.is_large)
+    if inputs > 1:
+        window = replace(window, unrolled_taps=_UNROLLED_TERMS // inputs)
+    return Pointwise(shape, element, order=order, stored=window.is_large or inputs > 1)

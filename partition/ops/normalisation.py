@@ -97,7 +97,7 @@ def batch_norm(
 def _in_groups(node: Node, x: Tensor, groups: Index, epsilon: float) -> Tensor:
     """`x` with zero mean and unit variance in each group of neighbouring channels."""
     members = x.shape[1] // groups
-    if not has_long_groups(node, x, groups):
+    if not has_long_groups(x, groups):
         grouped = algebra.reshape(x, (x.shape[0], groups, members, *x.shape[2:]))
         return algebra.reshape(standardised(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
     x.is_half = node.declared_type(0) == FLOAT16
@@ -133,7 +133,7 @@ def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
     """Exporters write a group norm as this one between two Reshapes, which would hide the image's layout."""
     scale, bias = _per_channel(node, x, scale, bias)
     image = _whole_groups(x) or x
-    if not (isinstance(x.shape[1], int) and has_long_groups(node, image, x.shape[1])):
+    if not (isinstance(x.shape[1], int) and has_long_groups(image, x.shape[1])):
         return scaled(node, standardised(x, range(2, x.rank), epsilon)[0], scale, bias)
     scale, bias = (algebra.with_rank(algebra.reshape(each, x.shape[1:2]), image.rank, axis=1) for each in (scale, bias))
     return algebra.reshape(_scaled_by_group(_in_groups(node, image, x.shape[1], epsilon), scale, bias), x.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Tensor, variables
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Input, Pointwise, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import Window, channel_last, sliding_window
@@ -91,6 +91,8 @@ def _by_phases(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None, wind
     parts = zip(taps, window.dilations, window.before, strides, strict=True)
     lead = [(count - 1) * gap - crop // stride for count, gap, crop, stride in parts]
     small = Window(taps, [1] * len(taps), window.dilations, lead, window.after, x.shape[2:], tuple(periods))
+    if node.profile.is_cpu and isinstance(x, Input) and ix.product(taps) != 1:  # so that patches are read in place
+        x = algebra.laid_out(x, channel_last(x.rank))
     image, part, column, channel = variables((x.shape[0], group, outputs, inputs))
     period, phase, tap = variables(periods), variables(strides), variables(taps)
     place = [at * stride + offset for at, stride, offset in zip(period, strides, phase, strict=True)]

@@ -37,7 +37,7 @@ KERNEL {
                 {{ each_row }} UNROLL for (int v = 0; v < {{ key_vectors }}; v++) products[r][v] += queries[row + r][d] * turned_keys[d][v];
             {{ each_row }} UNROLL for (int v = 0; v < {{ key_vectors }}; v++) weights[r][v] = products[r][v];
 
-            float maxima[{{ tile_rows }}];
+            float scales[{{ tile_rows }}];
             NO_UNROLL for (int r = 0; r < {{ tile_rows }}; r++) {
                 const int own_row = first_row + min(row + r, rows - 1);
 {% if has_whole_vectors %}
@@ -49,14 +49,15 @@ KERNEL {
                 for (int j = count; j < {{ block_keys }}; j++) single[j] = -INFINITY;
                 {{ floats }} grown{{ lanes }} = largest[row + r];
                 UNROLL for (int v = 0; v < {{ key_vectors }}; v++) grown{{ lanes }} = LARGER(weights[r][v], grown{{ lanes }});
+                scales[r] = 1;
+                if (any(grown{{ lanes }} > largest[row + r])) {  // seldom, after the first keys
 {% for half in [8, 4, 2, 1] if half < lanes %}
-                const float{{ half if half > 1 }} grown{{ half }} = LARGER(grown{{ 2 * half }}.lo, grown{{ 2 * half }}.hi);
+                    const float{{ half if half > 1 }} grown{{ half }} = LARGER(grown{{ 2 * half }}.lo, grown{{ 2 * half }}.hi);
 {% endfor %}
-                maxima[r] = grown1;
+                    scales[r] = rescale(largest + row + r, grown1).s0;
+                }
             }
-            {{ floats }} scales[{{ tile_rows }}];
             NO_UNROLL for (int r = 0; r < {{ tile_rows }}; r++) {
-                scales[r] = rescale(largest + row + r, maxima[r]);
                 {{ floats }} total = totals[row + r] * scales[r];
                 UNROLL for (int v = 0; v < {{ key_vectors }}; v++) total += weights[r][v] = WEIGHT(weights[r][v], largest[row + r]);
                 totals[row + r] = total;

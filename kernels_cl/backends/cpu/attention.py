@@ -6,7 +6,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_rows, define_score, define_store
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_CPU_BLOCK_ROWS = 128
+_CPU_BLOCK_ROWS = 192
 
 
 def attention_on_cpu(attention: Attention, profile: Profile) -> Kernel:
@@ -35,7 +35,7 @@ def attention_on_cpu(attention: Attention, profile: Profile) -> Kernel:
         has_whole_vectors=has_whole_vectors,
         key_vectors=key_vectors,
         column_vectors=min(-(-columns // lanes), key_vectors),
-        tile_rows=4,
+        tile_rows=6,
         block_rows=_CPU_BLOCK_ROWS,
         blocks=blocks,
     )

@@ -2,15 +2,18 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.addresses import LONGEST_SEGMENT, left_in_place, prefetches
+from onnxruntime_ep_opencl.kernels_cl.backends.cpu.narrow import is_narrow, narrow_kernel
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
@@ -74,6 +77,23 @@ def _right_operand(matmul: Matmul, batch: Index, column: Index, k: Index, layout
     return own if is_packed else matmul.right_at(batch, column, k, layout)
 
 
+def _runs_down(offsets: Sequence[Index], row: Index, other: Index) -> bool:
+    """Whether neighbouring rows lie closer in memory than neighbours along the other axis."""
+    moving = [offset for offset in offsets if stride(offset, row)]
+    return bool(moving) and all(stride(offset, row) < stride(offset, other) for offset in moving)
+
+
+def _left_runs_down(matmul: Matmul) -> bool:
+    row, k = ix.Var(matmul.M), ix.Var(matmul.K)
+    return _runs_down([node.args[0] for node in walk(matmul.left(0, row, k)) if node.op == "load"], row, k)
+
+
+def _stores_down(matmul: Matmul, lanes: int) -> bool:
+    row, column = ix.Var(matmul.M), ix.Var(matmul.N)
+    offsets = [store.offset for store in matmul.stores(0, row, column, named("sum", matmul.result_type))]
+    return not ix.always_below(matmul.M, lanes) and _runs_down(offsets, row, column)
+
+
 def _define_im2col(matmul: Matmul, builder: KernelBuilder) -> int:
     width = vector_width(matmul.depth_run, builder.profile)
     batch, row = ix.Var(matmul.batch, "batch"), ix.Var(matmul.M, "row")
@@ -84,9 +104,18 @@ def _define_im2col(matmul: Matmul, builder: KernelBuilder) -> int:
 
 def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
     """If a row's length is no multiple of the lanes, `store_whole` takes its whole vectors and `store` the rest."""
-    lanes, width = builder.profile.lanes, matmul.define_store(builder)
+    lanes = builder.profile.lanes
+    if _stores_down(matmul, lanes):
+        matmul.define_store(builder, widest=1)
+        batch, column = ix.Var(matmul.batch, "batch"), ix.Var(matmul.N, "column")
+        vector, lane = ix.Var(matmul.M // lanes, "vector"), lane_of(lanes)
+        total = named("sum", matmul.result_type, lane)
+        stores = matmul.stores(batch, vector * lanes + lane, column, total)
+        builder.store_hook("store_down", [batch, vector, column], [total], stores, lane)
+        return {"stores_down": True, "prefetch_results": ""}
+    width = matmul.define_store(builder)
     if ix.always_below(matmul.N, lanes):
-        return {"store_width": width, "has_whole_store": False, "prefetch_results": ""}
+        return {"stores_down": False, "store_width": width, "has_whole_store": False, "prefetch_results": ""}
     batch, row = ix.Var(matmul.batch, "batch"), ix.Var(matmul.M, "row")
     vector, lane = ix.Var(matmul.N // lanes, "vector"), lane_of(lanes)
     total = named("sum", matmul.result_type, lane)
@@ -94,7 +123,7 @@ def _define_stores(matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
     if width < lanes:
         builder.store_hook("store_whole", [batch, row, vector], [total], stores, lane)
     ahead = prefetches(builder, [store.value for store in stores], stores, lane, row)
-    return {"store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
+    return {"stores_down": False, "store_width": width, "has_whole_store": width < lanes, "prefetch_results": ahead}
 
 
 @dataclass(frozen=True)
@@ -115,6 +144,10 @@ CPU_BLOCK = CpuBlock(_BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH, 1)
 
 def _kernel(matmul: Matmul, profile: Profile, enabled: Index) -> Kernel:
     lanes, builder = profile.lanes, KernelBuilder(profile)
+    in_pairs = matmul.arithmetic == "exact" and lanes >= 8
+    segment, find_segment = (not in_pairs and left_in_place(matmul, builder)) or (0, "")
+    if is_narrow(matmul, segment, lanes):
+        return narrow_kernel(matmul, builder, segment, find_segment).only_if(enabled)
     tile = _best_tile(matmul, lanes)
     tile_columns = tile.vectors * lanes
     panels = ix.ceil_div(matmul.N, tile_columns)
@@ -124,8 +157,8 @@ def _kernel(matmul: Matmul, profile: Profile, enabled: Index) -> Kernel:
         matmul, batch, panel * tile_columns + vector * lanes + lane, k, WeightLayout(tile_columns, 1)
     )
     builder.load_hook("right", [batch, panel, vector, k], right, lane)
+    right_in_place = not in_pairs and right.op == "load" and lane not in ix.free_in(right.args[0] - lane)
 
-    segment, find_segment = left_in_place(matmul, builder) or (0, "")
     block_depth = min(_BLOCK_DEPTH, max(matmul.K, 1)) if isinstance(matmul.K, int) else _BLOCK_DEPTH
     row_blocks, column_blocks = _blocks(matmul, tile, profile, gathers=not segment)
     return builder.build(
@@ -144,11 +177,13 @@ def _kernel(matmul: Matmul, profile: Profile, enabled: Index) -> Kernel:
         block_rows=_BLOCK_ROWS,
         block_vectors=_BLOCK_COLUMNS // lanes,
         block_depth=block_depth - block_depth % segment if segment else block_depth,
+        in_pairs=in_pairs,
         segment=segment,
         find_segment=find_segment,
         left_width=0 if segment else _define_im2col(matmul, builder),
-        right_in_place=right.op == "load",
-        prefetch_right=prefetches(builder, [right], [], lane, k) if right.op == "load" else "",
+        left_runs_down=not segment and _left_runs_down(matmul),
+        right_in_place=right_in_place,
+        prefetch_right=prefetches(builder, [right], [], lane, k) if right_in_place else "",
         sum_type=c_type(matmul.result_type),
         **_define_stores(matmul, builder),
     )

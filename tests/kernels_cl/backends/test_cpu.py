@@ -1,10 +1,12 @@
-"""The CPU tile step's ways of finding its operands, for each width of vector."""
+"""The CPU back end's ways of finding operands and storing results, for each width of vector."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from support.helpers import assert_matches_cpu, parse_model, random_array
+from support.one_node import Weight, assert_node_matches_cpu, random_integers
 
 pytestmark = pytest.mark.oclgrind
 each_width = pytest.mark.parametrize("lanes", [pytest.param(4, marks=pytest.mark.slow), 8, 16])
@@ -49,3 +51,50 @@ def test_a_colour_image_is_padded_once_and_a_depthwise_layer_joins_the_next(use_
         {"first": random_array(16, 3, 3, 3) / 4, "each": random_array(16, 1, 3, 3), "last": random_array(20, 16, 1, 1)},
     )
     assert assert_matches_cpu(model, [{"x": random_array(1, 3, *size)} for size in [(4, 1), (9, 6)]]).dispatches == 3
+
+
+@each_width
+def test_few_columns_take_vectors_along_k(use_profile, lanes):
+    use_profile("cpu", lanes=lanes)
+    model = parse_model(
+        """g (float[N,H,W,32] image) => (y) {
+            x = Transpose<perm=[0,3,1,2]>(image)  c = Conv<pads=[1,1,1,1]>(x, w)  y = Tanh(c) }""",
+        {"w": random_array(max(lanes // 4 - 1, 1), 32, 3, 3) / 16},
+    )
+    assert_matches_cpu(model, [{"image": random_array(*size, 32)} for size in [(1, 1, 1), (2, 9, 11)]])
+
+
+@each_width
+def test_channel_first_results_are_stored_down_the_rows(use_profile, lanes):
+    use_profile("cpu", lanes=lanes)
+    for shape in [(1, 130, 7, 23), (2, 5, 4, 8)]:
+        assert_node_matches_cpu("Conv", random_array(*shape), Weight(random_array(19, shape[1], 1, 1) / 8))
+
+
+@each_width
+@pytest.mark.parametrize("depth", [1, 131])
+def test_bytes_are_multiplied_in_pairs(use_profile, lanes, depth):
+    use_profile("cpu", lanes=lanes)
+    left, right = random_integers(np.uint8, 7, depth), random_integers(np.int8, depth, 19)
+    assert_node_matches_cpu("MatMulInteger", left, Weight(right), np.uint8(255), Weight(np.int8(-128)))
+
+
+@each_width
+@pytest.mark.parametrize("inputs", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_thin_groups_share_a_vector_and_keep_a_nan_to_themselves(use_profile, lanes, inputs):
+    use_profile("cpu", lanes=lanes)
+    x = random_array(1, 8 * inputs, 4, 5)
+    x[0, inputs, 1, 1] = np.nan
+    assert_node_matches_cpu("Conv", x, Weight(random_array(32, inputs, 3, 3)), group=8, pads=[1] * 4)
+
+
+@each_width
+def test_vectors_of_indices_of_strides_and_of_padding(use_profile, lanes):
+    use_profile("cpu", lanes=lanes)
+    model = parse_model(
+        """g (float[5,95] x) => (upper, eye, odd, padded) {
+            padded = Pad(x, margins)  upper = Trilu(padded)  eye = EyeLike<k=3>(padded)
+            odd = Slice(x, start, end, one, step) }""",
+        {"margins": [0, 7, 0, 10], "start": [93], "end": [-200], "one": [1], "step": [-3]},
+    )
+    assert_matches_cpu(model, {"x": random_array(5, 95)})
