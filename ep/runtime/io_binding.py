@@ -18,7 +18,9 @@ _LEAST_IN_PLACE_BYTES = 1 << 20  # a smaller copy takes less time than preparing
 def _is_worth_working_in(tensor: Tensor, others: Sequence[Tensor]) -> TypeGuard[np.ndarray]:
     if not (isinstance(tensor, np.ndarray) and tensor.nbytes >= _LEAST_IN_PLACE_BYTES):
         return False
-    overlaps = any(isinstance(other, np.ndarray) and np.may_share_memory(tensor, other) for other in others)
+    start = tensor.ctypes.data  # NumPy's own test of overlap lets go of Python's lock
+    arrays = (other for other in others if isinstance(other, np.ndarray))
+    overlaps = any(-other.nbytes < other.ctypes.data - start < tensor.nbytes for other in arrays)
     return tensor.flags.c_contiguous and tensor.flags.aligned and not overlaps
 
 
