@@ -48,6 +48,11 @@ def _is_dense(source: Expr, lane: ix.Var) -> bool:
     return lane not in ix.free_in(start) and ix.is_multiple(start, ix.static(lane.extent))
 
 
+def is_gathered(value: Expr, lane: ix.Var) -> bool:
+    """Whether each lane has an address of its own in some load."""
+    return any(node.op == "load" and lane in node.free and not _is_dense(node, lane) for node in walk(value))
+
+
 def _streamed_load(value: Expr, line: ix.Var, lane: ix.Var) -> tuple[Expr, list[Expr]] | None:
     """The one load that changes with both, and its guards. Only whole words may be gathered from several places."""
     loads = [node for node in walk(value) if node.op == "load" and {line, lane} <= node.free]

@@ -51,7 +51,7 @@ KERNEL {
 {% endcall %}
         barrier(CLK_LOCAL_MEM_FENCE);
 {% call(name, at) each_quad("min(k_tile + 1, last_k_tile - 1)") %}next_{{ name }}[turn] = fetch_{{ name }}({{ at }});{% endcall %}
-        UNROLL for (int k = 0; k < {{ tile.K }}; k += {{ instruction.K }}) {
+        {{ "NO_" if is_crowded }}UNROLL for (int k = 0; k < {{ tile.K }}; k += {{ instruction.K }}) {
             {{ fragments.right.type }} columns[{{ across }}];
             EACH_COLUMN columns[c] = right_fragment(right_lines + (x * {{ across }} + c) * {{ instruction.N * tile.pitch }} + k, lane);
             EACH_ROW {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.costs import PortableCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import MOST_OCCUPANCY, MULTIPLIERS, SplitTile
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import is_gathered
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -74,9 +75,11 @@ class MatrixTile(SplitTile):
             "right": self.define_quads(builder, "right", matmul, right_at, ix.ceil_div(matmul.N, self.N) * self.N),
         }
         (instruction,) = (each for each in profile.matrix_instructions if each.name == self.instruction)
-        return self._build(
-            "matrix", matmul, parts, builder, enabled, self.group_size, operands=operands, instruction=instruction
-        )
+        # The narrowest sub-groups have the largest fragments. Two turns of them leave no room for a gather's addresses.
+        (batch, row, *_), k, lane = self.operand_position(matmul, matmul.M, 4)
+        is_crowded = self.lanes <= 8 and is_gathered(matmul.left_at(batch, row, k), lane)
+        values = {"operands": operands, "instruction": instruction, "is_crowded": is_crowded}
+        return self._build("matrix", matmul, parts, builder, enabled, self.group_size, **values)
 
 
 def matrix_tiles(arithmetic: Arithmetic, profile: Profile) -> Iterator[MatrixTile]:
