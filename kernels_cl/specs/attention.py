@@ -82,6 +82,13 @@ def define_score(builder: KernelBuilder, name: str, attention: Attention, width:
     builder.load_hook(name, [batch, row, vector], score, lane, [product])
 
 
+def define_visible(builder: KernelBuilder, attention: Attention) -> None:
+    """`visible(batch, row)`, if the attention has it. Kernels skip the blocks of keys from there on."""
+    if attention.visible:
+        batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.queries, "row")
+        builder.load_hook("visible", [batch, row], attention.visible(batch, row))
+
+
 def define_keys_and_values(builder: KernelBuilder, attention: Attention, depth: int, columns: int) -> None:
     define_rows(builder, "key", attention.key, (attention.batch, attention.keys, attention.head_dim), depth, 4)
     define_rows(builder, "value", attention.value, (attention.batch, attention.keys, attention.value_dim), columns, 4)

@@ -4,6 +4,7 @@
 {% set padded = (columns / (column_vectors * lanes)) | round(method="ceil") | int * column_vectors %}
 {% set each_row = "UNROLL for (int r = 0; r < %d; r++)" % tile_rows %}
 {{ online_softmax(attention, floats, "exp_" ~ floats) }}
+#define SEEN(row) {{ "min(keys, visible(ARGS, batch, first_row + min(row, rows - 1)))" if attention.visible else "keys" }}
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 // One work-item takes {{ block_rows }} rows, and walks over the keys {{ block_keys }} at a time, with a key in each lane.
@@ -22,7 +23,7 @@ KERNEL {
         totals[row] = 0;
     }
 
-    for (int first = 0; first < keys; first += {{ block_keys }}) {
+    for (int first = 0; first < SEEN(rows); first += {{ block_keys }}) {
         const int count = min({{ block_keys }}, keys - first);
         NO_UNROLL for (int j = 0; j < {{ block_keys }}; j++) {
             const int at = first + min(j, count - 1);
@@ -31,6 +32,7 @@ KERNEL {
             for (int c = 0; c < {{ columns // width }}; c++) ((float{{ width if width > 1 }} *)values[j])[c] = value(ARGS, batch, at, c);
         }
         for (int row = 0; row < rows; row += {{ tile_rows }}) {
+            if (first >= SEEN(row + {{ tile_rows - 1 }})) continue;
             {{ floats }} products[{{ tile_rows }}][{{ key_vectors }}], weights[{{ tile_rows }}][{{ key_vectors }}];
             {{ each_row }} UNROLL for (int v = 0; v < {{ key_vectors }}; v++) products[r][v] = 0;
             NO_UNROLL for (int d = 0; d < {{ depth }}; d++)

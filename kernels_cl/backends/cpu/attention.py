@@ -3,7 +3,13 @@
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import vector_width
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_rows, define_score, define_store
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import (
+    Attention,
+    define_rows,
+    define_score,
+    define_store,
+    define_visible,
+)
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _CPU_BLOCK_ROWS = 192
@@ -19,6 +25,7 @@ def attention_on_cpu(attention: Attention, profile: Profile) -> Kernel:
     define_score(builder, "score", attention, 1)
     if has_whole_vectors := not ix.always_below(attention.keys, lanes):
         define_score(builder, "scores", attention, lanes)
+    define_visible(builder, attention)
     define_store(builder, attention, width)
     builder.define("exp", f"float{lanes}", lanes)
     key_vectors = 2 if lanes == 8 else 4  # AVX2 has half the registers

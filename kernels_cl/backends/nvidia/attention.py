@@ -8,7 +8,12 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_keys_and_values, define_quads
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import (
+    Attention,
+    define_keys_and_values,
+    define_quads,
+    define_visible,
+)
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _WIDEST_SHARED_HEAD = 64  # a wider query does not fit the registers beside the rest, unless it is float16
@@ -58,9 +63,7 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
         define_keys_and_values(builder, attention, *padded)
         kernels.append(builder.build("backends/nvidia/pack_keys", blocks, 256, **values))
     builder = KernelBuilder(profile)
-    if attention.visible:
-        batch, row = ix.Var(attention.batch, "batch"), ix.Var(attention.queries, "row")
-        builder.load_hook("visible", [batch, row], attention.visible(batch, row))
+    define_visible(builder, attention)
     rows = 16 * way.warps // way.key_slices
     values |= {"rows": rows, "blocks": ix.ceil_div(attention.queries, rows), "sum_type": "float"}
     values["store_width"] = define_quads(builder, attention, *padded)

@@ -50,7 +50,10 @@ KERNEL {
         queries[line * {{ pitch }} + quad] = query(ARGS, batch, min(first_row + line, last_row), quad);
     {% endcall %}
 
-    NO_UNROLL for (int start = 0; start < keys; start += {{ tile.keys }}) {
+{% if attention.visible %}
+    const int seen = min(keys, visible(ARGS, batch, min(first_row + {{ tile.rows - 1 }}, last_row)));
+{% endif %}
+    NO_UNROLL for (int start = 0; start < {{ "seen" if attention.visible else "keys" }}; start += {{ tile.keys }}) {
         // Every fourth key lies together, so that an item's neighbouring keys do not share a bank with the next item's.
         {%+ call shared_out(tile.keys, depth_quads) %}
             keys_or_weights[(line % 4 * {{ tile.keys // 4 }} + line / 4) * {{ pitch }} + quad] = key(ARGS, batch, min(start + line, keys - 1), quad);

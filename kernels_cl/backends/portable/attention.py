@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads
+from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention, define_quads, define_visible
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _CYCLES_PER_PRODUCT = 4  # a cautious guess
@@ -82,6 +82,7 @@ def portable_attention(attention: Attention, profile: Profile) -> list[Kernel]:
 
 def _kernel(attention: Attention, profile: Profile, enabled: Index, tile: AttentionTile) -> Kernel:
     builder = KernelBuilder(profile)
+    define_visible(builder, attention)
     store_width = define_quads(builder, attention, -(-attention.head_dim // 4) * 4, -(-attention.value_dim // 4) * 4)
     blocks = ix.ceil_div(attention.queries, tile.rows)
     groups, products = attention.batch * blocks * enabled, tile.rows * (attention.head_dim + attention.value_dim)

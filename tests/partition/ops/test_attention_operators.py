@@ -209,8 +209,9 @@ def test_a_long_context_is_split_over_the_device(use_profile, device, profile, h
 
 
 @pytest.mark.slow
-def test_a_long_prompt_skips_the_keys_that_it_cannot_see(use_profile, device):
-    use_profile("tensor", info=replace(device.info, compute_units=2))
+@pytest.mark.parametrize("profile", ["tensor", "gpu", "cpu"])
+def test_a_long_prompt_skips_the_keys_that_it_cannot_see(use_profile, device, profile):
+    use_profile(profile, info=replace(device.info, compute_units=2))
     assert_matches_cpu(*cached_model(cached_inputs(300, [340], 400, channels=32), *angles(400, 16), do_rotary=1))
 
 
