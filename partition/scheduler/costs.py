@@ -26,8 +26,8 @@ REPEATED = 1.5
 DEAREST_REPEATED = LOAD + 5
 DEAREST_OPERAND = 3 * LOAD + 6
 DEAREST_INLINED = 600
-DEAREST_ROW_ELEMENT = 160
-"""A row kernel holds a copy of an element's code for each vector that a work-item keeps."""
+DEAREST_ROW_ELEMENT, DEAREST_ROW_ELEMENT_ON_CPU = 160, 48
+"""A row kernel holds a copy of an element's code for each vector that a work-item keeps. A CPU repeats it each pass."""
 DEAREST_UNLAUNCHED, LAUNCH = 80, 20_000_000
 """On a GPU, a map up to this dear is inlined into its only reader if all of it then costs less than a launch."""
 MOST_INDEX_WORK = 64

@@ -310,5 +310,6 @@ class Fusion:
         if group.frames:
             return inner == group.inner
         is_short = ix.size_hint(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
-        is_light = isinstance(group.first, Pointwise) and group.cost <= costs.DEAREST_ROW_ELEMENT
+        dearest = costs.DEAREST_ROW_ELEMENT_ON_CPU if self._is_cpu else costs.DEAREST_ROW_ELEMENT
+        is_light = isinstance(group.first, Pointwise) and group.cost <= dearest
         return is_light and is_short and inner == frozenset(group.vars[-len(inner) :])
