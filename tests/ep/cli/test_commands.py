@@ -1,4 +1,3 @@
-import errno
 import json
 import os
 import subprocess
@@ -109,7 +108,9 @@ def test_a_bad_model_gives_one_line_and_writes_nothing(command, mixed_model, tmp
         "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     }
     target = ["out.onnx"] if name in ("convert", "restore") else []
-    assert_one_clear_line(command(name, "bad.onnx", *target), os.strerror(errno.ENOENT))
+    with pytest.raises(FileNotFoundError) as missing:  # each system has its own words
+        os.stat("bad.onnx")
+    assert_one_clear_line(command(name, "bad.onnx", *target), missing.value.strerror)
     for cause, content in contents.items():
         (tmp_path / "bad.onnx").write_bytes(content)
         assert_one_clear_line(command(name, "bad.onnx", *target), cause)

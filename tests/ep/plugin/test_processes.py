@@ -84,8 +84,11 @@ def test_ctrl_c_while_the_first_session_imports_leaves_the_provider_usable(modul
         import onnxruntime as ort
         import onnxruntime_ep_opencl as opencl
 
+        awaited = [{module!r}]
+
         def interrupt(event, arguments):
-            if event == "import" and arguments[0] == {module!r}:
+            if event == "import" and arguments[0] in awaited:
+                awaited.clear()  # a native module is reported twice, and a slow machine gets that too late
                 time.sleep(0.2)
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                 time.sleep(0.2)
