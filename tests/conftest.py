@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.instructions import sub_groups_of
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import planner
 from onnxruntime_ep_opencl.runtime import io_binding
+from support.installs import ROOT, uv
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
@@ -26,6 +28,13 @@ def _require_a_device():
         open_device(Options.resolve().device)
     except DeviceError as error:
         pytest.exit(f"the tests need a working OpenCL device: {error}", returncode=1)
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    uv("build", ROOT, "--python", sys.executable, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What a new user does with the installed package. `python -m scripts.platforms` runs this on each system."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -37,6 +38,8 @@ def main() -> None:
     feeds = {"x": random_array(5, 64)}
     expected = cpu_session("model.onnx").run(None, feeds)
     assert assert_matches_cpu("model.onnx", feeds).compilations > 0
+    if sys.platform == "win32":
+        assert not ctypes.windll.kernel32.GetModuleHandleW("OpenCL.dll"), "a loader beside pyopencl's own"
     print("A model ran wholly on the device.")
 
     np.save("x.npy", feeds["x"])

@@ -1,4 +1,4 @@
-"""The examples, and other people's libraries under `ort-opencl run`. They need the `examples` extra."""
+"""The examples, and other people's libraries under `ort-opencl run`, which need the `examples` extra."""
 
 import json
 import os
@@ -21,24 +21,26 @@ import onnx
 import pytest
 
 from support.helpers import parse_model, random_array, relative_error
+from support.installs import ROOT, assert_ran_wholly_on_the_device, fresh_python, run
 
 pytestmark = pytest.mark.slow
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 
-def python(*arguments, **environment):
-    environment = os.environ | {"ORT_OPENCL_ON_ERROR": "raise"} | environment
-    finished = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished
+@pytest.fixture
+def example(wheel, tmp_path):
+    """The command for an example, in an environment that its own install line has made."""
+    return lambda name: [fresh_python(tmp_path, wheel, (EXAMPLES / name).read_text()), EXAMPLES / name]
 
 
-def run_example(name, *arguments, **environment):
-    output = python(EXAMPLES / name, *arguments, **environment).stdout
-    assert re.search(r"^[1-9]\d* kernels ran on the device", output, re.MULTILINE), output
-    return output
+@pytest.fixture
+def run_example(example):
+    def run_on_the_device(name, *arguments, **environment):
+        output = run(*example(name), *arguments, **environment).stdout
+        assert re.search(r"^[1-9]\d* kernels ran on the device", output, re.MULTILINE), output
+        return output
+
+    return run_on_the_device
 
 
 def with_and_without_the_device(folder, source):
@@ -46,31 +48,40 @@ def with_and_without_the_device(folder, source):
     script = folder / "app.py"
     body = textwrap.indent(textwrap.dedent(source) + "np.save(sys.argv[1], result)\n", "    ")
     script.write_text(f"import sys\nimport numpy as np\nif __name__ == '__main__':\n{body}")
-    summary = python("-m", "onnxruntime_ep_opencl.cli", "run", script, folder / "device.npy").stderr
-    python(script, folder / "cpu.npy")
+    summary = run(sys.executable, "-m", "onnxruntime_ep_opencl.cli", "run", script, folder / "device.npy").stderr
+    run(sys.executable, script, folder / "cpu.npy")
     return np.load(folder / "device.npy"), np.load(folder / "cpu.npy"), summary
 
 
-def assert_ran_wholly_on_the_device(summary, name):
-    assert re.search(rf"{name}[^:]*: ([\d,]+) of \1 nodes on .*, [1-9][\d,]* launches", summary), summary
-
-
-def test_sentence_embeddings():
+def test_sentence_embeddings(run_example):
     assert "houseplant? Water the fern" in run_example("sentence_embeddings.py")
 
 
-def test_text_to_speech(tmp_path):
+def test_text_to_speech(run_example, tmp_path):
     run_example("text_to_speech.py", "Hello from an OpenCL device.", tmp_path / "hello.wav")
     with wave.open(str(tmp_path / "hello.wav")) as audio:
         assert 1 < audio.getnframes() / audio.getframerate() < 5
         assert np.frombuffer(audio.readframes(audio.getnframes()), np.int16).std() > 1000
 
 
-def test_tensor_function():
+@pytest.mark.pytorch
+@pytest.mark.parametrize("name", ["text_generation.py", "chat.py"])
+def test_a_language_model_from_its_builder(name, example, tmp_path):
+    python, script = example(name)
+    builder = re.search(r"^python (-m .*)", script.read_text().replace("\\\n", ""), re.MULTILINE)[1]
+    run(python, *builder.split(), cwd=tmp_path)
+    question = "What is the capital of France?"
+    asked = [question] if name == "text_generation.py" else []
+    finished = run(python, script, tmp_path / "smollm2", *asked, "--tokens", "12", input=question)
+    assert "Paris" in finished.stdout
+    assert not asked or re.search(r"^[1-9]\d* kernels ran on the device", finished.stdout, re.MULTILINE)
+
+
+def test_tensor_function(run_example):
     assert "100000 of 100000 points" in run_example("tensor_function.py")
 
 
-def test_object_detection(tmp_path):
+def test_object_detection(run_example, tmp_path):
     from PIL import Image
 
     rows = [[20, 16, 16, 8, 0.9, 0], [21, 16, 16, 8, 0.8, 0], [20, 16, 16, 8, 0, 0.7], [50, 9, 4, 4, 0.1, 0]]
@@ -87,13 +98,13 @@ def test_object_detection(tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="ends the service with SIGINT")
-def test_web_service(tmp_path):
+def test_web_service(example, tmp_path):
     weights = random_array(8, 8)
     functions = {"tanh": np.tanh, "neg": np.negative}
     for name in functions:
         text = f"g (float[N,8] x) => (float[N,8] y) {{ a = MatMul(x, w)  y = {name.title()}(a) }}"
         onnx.save(parse_model(text, {"w": weights}), tmp_path / f"{name}.onnx")
-    command = [sys.executable, EXAMPLES / "web_service.py", *tmp_path.glob("*.onnx"), "--port", "0"]
+    command = [*example("web_service.py"), *tmp_path.glob("*.onnx"), "--port", "0"]
 
     def ask(path, content=None):
         with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
@@ -127,7 +138,7 @@ def test_web_service(tmp_path):
     assert launches >= 40 and 2 <= interim_runs <= 40
 
 
-def test_ray_batch_inference(tmp_path):
+def test_ray_batch_inference(run_example, tmp_path):
     weights, rows = random_array(8, 4), random_array(200, 8)
     model = parse_model("g (float[N,8] x) => (float[N,4] y) { p = MatMul(x, w) y = Tanh(p) }", {"w": weights})
     onnx.save(model, tmp_path / "model.onnx")
