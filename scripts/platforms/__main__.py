@@ -13,7 +13,7 @@ from pathlib import Path
 from scripts.build_wheels import ROOT, TARGETS
 from scripts.platforms.systems import SYSTEMS, System
 
-_FOR_TESTS = ("pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "scipy", "onnxruntime-genai")
+_FOR_TESTS = ("pytest-xdist", "pytest-timeout", "hypothesis", "scipy", "onnxruntime-genai")
 
 
 def install(system: System, wheel: Path, *others: str) -> None:
@@ -24,7 +24,7 @@ def install(system: System, wheel: Path, *others: str) -> None:
         shutil.copytree(ROOT / folder, work / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (wheel, ROOT / "README.md", ROOT / "pyproject.toml"):
         shutil.copy(file, work)
-    system.unpack_wheels(system.site_packages, "--requirements", ROOT / "pyproject.toml", "pip", *others)
+    system.unpack_wheels(system.site_packages, "--requirements", ROOT / "pyproject.toml", "pip", "pytest", *others)
     system.run(system.python, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile", wheel.name)
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from scripts.vendors.trees import HOME, Tree
 
-_TREES = HOME / "platforms"  # apart from the vendors' trees, which hold compilers and hide the host's libraries
 _BASE = ("coreutils", "dash", "libc-bin")
 
 
 class System(ABC):
     tree: Tree
+    """Shared with nothing else, so that systems can be tried side by side."""
     triple: str
     version: str
     """Of its Python."""
@@ -61,7 +61,7 @@ class Linux(System):
     site_packages = f"/venv/lib/python{version}/site-packages"
 
     def __post_init__(self) -> None:
-        self.tree = Tree("trixie", self.architecture, _TREES)
+        self.tree = Tree("trixie", self.architecture, HOME / self.triple)
 
     def set_up(self) -> None:
         self.tree.install(*_BASE, "python3", "pocl-opencl-icd")
@@ -77,8 +77,8 @@ class Linux(System):
 class Windows(System):
     """Debian 13's Wine, with conda-forge's Python and Intel's runtime."""
 
-    tree = Tree("trixie", home=_TREES)
     triple = "x86_64-pc-windows-msvc"
+    tree = Tree("trixie", home=HOME / triple)
     version = "3.11"
     python = "/windows/venv/Scripts/python.exe"
     site_packages = "/windows/venv/Lib/site-packages"
@@ -116,8 +116,8 @@ class Windows(System):
             "WINE_D3D_CONFIG": "renderer=no3d",  # or ONNX Runtime complains that it cannot list graphics adapters
             "XDG_RUNTIME_DIR": "/tmp",
             "WINEPATH": r"Z:\windows\python;Z:\windows\python\Library\bin;Z:\windows\intel\Library\bin",
-            # Wine's own OpenCL passes calls on to Linux's drivers. Its .NET and its browser would be downloaded.
-            "WINEDLLOVERRIDES": "opencl=n;ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
+            # Microsoft's own C library, no offer to download .NET or a browser, and no debugger to hold a crash.
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
         }
 
 
