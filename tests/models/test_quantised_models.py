@@ -1,5 +1,7 @@
 """Quantised and half-precision forms of whole models, measured against their float32 originals."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -127,8 +129,9 @@ def speech():
     model = onnx.load(KOKORO.path())
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, unsteady_values(model)))
     session, calls, expected = cpu_session(model), [], []
-    for feeds in KOKORO.calls(refilled=False)[:8]:
-        feeds["input_ids"] = np.pad(feeds["input_ids"][:, 1:14], [(0, 0), (1, 1)])
+    # A last bit of the weights moves the int8 model's error by 7% over eight calls, on the CPU provider too.
+    for whole, start in itertools.product(KOKORO.calls(refilled=False)[:8], range(1, 31, 6)):
+        feeds = whole | {"input_ids": np.pad(whole["input_ids"][:, start : start + 13], [(0, 0), (1, 1)])}
         audio, durations, phases = session.run(None, feeds)
         calls.append(feeds | {"given0": durations, "given1": phases})
         expected.append(audio)
