@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
+
+from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Interned, Notes
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 NOTHING: frozenset[Any] = frozenset()
 _serials, _serial = itertools.count(), attrgetter("serial")
-_hints: MutableMapping[Atom, int] = weakref.WeakKeyDictionary()
+_hints = Notes("hinted")
 
 
 class Poly:
@@ -97,7 +98,7 @@ Index: TypeAlias = int | Poly
 class Atom(Poly):
     """A polynomial that has no parts. Atoms are equal only to themselves."""
 
-    __slots__ = ("serial",)
+    __slots__ = ("hinted", "serial")
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __init__(self, free: frozenset[Any], low: Index | None, high: Index | None) -> None:
@@ -163,14 +164,11 @@ class Op(Atom):
         return f"{self.kind}({self.left}, {self.right})"
 
 
-_interned: weakref.WeakValueDictionary[tuple, Op] = weakref.WeakValueDictionary()
+_interned = Interned(Op, attrgetter("kind", "left", "right"))
 
 
 def operation(kind: str, left: Index, right: Index = 0) -> Op:
-    atom = _interned.get((kind, left, right))
-    if atom is None:
-        atom = _interned[kind, left, right] = Op(kind, left, right)
-    return atom
+    return _interned.get(kind, left, right)
 
 
 def free_in(index: Index) -> frozenset[Any]:
@@ -483,7 +481,7 @@ def in_order(atoms: Iterable[Atom]) -> list[Atom]:
     return sorted(atoms, key=_serial)
 
 
-def evaluate(index: Index, leaf: Callable[[Atom], int], known: MutableMapping[Atom, Any] | None = None) -> int:
+def evaluate(index: Index, leaf: Callable[[Atom], int], known: dict[Atom, Any] | Notes | None = None) -> int:
     """The value of `index`, given those of its symbols, variables and values. `known` remembers what was computed."""
     values = {} if known is None else known
 

@@ -1,14 +1,14 @@
 """Estimates of what it costs to compute an element again instead of storing it, in simple instructions."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, MutableMapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
+from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Notes
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Concatenation,
     OpaqueOp,
@@ -49,7 +49,7 @@ class Work(NamedTuple):
     """In its indices. They cost next to nothing or cancel, but a long chain makes a kernel huge."""
 
 
-_work: MutableMapping[Tensor, Work] = WeakKeyDictionary()
+_work = Notes("work")
 
 
 def own_work(tensor: Pointwise | Reduction) -> Work:

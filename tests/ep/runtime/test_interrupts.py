@@ -23,6 +23,7 @@ from onnxruntime_ep_opencl.plugin import allocator, claims
 from onnxruntime_ep_opencl.runtime import executor, plan_cache
 from support.faults import refusing
 from support.helpers import assert_same, cpu_session, device_session, layer_model, parse_model, random_array
+from support.planning import plan_of
 
 pytestmark = pytest.mark.filterwarnings("error::onnxruntime_ep_opencl.FallbackWarning")
 SIGNAL = signal.SIGTERM if os.name == "nt" else signal.SIGALRM
@@ -114,6 +115,18 @@ def test_at_every_step_of_a_run(case, raised, request):
     assert step > 50 and not raised and not counters.fallbacks
     gc.collect()
     assert len(allocator.allocations) == allocations and len(allocator.recent) <= remembered
+
+
+def test_collecting_a_plan_runs_no_callbacks_that_would_swallow_one(device):
+    model = parse_model("g (float[N,4,H,W] x) => (y) { c = Conv(x, w)  y = Relu(c) }", {"w": random_array(4, 4, 3, 3)})
+    gc.collect()
+    plan = plan_of(model, {"x": random_array(1, 4, 5, 5)}, device.profile)
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    del plan
+    gc.collect()
+    sys.setprofile(None)
+    assert not called
 
 
 def signal_from(monkeypatch, owner, name):
