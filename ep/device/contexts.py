@@ -45,6 +45,14 @@ class ExecutionContext:
         self.is_clean = True
         """False from the start of a run until it has succeeded, or has been cleaned up after."""
         self.last_run, self.last_end, self.last_thread = 0.0, 0.0, 0
+        self.work = 0, 0
+        """What it runs or ran last: the id of a plan, and its work-groups."""
+        self.paused_seconds = 0.0
+        """All that its runs have spent giving way."""
+
+    def may_be_shorter_than(self, other: ExecutionContext) -> bool:
+        """Like runs that gave way to each other would starve the oldest."""
+        return self.work[0] != other.work[0] or 2 * self.work[1] < other.work[1]
 
     def reset(self) -> None:
         self.transfers.abandon()
@@ -170,10 +178,12 @@ class ContextPool:
         deadlines = {
             token: other.last_run + _YOUNG_SECONDS
             for token, other in self._busy.copy().items()
-            if other.last_run > context.last_run + LONG_SECONDS / 2
+            if other.last_run > context.last_run + LONG_SECONDS / 2 and other.may_be_shorter_than(context)
         }
+        start = time.perf_counter()
         while any(token in self._busy and time.perf_counter() < end for token, end in deadlines.items()):
             time.sleep(_POLL_SECONDS)
+        context.paused_seconds += time.perf_counter() - start
 
     def synchronize(self) -> None:
         """Wait for all the work that has been submitted."""

@@ -48,6 +48,7 @@ def replay(
     targets: Sequence[Tensor],
     launcher: Launcher | None,
 ) -> None:
+    context.work = id(bound.plan), bound.total_groups
     last, bound.last_pass = bound.last_pass, None  # until this one has ended well
     is_plain = last and parent is None and launcher is None and last.version == bound.version
     is_settled = is_plain and last.conditions == _conditions(bound, context, last.largest_bytes)
@@ -65,9 +66,9 @@ def replay(
 
 def _carry_out(bound: BoundPlan, context: ExecutionContext, recording: Recording | None) -> None:
     context.queue.held.append(bound)  # for its weights
-    began = time.perf_counter()
+    began = time.perf_counter() - context.paused_seconds  # pauses would ask for more slices, and so for more pauses
     context.transfers.carry_out()
-    bound.pace.note(seconds := time.perf_counter() - began, bound.total_groups)
+    bound.pace.note(seconds := time.perf_counter() - context.paused_seconds - began, bound.total_groups)
     if recording:
         recording.note(seconds)
 

@@ -105,6 +105,8 @@ def test_large_tiles_are_taken_only_where_they_prove_faster(
 def test_sub_groups_reduce_only_where_they_are_right_and_no_slower(
     device, use_profile, own_sub_groups, small_device, monkeypatch, tmp_path, preamble, slowdown, fault
 ):
+    if own_sub_groups.reducing_width > 256:
+        pytest.skip("this device's sub-groups may be wider than a work-group, so that no reduction uses them")
     sub_groups = own_sub_groups._replace(preamble=f"{own_sub_groups.preamble}\n{preamble}")
     use_profile("gpu", calibrates=True, sub_groups=sub_groups)
     seconds = iter([1, slowdown])

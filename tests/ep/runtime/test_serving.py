@@ -147,6 +147,17 @@ def test_a_long_run_pauses_for_a_short_one(pool, monkeypatch):
     assert order.index("short has launched") - order.index("short") < 5 and order[-1] == "long"
 
 
+@pytest.mark.parametrize(("work", "pauses"), [((1, 100), False), ((1, 10), True), ((2, 100), True)])
+def test_a_long_run_does_not_pause_for_its_like(pool, monkeypatch, work, pauses):
+    monkeypatch.setattr(contexts, "_YOUNG_SECONDS", PATIENCE)
+    old, young = pool.contexts[0], pool._add_context()
+    old.work, young.work, young.last_run = (1, 100), work, time.perf_counter()
+    pool._busy["young"] = young
+    monkeypatch.setattr(time, "sleep", lambda _: pool._busy.clear())
+    old.queue.give_way()
+    assert (pool._busy.pop("young", None) is None) == pauses
+
+
 def test_a_tensor_is_read_in_another_queue_only_once_it_has_been_written(pool):
     session = warm(device_tensors=True)
     binding = bound(session, opencl.to_device(X))
