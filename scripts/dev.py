@@ -95,6 +95,7 @@ def main() -> None:
     if task == "demo":
         python(*COMMAND, "demo", *arguments)
     elif task == "test":
+        os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles every kernel twice
         python("-m", "pytest", "-m", "not slow", "-n", "auto", "--maxprocesses=8", "--dist=worksteal", *arguments)
 
 
