@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+PYTHON_VERSION = (ROOT / ".python-version").read_text().strip()
 
 
 class Target(NamedTuple):
@@ -36,10 +37,14 @@ def module(*arguments: str | Path) -> None:
         sys.exit(finished.stdout + finished.stderr)
 
 
+def fetch_python(platform: str, folder: Path, *options: str) -> None:
+    create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--platform", platform]
+    subprocess.run([*create, "--prefix", folder, *options, f"python={PYTHON_VERSION}"], check=True)
+
+
 def compile_shim(source: Path, target: Target, package: Path) -> None:
     python = source.with_name(target.conda)
-    fetch = ["micromamba", "create", "--quiet", "--yes", "--no-deps", "--channel", "conda-forge", "python=3.11"]
-    subprocess.run([*fetch, "--platform", target.conda, "--prefix", python], check=True)
+    fetch_python(target.conda, python, "--no-deps")
     is_windows = target.tag.startswith("win")
     built = source.with_name("_shim.pyd" if is_windows else "_shim.abi3.so")
     flags = ["-shared", "-O2", "-s", "-DPy_LIMITED_API", "-DCFFI_DLLEXPORT=Py_EXPORTED_SYMBOL"]

@@ -9,10 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+VERSION = (ROOT / ".python-version").read_text().strip()
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 COMMAND = ("-m", "onnxruntime_ep_opencl.cli")
@@ -23,6 +23,14 @@ def python(*arguments: str | Path, folder: Path = ROOT) -> None:
     subprocess.run([PYTHON, *arguments], cwd=folder, check=True)
 
 
+def create_venv() -> None:
+    is_this_one = sys.version.startswith(f"{VERSION}.")
+    base = sys.executable if is_this_one else shutil.which(f"python{VERSION}")
+    if base is None:
+        sys.exit(f"python{VERSION} is not on the PATH. It is the latest Python that onnxruntime is built for.")
+    subprocess.run([base, "-m", "venv", "--clear", VENV], cwd=ROOT, check=True)
+
+
 def install(extras: str) -> None:
     sources = ("pyproject.toml", "ep/plugin/build_shim.py", "ep/plugin/signatures.py")
     recipe = b"".join((ROOT / name).read_bytes() for name in sources)
@@ -30,8 +38,8 @@ def install(extras: str) -> None:
     if stamp.exists() and any((ROOT / "ep/plugin").glob("_shim.*")):
         return
     print(f"Installing the package with [{extras}] into {VENV}", flush=True)
-    if not (VENV / "pyvenv.cfg").exists() or not any(PYTHON.parent.glob("pip*")):
-        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    if not any(PYTHON.parent.glob(f"pip{VERSION}*")):
+        create_venv()
     python("-m", "pip", "install", "--quiet", "--editable", f".[{extras}]")
     stamp.touch()
 
@@ -85,8 +93,6 @@ def main() -> None:
     parser.add_argument("task", choices=["demo", "test", "lint", "setup"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the demo or pytest; for setup, the extras")
     task, arguments = vars(parser.parse_args()).values()
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("onnxruntime-ep-opencl needs Python 3.11 or later")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     install(",".join(arguments) if task == "setup" and arguments else "demo" if task == "demo" else "test")
     if task == "lint":

@@ -24,7 +24,7 @@ from onnxruntime_ep_opencl.partition.graph.extract import extract
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 from onnxruntime_ep_opencl.partition.graph.rewrite import SubgraphWriter, inline_subgraphs, make_plain
 
-Progress = Callable[[int, int, Path], None]
+type Progress = Callable[[int, int, Path], None]
 
 
 @dataclass(frozen=True)

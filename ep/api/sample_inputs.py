@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 
-Feeds = dict[str, np.ndarray]
+type Feeds = dict[str, np.ndarray]
 DEFAULT_SIZE = 64
 """For a dynamic dimension other than the first, which gets 1."""
 MAX_ELEMENTS = 2**30

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from onnxruntime_ep_opencl.api.stage_sessions import Pass, StageSessions
 from onnxruntime_ep_opencl.partition.graph.model_file import from_proto, load_model
 
-Feeds = Mapping[str, Any]
+type Feeds = Mapping[str, Any]
 
 
 class StageOrderError(RuntimeError):

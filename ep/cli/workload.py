@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.partition.graph import ep_context
 from onnxruntime_ep_opencl.partition.graph.model_file import check_target, files_of, load_model, written_atomically
 from onnxruntime_ep_opencl.partition.graph.rewrite import make_plain
 
-Values = dict[str, Any]
+type Values = dict[str, Any]
 DEFAULT_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2}
 
 

@@ -5,9 +5,6 @@ import traceback
 from collections import deque
 from functools import partial
 from types import CodeType, FrameType
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 def interrupt_in(error: BaseException) -> BaseException | None:
@@ -25,7 +22,7 @@ def interrupt_in(error: BaseException) -> BaseException | None:
     return None
 
 
-def pop_or_none(stack: list[Item] | deque[Item]) -> Item | None:
+def pop_or_none[Item](stack: list[Item] | deque[Item]) -> Item | None:
     """Safe among threads, and does not mistake a handler's IndexError for an empty stack."""
     try:
         return stack.pop()

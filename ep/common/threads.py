@@ -8,12 +8,9 @@ import contextvars
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic, TypeVar
 
 from onnxruntime_ep_opencl.common.interrupts import interrupt_in
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _caller_has_left: contextvars.ContextVar[Sequence[None]] = contextvars.ContextVar("caller_has_left", default=())
 
 
@@ -21,7 +18,9 @@ class _Abandoned(BaseException):
     """Ends work whose caller was interrupted."""
 
 
-def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], thread_count: int) -> list[Result]:
+def map_on_threads[Item, Result](
+    work: Callable[[Item], Result], items: Sequence[Item], thread_count: int
+) -> list[Result]:
     """The results in order, started in order. A failure or Ctrl-C is raised once the work in progress has ended."""
     pending = list(range(len(items)))[::-1]
     results: dict[int, Result] = {}
@@ -69,7 +68,7 @@ def _wait_for(locks: Sequence[threading.Lock]) -> None:
             pass
 
 
-class Background(Generic[Result]):
+class Background[Result]:
     """One job that starts at once, on a thread of its own."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
@@ -119,7 +118,7 @@ def _start(work: Callable[[], object]) -> None:
         work()
 
 
-def uninterrupted(work: Callable[[], Result]) -> Result:
+def uninterrupted[Result](work: Callable[[], Result]) -> Result:
     """Do `work` out of the reach of signal handlers, which run on the main thread.
 
     There, a library could swallow a handler's exception, or be left half way. It is raised once the work has ended,

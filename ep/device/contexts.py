@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 from onnxruntime_ep_opencl.common.threads import uninterrupted
@@ -17,7 +17,6 @@ from onnxruntime_ep_opencl.device.queue import Queue, check_status, check_surviv
 from onnxruntime_ep_opencl.device.scratch import Scratch
 from onnxruntime_ep_opencl.device.transfers import STAGING_BYTES, Transfers
 
-Result = TypeVar("Result")
 LONG_SECONDS = 0.04
 """Runs that take longer give way to new ones."""
 _YOUNG_SECONDS = 0.1
@@ -85,7 +84,7 @@ class ContextPool:
         device.on_close.insert(0, self._close)
         device.on_low_memory.append(lambda: self._for_idle(ExecutionContext.empty))
 
-    def run(self, owner: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
+    def run[Result](self, owner: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work` with a context and the arguments. Scratch memory is claimed for `owner`, unless that is None."""
         self._device.check_usable()  # a forked child may have inherited contexts that stay busy
         token, busy = object(), self._busy

@@ -15,7 +15,7 @@ _HALF = _FLOATS.INF_NAN | _FLOATS.ROUND_TO_NEAREST
 _FINE_GRAIN_SYSTEM = 8
 _SLOWEST_MEGAHERTZ = 300  # drivers report as little as 1
 
-Rank = tuple[int, ...]
+type Rank = tuple[int, ...]
 """The highest is the best."""
 
 

@@ -20,7 +20,7 @@ STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _THREADED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
 _PIECES, _LARGEST_PIECE = 4, 6 << 20  # one piece crosses the bus while the next is copied
-Stage = tuple[int, bytes]
+type Stage = tuple[int, bytes]
 
 copy_on_threads: Callable[[Queue, int, int, int, bool], bytes] | None = None
 """Prepares a large copy within host memory, given its target, source and bytes, and whether threads may spin after it.

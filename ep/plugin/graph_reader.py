@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from onnxruntime_ep_opencl.plugin.abi import (
     EP_NAME,
@@ -24,10 +23,8 @@ from onnxruntime_ep_opencl.plugin.values import view_tensor, view_weight
 
 _TENSOR_TYPE = 1
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
-# Earlier releases do not pass a custom op the values that the bodies of its nodes read from outside.
-_PASSES_OUTER_VALUES = tuple(int(part) for part in ort.__version__.split(".")[:2]) >= (1, 27)
 _CARVED_INSIDE = "some nodes inside it stay on the CPU; the others run on the device as subgraphs of their own"
-Scope = ChainMap[str, ir.Value]
+type Scope = ChainMap[str, ir.Value]
 
 
 class GraphReader:
@@ -91,8 +88,6 @@ class GraphReader:
         inputs = [self._look_up(info, scope) if info else None for info in input_infos]
         attributes = [ir.AttrGraph(name, self._read_graph(body, scope)) for name, body in _subgraphs(handle)]
         refusal = None
-        if attributes and not _PASSES_OUTER_VALUES:
-            refusal = "running it whole needs onnxruntime 1.27 or later"
         if provider := fetch_text(api.Node_GetEpName, handle):
             refusal = _CARVED_INSIDE if provider == EP_NAME else f"it is already assigned to {provider}"
         try:

@@ -26,7 +26,7 @@ from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.plugin.compute import CustomOp
 
-MakeOp = Callable[[ir.Model, Sequence[int]], "CustomOp"]
+type MakeOp = Callable[[ir.Model, Sequence[int]], CustomOp]
 
 
 class _Variant:

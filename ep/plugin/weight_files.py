@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.common import pages
 from onnxruntime_ep_opencl.kernels_cl.specs.paged_arrays import paged_copy
 from onnxruntime_ep_opencl.partition.graph.model_file import ModelFileError
 
-Read = Callable[[], np.ndarray]
+type Read = Callable[[], np.ndarray]
 """Gives a weight's bytes."""
 _SAMPLE_BYTES = 1024
 

@@ -37,7 +37,7 @@ _ZERO_POINT = 119
 _WORTH_LARGE_TILES = _NOTICEABLY_SLOWER = 1.1
 _ROW_PIECES, _SHORT_ROW = 16, 256
 
-Product = tuple[ir.Model, np.ndarray, np.ndarray]
+type Product = tuple[ir.Model, np.ndarray, np.ndarray]
 """A model, its input and its result."""
 
 

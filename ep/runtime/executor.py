@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,7 +32,7 @@ from onnxruntime_ep_opencl.runtime.replay import Launcher, replay
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 from onnxruntime_ep_opencl.runtime.weights import DeviceWeights
 
-PlaceOutput: TypeAlias = "Callable[[int, tuple[int, ...]], Tensor]"
+type PlaceOutput = Callable[[int, tuple[int, ...]], Tensor]
 
 
 @dataclass(frozen=True)

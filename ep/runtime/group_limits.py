@@ -1,7 +1,7 @@
 """Some GPUs run fewer work-items in a group of a kernel that needs many registers. Its subgraph is planned again."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import pyopencl as cl
 
@@ -9,8 +9,6 @@ from onnxruntime_ep_opencl.compiler.pool import BuildRefused
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-
-Result = TypeVar("Result")
 
 
 class GroupTooLarge(BuildRefused):
@@ -38,7 +36,9 @@ def check_group_sizes(device: Device, kernels: Sequence[Kernel], programs: Seque
                 raise GroupTooLarge(kernel, limit)
 
 
-def with_groups_that_fit(executor: Replans, run: Callable[[], Result], may_repeat: Callable[[], bool]) -> Result:
+def with_groups_that_fit[Result](
+    executor: Replans, run: Callable[[], Result], may_repeat: Callable[[], bool]
+) -> Result:
     tried = None
     while True:
         try:

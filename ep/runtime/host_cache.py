@@ -29,7 +29,7 @@ from onnxruntime_ep_opencl.runtime.executor import Executor, PlaceOutput
 
 _GROWTH = 1.25
 _LONG_ROW_BYTES = 128 << 10  # shorter rows are joined on the host, which costs less than a call for each
-_Pairs = Sequence[tuple[np.ndarray, DeviceTensor]]
+type _Pairs = Sequence[tuple[np.ndarray, DeviceTensor]]
 
 
 def executor_for(model: ir.Model, device: Device, options: Options, profile: Profile) -> Executor:

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
 
-Loans = dict[Buffer, DeviceBuffer | HostArray]
+type Loans = dict[Buffer, DeviceBuffer | HostArray]
 _LEAST_IN_PLACE_BYTES = 1 << 20  # a smaller copy takes less time than preparing a run's calls anew
 
 

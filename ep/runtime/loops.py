@@ -14,9 +14,9 @@ from onnxruntime_ep_opencl.device.queue import Queue
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.ir.loop import Loop, Region, empty_stack
 
-Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
+type Place = Callable[[int, tuple[int, ...], np.dtype], Tensor]
 """Gives the destination of an output, by its number, shape and type."""
-RunBody = Callable[[list[Tensor], Place], None]
+type RunBody = Callable[[list[Tensor], Place], None]
 _MOST_HOST_ELEMENTS = 8
 _MOST_LEFT = 2**30
 

@@ -9,8 +9,8 @@ from onnxruntime_ep_opencl.device.memory import Tensor
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.scheduler.footprints import Footprint
 
-Spans = Sequence[tuple[int, int]]
-Parts = list[tuple[np.ndarray, int]]
+type Spans = Sequence[tuple[int, int]]
+type Parts = list[tuple[np.ndarray, int]]
 """Each with the byte that it starts at."""
 _LEAST_BYTES = 1 << 20
 _BYTES_PER_COMMAND = 128 << 10  # what a bus carries in the time that it takes to start a copy

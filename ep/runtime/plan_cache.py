@@ -24,7 +24,7 @@ from onnxruntime_ep_opencl.runtime.not_built import check_may_build
 
 MOST_PLANS = 32
 """Alternatives kept at each point of a subgraph; the one unused for longest goes first."""
-ToHost = Callable[[Tensor], np.ndarray]
+type ToHost = Callable[[Tensor], np.ndarray]
 
 
 class _Alternatives:

@@ -19,7 +19,7 @@ from onnxruntime_ep_opencl.runtime.pacing import launch_in_slices
 from onnxruntime_ep_opencl.runtime.partial_uploads import parts_to_upload
 from onnxruntime_ep_opencl.runtime.recording import Recording
 
-Launcher = Callable[[BoundPlan, ExecutionContext], None]
+type Launcher = Callable[[BoundPlan, ExecutionContext], None]
 """Launches a plan's kernels in place of the prepared calls."""
 
 

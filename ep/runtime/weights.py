@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.runtime.prepack import Prepacker
 
 _PACKING_THREADS = min(8, os.cpu_count() or 1)  # more only wait for the driver and for fresh memory
 _PACKING_BYTES = 384 << 20  # of weights in work at once, each of which needs a few temporary copies
-Uploaded = dict[Hashable, DeviceBuffer]
+type Uploaded = dict[Hashable, DeviceBuffer]
 
 
 def _nbytes(buffer: Buffer) -> int:

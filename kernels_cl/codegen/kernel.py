@@ -21,7 +21,7 @@ ERROR_FLAG = Buffer(INT32, 1, zeroed=True)
 
 TAKES_ADDRESSES = "// Its pointers are passed as numbers.\n"
 """Added to a source whose kernel is given addresses in place of buffers."""
-Streaming = Literal["none", "written", "all"]
+type Streaming = Literal["none", "written", "all"]
 """The buffers that a kernel passes over once."""
 
 

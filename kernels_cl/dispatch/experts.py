@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import power_of_two_from
@@ -34,8 +34,8 @@ from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-Element: TypeAlias = Callable[[Index, Index], Expr]
-Matrix: TypeAlias = BlockWeights | Element
+type Element = Callable[[Index, Index], Expr]
+type Matrix = BlockWeights | Element
 """By column and k. The columns of each expert follow those of the one before."""
 MOST_EXPERTS = 2048
 _TYPICAL_TOKENS, _BLOCK_ROWS = 512, (16, 64)

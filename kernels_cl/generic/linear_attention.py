@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
@@ -12,7 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Stor
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-Element: TypeAlias = Callable[..., Expr]
+type Element = Callable[..., Expr]
 MOST_KEY_CHANNELS, MOST_QUERIES = 1024, 16
 _STATE_REGISTERS, _COLUMNS = 32, 32
 

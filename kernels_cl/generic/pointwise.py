@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
@@ -13,7 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-StoresAt: TypeAlias = Callable[[Sequence[Index]], list[Store]]
+type StoresAt = Callable[[Sequence[Index]], list[Store]]
 _CPU_CHUNK = 4096  # elements for each work-item, so that a CPU driver's cost per group vanishes
 
 

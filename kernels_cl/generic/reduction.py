@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, TRUE, Expr, Store,
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-Position: TypeAlias = Sequence[Index]
+type Position = Sequence[Index]
 _CACHED_VECTORS = 8  # a work-item keeps this many vectors of a row in registers, and reads longer rows again
 _CPU_ROW_ELEMENTS = 8192
 _SUM_RUN = 128  # floats are added in runs, because a long running sum rounds away more and more of each term

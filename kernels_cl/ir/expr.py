@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -17,8 +17,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-Operand: TypeAlias = "Expr | float | np.generic"
-Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
+type Operand = Expr | float | np.generic
+type Arithmetic = Literal["fp32", "tf32", "fp16", "exact"]
 """`exact`: the operands are floats that hold integers of at most 9 bits, and the result is their int32 sum."""
 READS = "reads"
 """In `free` of everything that contains a read."""

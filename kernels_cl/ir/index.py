@@ -9,12 +9,12 @@ import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Interned, Notes
 
-Monomial: TypeAlias = "tuple[Atom, ...]"
-Terms: TypeAlias = "dict[Monomial, int]"
+type Monomial = tuple[Atom, ...]
+type Terms = dict[Monomial, int]
 NOTHING: frozenset[Any] = frozenset()
 _serials, _serial = itertools.count(), attrgetter("serial")
 _hints = Notes("hinted")
@@ -92,7 +92,7 @@ class Poly:
         return " + ".join("*".join([str(count), *map(repr, key)]) for key, count in self.terms.items())
 
 
-Index: TypeAlias = int | Poly
+type Index = int | Poly
 
 
 class Atom(Poly):

@@ -1,10 +1,9 @@
 """Memoised recursion over graphs of any depth, in a few frames of Python's stack."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-_Result = TypeVar("_Result")
-_Call = tuple[dict[Any, Any], Any, Callable[..., Any], tuple[Any, ...]]
+type _Call = tuple[dict[Any, Any], Any, Callable[..., Any], tuple[Any, ...]]
 
 
 class _TooDeep(Exception):
@@ -20,7 +19,7 @@ class Trampoline:
     def __init__(self, limit: int) -> None:
         self._depth, self._limit = 0, limit
 
-    def fill(self, memo: dict[Any, Any], key: Any, compute: Callable[..., _Result], *arguments: Any) -> _Result:
+    def fill[Result](self, memo: dict[Any, Any], key: Any, compute: Callable[..., Result], *arguments: Any) -> Result:
         """`memo[key] = compute(*arguments)`, where `compute` looks in the memo before it comes back here."""
         depth = self._depth
         if depth == self._limit:

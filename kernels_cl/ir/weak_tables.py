@@ -6,9 +6,8 @@ The standard library's do, on whichever thread collects garbage, and an interrup
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
 _FEWEST_TO_SWEEP = 4096
 
 
@@ -28,7 +27,7 @@ class Notes:
         setattr(key, self._attribute, value)
 
 
-class Interned(Generic[Item]):
+class Interned[Item]:
     """One living item for each key. Only a key's hash is kept, since the key may refer to much else."""
 
     def __init__(self, make: Callable[..., Item], key_of: Callable[[Item], Hashable]) -> None:
@@ -50,5 +49,5 @@ class Interned(Generic[Item]):
         return item
 
 
-def _living(references: tuple[weakref.ref[Item], ...]) -> tuple[weakref.ref[Item], ...]:
+def _living[Item](references: tuple[weakref.ref[Item], ...]) -> tuple[weakref.ref[Item], ...]:
     return tuple(reference for reference in references if reference() is not None)

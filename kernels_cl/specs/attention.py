@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 WIDEST_HEAD = 128
-Operand = Callable[[Index, Index, Index], Expr]
+type Operand = Callable[[Index, Index, Index], Expr]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
-Element = Callable[[Index, Index, Index, Index], Expr]
+type Element = Callable[[Index, Index, Index, Index], Expr]
 """By batch, head, position and channel."""
 
 

@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
 TILE = 16
 """So many columns lie side by side, for each word and for each block."""
-Tiled = Callable[[Index, Index, Index], Expr]
+type Tiled = Callable[[Index, Index, Index], Expr]
 """By tile, word or block, and column within the tile."""
 
 

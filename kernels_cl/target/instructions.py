@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.target.device_info import DeviceInfo
 
-Operation = Literal["broadcast", "shuffle", "reduce"]
+type Operation = Literal["broadcast", "shuffle", "reduce"]
 
 
 class SubGroups(NamedTuple):

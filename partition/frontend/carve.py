@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.partition.frontend.support import only_moves_data, wh
 from onnxruntime_ep_opencl.partition.graph.extract import is_constant, nested_nodes, values_read
 from onnxruntime_ep_opencl.partition.graph.sequences import sequences_of, torn_apart
 
-Edges = Mapping[ir.Node, list[ir.Node]]
+type Edges = Mapping[ir.Node, list[ir.Node]]
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
@@ -27,9 +26,9 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
 
-Position: TypeAlias = tuple[Index, ...]
-Shape: TypeAlias = tuple[Index, ...]
-Read: TypeAlias = "tuple[Tensor, Position]"
+type Position = tuple[Index, ...]
+type Shape = tuple[Index, ...]
+type Read = tuple[Tensor, Position]
 SMALL = 64
 """Tensors of at most so many elements can be computed while planning."""
 _LARGEST_FORMULA = 256

@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Pointwise, Positi
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
-Adjustment = Callable[[Expr, Position], Expr]
+type Adjustment = Callable[[Expr, Position], Expr]
 """A change to the score at [batch, head, query, key]."""
 
 

@@ -1,7 +1,6 @@
 """Going between integers and the real numbers they stand for, in a way that keeps the integers in memory."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,13 +14,12 @@ from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
 
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
-Parameter = Callable[[Sequence[Index]], Expr]
+type Parameter = Callable[[Sequence[Index]], Expr]
 """A scale or zero point, as float32, for the element at a position."""
 _NARROW_TYPES = {"int4": (4, -8), "uint4": (4, 0), "int2": (2, -2), "uint2": (2, 0)}
 """The bits and the lowest value of the integers that share a byte."""
 _UNITS = np.float32(1.5 * 2**23)
 """Near this float the last bit is worth 1, so the low bits of a sum with it are the rounded integer."""
-_Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
 def packed_fields(fields: np.ndarray, bits: int) -> np.ndarray:
@@ -30,7 +28,7 @@ def packed_fields(fields: np.ndarray, bits: int) -> np.ndarray:
     return np.bitwise_or.reduce(flat << np.arange(0, 8, bits, dtype=UINT8), axis=1)
 
 
-def readable(integers: _Optional) -> _Optional:
+def readable[Given: (Tensor, Tensor | None)](integers: Given) -> Given:
     """Weights of 2 or 4 bits as 8-bit integers, which stay packed on the device."""
     if integers is None or (integers.dtype.kind in "iu" and integers.dtype.isbuiltin == 1):
         return integers

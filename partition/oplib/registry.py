@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import onnx
@@ -48,8 +48,8 @@ def resuming(then: Callable[[Node], Lowered], keep: Sequence[Tensor]) -> Inline:
     return Inline(_NO_NODES, then=lambda node, _: then(node), keep=keep)
 
 
-Lowered: TypeAlias = "Tensor | Sequence[Tensor | None] | Inline | Region"
-InPlace: TypeAlias = Callable[[ir.Node], Mapping[int, int]]
+type Lowered = Tensor | Sequence[Tensor | None] | Inline | Region
+type InPlace = Callable[[ir.Node], Mapping[int, int]]
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,11 @@ class Operator:
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
-_Function = TypeVar("_Function", bound=Callable[..., Lowered])
 
 
-def lowers(
+def lowers[Function: Callable[..., Lowered]](
     *op_types: str, moves_data: bool = False, raw_types: bool = False, in_place: InPlace | None = None
-) -> Callable[[_Function], _Function]:
+) -> Callable[[Function], Function]:
     """Register `function(node, *inputs, **attributes)` for operators named `Add` or `com.microsoft.Gelu`.
 
     Omitted inputs are None. A node with an attribute that the function does not name stays on the CPU.
@@ -76,7 +75,7 @@ def lowers(
     `in_place(node)` gives, for an output, the input whose memory it may share.
     """
 
-    def register(function: _Function) -> _Function:
+    def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         names = frozenset(parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY)
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from onnxruntime_ep_opencl.partition.oplib.registry import OPERATORS, Operator
 
-_Table = Mapping[tuple[str, str], Operator]
+type _Table = Mapping[tuple[str, str], Operator]
 _USUAL_FAMILIES = (
     "activations",
     "arithmetic",

@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Lowered, Node, lowers
 from onnxruntime_ep_opencl.partition.ops.scans import with_places
 
-_Box = list[tuple[Expr, Expr]]
+type _Box = list[tuple[Expr, Expr]]
 """The two ends along each axis."""
 
 

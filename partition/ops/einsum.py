@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.reductions import reduced, without
 
-_Labelled = tuple[Tensor, list[str]]
+type _Labelled = tuple[Tensor, list[str]]
 
 
 def _labels(term: str, rank: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.recurrent import Phase, Recurrence, recurrent_kernel, stepwise_kernels
@@ -49,8 +48,8 @@ class _Unit:
         return self.projected(number) + self.recurrent_bias(number) + mixed
 
 
-Equations: TypeAlias = Callable[[_Unit, Sequence[Expr], Sequence[Expr]], list[Expr]]
-Cell: TypeAlias = list[tuple[int, range, Equations]]
+type Equations = Callable[[_Unit, Sequence[Expr], Sequence[Expr]], list[Expr]]
+type Cell = list[tuple[int, range, Equations]]
 """For each phase: the state vector that is multiplied, the gates that it is multiplied for, and the update."""
 
 

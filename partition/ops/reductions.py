@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -49,7 +48,7 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return Pointwise(shift.shape, lambda *at: shift[at] + rest[at])
 
 
-_Reduce: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
+type _Reduce = Callable[[Tensor, Sequence[int]], Tensor]
 _REAL: dict[str, _Reduce] = {
     "ReduceL2": lambda x, axes: _then("sqrt_exactly", _sum_of_squares(x, axes)),
     "ReduceLogSum": lambda x, axes: _then("log", algebra.reduce(x, axes, "add")),

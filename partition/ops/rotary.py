@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.attention import join_heads, rotated, rotated_width, split_heads
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 
-Positions = Callable[[Index, Index], Expr]
+type Positions = Callable[[Index, Index], Expr]
 """The position in the text, by batch and place."""
 
 

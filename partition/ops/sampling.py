@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -30,7 +30,7 @@ from onnxruntime_ep_opencl.partition.oplib.windows import channel_last, sliding_
 from onnxruntime_ep_opencl.partition.ops.convolution import convolve, with_bias
 from onnxruntime_ep_opencl.partition.ops.resizing import cubic_weight
 
-Taps: TypeAlias = list[tuple[Expr, Expr]]
+type Taps = list[tuple[Expr, Expr]]
 """Whole coordinates along one axis, as floats, each with its weight."""
 _MOST_BIN_SAMPLES = 4096
 _FARTHEST = 2.0**62  # the CPU provider moves a coordinate beyond this, or NaN, to the first edge

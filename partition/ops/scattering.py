@@ -14,7 +14,7 @@ from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.gathering import element_places, places_named
 
 _COMBINE = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min": "min"}
-_Read = Callable[..., Expr]
+type _Read = Callable[..., Expr]
 
 
 def _combining_function(x: Tensor, reduction: str) -> str | None:

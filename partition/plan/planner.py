@@ -31,7 +31,7 @@ from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import upload_over
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, PrepackedWeight
 
 _FEW_USERS = 3
-InputValue = Callable[[int], np.ndarray]
+type InputValue = Callable[[int], np.ndarray]
 
 
 def first_plan(

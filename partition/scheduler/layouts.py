@@ -11,7 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Reduction, Tensor
 
-Order = tuple[int, ...]
+type Order = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from scripts.benchmark import networks
 
-Built = tuple[nn.Module, dict[str, Tensor]]
+type Built = tuple[nn.Module, dict[str, Tensor]]
 
 
 class FirstOutput(nn.Module):

@@ -8,7 +8,7 @@ import numpy as np
 
 from scripts.benchmark.quantised import FLOAT16, FORMATS, halve, quantise
 
-Feeds = dict[str, np.ndarray]
+type Feeds = dict[str, np.ndarray]
 _ARCHITECTURES = """
     yolo-1x640 lraspp-1x512 segformer-1x512 esrgan-1x128 latent_decoder-1x32 denoiser-2x32 r2plus1d-1 whisper_encoder-1
     hifigan-1x200 deberta-2x256 resnext-4 densenet-4 swin-2 dinov2-1x518

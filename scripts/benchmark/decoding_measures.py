@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from scripts.benchmark.decoder import Decoder
 
-Step: TypeAlias = Callable[[], np.ndarray]
+type Step = Callable[[], np.ndarray]
 """From tokens on the host to the last position's logits on the host."""
 
 

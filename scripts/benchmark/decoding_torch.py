@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,8 +20,8 @@ from scripts.benchmark.decoder import BLOCK, EPSILON, Decoder
 from scripts.benchmark.decoding_measures import Measure, Step
 from scripts.benchmark.torch_peers import as_cuda_graph
 
-Matrix: TypeAlias = tuple[Tensor, ...]
-Project: TypeAlias = Callable[[Tensor, Matrix], Tensor]
+type Matrix = tuple[Tensor, ...]
+type Project = Callable[[Tensor, Matrix], Tensor]
 _DEVICE = torch.device(os.environ.get("BENCHMARK_TORCH_DEVICE", "cuda"))
 _ON_GPU = _DEVICE.type == "cuda"
 _ROWS_AT_ONCE = 16384

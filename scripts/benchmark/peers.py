@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from scripts.benchmark.cases import Case, Feeds
 
-Run = Callable[[Feeds], np.ndarray]
+type Run = Callable[[Feeds], np.ndarray]
 PRECISIONS = ("fp32", "tf32", "fp16")
 
 

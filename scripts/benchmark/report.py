@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-Results = dict[str, dict[str, dict[str, Any]]]
+type Results = dict[str, dict[str, dict[str, Any]]]
 """By model, then by peer."""
 _FIRST_RESULT = {
     "first_cold_s": "cold s",

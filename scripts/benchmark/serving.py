@@ -21,7 +21,7 @@ import onnxruntime_ep_opencl as opencl
 from scripts.benchmark import serving_models
 from scripts.benchmark.serving_models import Model
 
-Run = Callable[[], object]
+type Run = Callable[[], object]
 _FRAME_SECONDS = 1 / 30
 _LONG_RUN_SECONDS = 1.0
 

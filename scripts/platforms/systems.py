@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from scripts.build_wheels import PYTHON_VERSION, fetch_python
 from scripts.vendors.trees import HOME, Tree
 
 _BASE = ("coreutils", "dash", "libc-bin")
@@ -16,8 +17,6 @@ class System(ABC):
     tree: Tree
     """Shared with nothing else, so that systems can be tried side by side."""
     triple: str
-    version: str
-    """Of its Python."""
     python: str
     """The virtual environment's, as a path in the tree."""
     site_packages: str
@@ -45,27 +44,30 @@ class System(ABC):
 
     def unpack_wheels(self, folder: str, *requirements: str | Path) -> None:
         """The host fetches and unpacks them, which is many times as fast as an emulated pip."""
-        platform = ["--python-platform", self.triple, "--python-version", self.version, "--only-binary", ":all:"]
+        platform = ["--python-platform", self.triple, "--python-version", PYTHON_VERSION, "--only-binary", ":all:"]
         install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", self.outside(folder)]
         subprocess.run([*install, *platform, *requirements], check=True)
 
 
 @dataclass
 class Linux(System):
-    """Debian 13 with PoCL. On Arm, QEMU runs every program."""
+    """Debian 13 with PoCL and conda-forge's Python. On Arm, QEMU runs every program."""
 
     architecture: str
+    conda: str
     triple: str
-    version = "3.13"
     python = "/venv/bin/python"
-    site_packages = f"/venv/lib/python{version}/site-packages"
+    site_packages = f"/venv/lib/python{PYTHON_VERSION}/site-packages"
 
     def __post_init__(self) -> None:
         self.tree = Tree("trixie", self.architecture, HOME / self.triple)
 
     def set_up(self) -> None:
-        self.tree.install(*_BASE, "python3", "pocl-opencl-icd")
-        self.run("python3", "-m", "venv", "--clear", "--without-pip", "/venv")
+        self.tree.install(*_BASE, "pocl-opencl-icd")
+        base = f"/python/bin/python{PYTHON_VERSION}"
+        if not self.outside(base).exists():
+            fetch_python(self.conda, self.outside("/python"))
+        self.run(base, "-m", "venv", "--clear", "--without-pip", "/venv")
 
     def _launcher(self) -> list[str]:
         return []
@@ -79,13 +81,12 @@ class Windows(System):
 
     triple = "x86_64-pc-windows-msvc"
     tree = Tree("trixie", home=HOME / triple)
-    version = "3.11"
     python = "/windows/venv/Scripts/python.exe"
     site_packages = "/windows/venv/Lib/site-packages"
 
     def set_up(self) -> None:
         self.tree.install(*_BASE, "wine64")
-        if not (is_ready := self.outside("/windows/ready")).exists():
+        if not (is_ready := self.outside(f"/windows/ready-{PYTHON_VERSION}")).exists():
             shutil.rmtree(self.outside("/windows"), ignore_errors=True)
             zlib = self.tree.file("usr/x86_64-w64-mingw32/lib/zlib1.dll")
             wine = self.tree.file("usr/lib/*/wine/x86_64-windows")
@@ -97,8 +98,7 @@ class Windows(System):
 
     def _install_python(self) -> None:
         folder = self.outside("/windows/python")
-        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--platform", "win-64"]
-        subprocess.run([*create, "--prefix", folder, f"python={self.version}"], check=True)
+        fetch_python("win-64", folder)
         shutil.rmtree(folder / "lib")  # pip, laid out for Linux; Wine would take it for `Lib`
 
     def _install_driver(self) -> None:
@@ -122,7 +122,7 @@ class Windows(System):
 
 
 SYSTEMS: dict[str, System] = {
-    "linux-x86_64": Linux("amd64", "x86_64-manylinux_2_40"),
-    "linux-aarch64": Linux("arm64", "aarch64-manylinux_2_40"),
+    "linux-x86_64": Linux("amd64", "linux-64", "x86_64-manylinux_2_40"),
+    "linux-aarch64": Linux("arm64", "linux-aarch64", "aarch64-manylinux_2_40"),
     "windows-x86_64": Windows(),
 }

@@ -9,7 +9,6 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.plugin.defaults import Default
-from onnxruntime_ep_opencl.plugin.graph_reader import _PASSES_OUTER_VALUES
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from support.helpers import assert_matches_cpu, assert_same, device_session, layer_model, parse_model, random_array
 
@@ -97,7 +96,6 @@ def test_a_weight_of_a_converted_model_is_replaced(precision, dtype, tmp_path):
     assert counters.dispatches > 0
 
 
-@pytest.mark.skipif(not _PASSES_OUTER_VALUES, reason="this ONNX Runtime keeps the If itself on the CPU")
 @pytest.mark.parametrize(("is_inside", "device_tensors"), [(True, False), (False, True)])
 def test_a_converted_weight_that_cannot_be_replaced_is_an_error(is_inside, device_tensors, tmp_path):
     onnx.save(nested_model("If", is_inside), tmp_path / "m.onnx")

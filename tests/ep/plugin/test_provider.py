@@ -10,7 +10,6 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common import observers
-from onnxruntime_ep_opencl.plugin import graph_reader
 from support.helpers import (
     assert_matches_cpu,
     assert_same,
@@ -63,8 +62,6 @@ def test_cpu_nodes_can_be_in_any_position(on_cpu, groups, carvings):
 
 @pytest.mark.parametrize("cpu_nodes", [None, "Neg"])
 def test_bodies_read_values_and_weights_from_outside(cpu_nodes):
-    if cpu_nodes is None and not graph_reader._PASSES_OUTER_VALUES:
-        pytest.skip("this ONNX Runtime keeps the If itself on the CPU")
     feeds = [{**X, "c": np.array(taken)} for taken in (True, False)]
     model = parse_model(BRANCH, {"w": random_array(8)})
     for one_run in feeds:
