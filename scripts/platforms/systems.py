@@ -91,15 +91,10 @@ class Windows(System):
             zlib = self.tree.file("usr/x86_64-w64-mingw32/lib/zlib1.dll")
             wine = self.tree.file("usr/lib/*/wine/x86_64-windows")
             shutil.copy(self.outside(zlib), self.outside(wine))  # as the package's own script would
-            self._install_python()
+            fetch_python("win-64", self.outside("/windows/python"))
             self._install_driver()
             is_ready.touch()
         self.run("/windows/python/python.exe", "-m", "venv", "--clear", "--without-pip", r"Z:\windows\venv")
-
-    def _install_python(self) -> None:
-        folder = self.outside("/windows/python")
-        fetch_python("win-64", folder)
-        shutil.rmtree(folder / "lib")  # pip, laid out for Linux; Wine would take it for `Lib`
 
     def _install_driver(self) -> None:
         self.unpack_wheels("/windows/intel", "intel-opencl-rt", "intel-cmplr-lib-rt")
