@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.lane_steps import follows_from_steps, holds_between_its_ends, steps_of
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_literal, c_type, in_memory, widened_bfloat16
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role
-from onnxruntime_ep_opencl.kernels_cl.codegen.swizzles import Swizzle, swizzle_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BFLOAT16,
@@ -30,40 +28,10 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
-from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_C_TYPES = {"f2": "half", "f4": "float", "f8": "double", "b1": "uchar"}
-_C_TYPES |= {f"i{size}": name for size, name in {1: "char", 2: "short", 4: "int", 8: "long"}.items()}
-_C_TYPES |= {f"u{size}": "u" + _C_TYPES[f"i{size}"] for size in (1, 2, 4, 8)}
 _NESTED_NODES, _SPELLED_LEVELS = 12, 4
-_VECTOR = -1  # in place of a lane's number
+VECTOR = -1  # in place of a lane's number
 _HALF_BITS = np.dtype(np.uint16)  # halves move as integers, because some drivers move them one by one otherwise
-
-
-def c_type(dtype: np.dtype, width: int = 1) -> str:
-    if width == 1:
-        return "ushort" if dtype == BFLOAT16 else _C_TYPES[dtype.str[1:]]
-    return f"int{width}" if dtype == BOOL else f"{c_type(dtype)}{width}"  # vector tests give masks
-
-
-def _in_memory(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.uint8) if dtype == BOOL else dtype
-
-
-def widened_bfloat16(bits: str, width: int) -> str:
-    lanes = width if width > 1 else ""
-    return f"as_float{lanes}(convert_uint{lanes}({bits}) << 16)"
-
-
-def c_literal(value: np.generic) -> str:
-    number: Any = value.item()
-    if value.dtype.kind != "f":
-        suffix = ("u" if value.dtype.kind == "u" else "") + ("l" if value.itemsize == 8 else "")
-        return f"({number + 1}{suffix} - 1)" if number < 0 else f"{int(number)}{suffix}"
-    if not math.isfinite(number):
-        return f"(({c_type(value.dtype)}){'NAN' if math.isnan(number) else '-' * (number < 0) + 'INFINITY'})"
-    text = f"{number:.8e}f" if value.itemsize == 4 else repr(number)
-    return f"({text})" if text[0] == "-" else text
 
 
 def _spelling(atom: ix.Atom, levels: int = _SPELLED_LEVELS) -> tuple:
@@ -76,8 +44,6 @@ def _spelling(atom: ix.Atom, levels: int = _SPELLED_LEVELS) -> tuple:
 
 class Declarations(Protocol):
     """Collects the arguments and helper functions that emitted code refers to, and gives C for each."""
-
-    profile: Profile
 
     def buffer(self, buffer: Buffer, written: bool = False) -> str: ...
 
@@ -199,51 +165,18 @@ class Emitter:
         type_name = c_type(expr.dtype, self.width)
         if not self.varies(expr):
             return f"(({type_name})({'-(int)' * (expr.dtype == BOOL)}{self.scalar(expr)}))"
-        key = (expr, _VECTOR)
+        key = (expr, VECTOR)
         if key not in self._known:
             if self._is_vector(expr):
-                self._fill(self._known, key, self._emit, expr, _VECTOR)
+                self._fill(self._known, key, self._emit, expr, VECTOR)
             else:
-                self._known[key] = self._temporary(type_name, self._by_steps(expr) or self._lane_by_lane(expr))
+                self._known[key] = self._temporary(type_name, self._gathered(expr))
         return self._known[key]
 
-    def _lane_by_lane(self, expr: Expr) -> str:
+    def _gathered(self, expr: Expr) -> str:
+        """The vector of what no vector instruction computes."""
         lanes = ", ".join(self.scalar(expr, lane) for lane in range(self.width))
         return f"{'-' * (expr.dtype == BOOL)}({c_type(expr.dtype, self.width)})({lanes})"
-
-    def _may_step(self, expr: Expr) -> bool:
-        """Not if it also varies with the state of a loop."""
-        return self._builder.profile.is_cpu and self._varying.intersection(expr.free) == {self._lane}
-
-    def _by_steps(self, expr: Expr) -> str | None:
-        """A CPU's vector of an index, of a comparison or a float made from that, or of a value that it guards."""
-        if self._lane is None or not self._may_step(expr) or self._one_lane:
-            return None
-        width, type_name = self.width, c_type(expr.dtype, self.width)
-        if expr.op == "guard" and expr.dtype == FLOAT32:
-            condition, inside, _ = expr.args
-            is_plain = inside.op == "load" and self._is_dense(inside.args[0])
-            return self._guard_at_ends(expr) if is_plain and holds_between_its_ends(condition, self._lane) else None
-        if not follows_from_steps(expr, self._lane):
-            return None
-        if expr.op in ("index", "test"):
-            steps = ", ".join(map(str, steps_of(expr.args[0], self._lane) or ()))
-            vector = f"({self.index(expr.args[0])} + (int{width})({steps}))"
-            return f"{vector} >= 0" if expr.op == "test" else f"convert_{type_name}{vector}"
-        args = [self.value(arg) for arg in expr.args]
-        if expr.op == "cast":
-            return f"convert_{type_name}({'-' * (expr.args[0].dtype == BOOL)}{args[0]})"
-        return f"convert_{type_name}({FUNCTIONS[expr.attr].code_for(expr.args[0].dtype).format(*args)})"
-
-    def _guard_at_ends(self, expr: Expr) -> str:
-        """Only a vector that reaches into the padding is taken lane by lane."""
-        ends = " && ".join(self.scalar(expr.args[0], lane) for lane in (0, self.width - 1))
-        result = self._variable(c_type(expr.dtype, self.width))
-        with self.block(f"if ({ends})"):
-            self.line(f"{result} = {self.value(expr.args[1])};")
-        with self.block("else"):
-            self.line(f"{result} = {self._lane_by_lane(expr)};")
-        return result
 
     def scalar(self, expr: Expr, lane: int = 0) -> str:
         """`expr` for one lane."""
@@ -254,7 +187,7 @@ class Emitter:
         varies = self.varies(expr)
         key = (expr, lane if varies else 0)
         if key not in self._known:
-            as_vector = (expr, _VECTOR) in self._known or expr.op == "name" or not self._one_lane
+            as_vector = (expr, VECTOR) in self._known or expr.op == "name" or not self._one_lane
             if varies and as_vector and self._is_vector(expr):
                 component = f"{self.value(expr)}.s{lane:x}"
                 return f"({component} != 0)" if expr.dtype == BOOL else component
@@ -267,7 +200,7 @@ class Emitter:
 
     def _can_be_vector(self, expr: Expr) -> bool:
         if expr.op == "load":
-            return self._is_dense(expr.args[0]) or self._swizzle(expr) is not None
+            return self._is_dense(expr.args[0])
         if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):
             return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
@@ -295,34 +228,11 @@ class Emitter:
     def _is_dense(self, offset: Index) -> bool:
         return self._lane is not None and self.varies(offset) and not self.varies(offset - self._lane)
 
-    def _swizzle(self, load: Expr) -> Swizzle | None:
-        """A CPU gathers a wide vector slowly."""
-        if self._lane is None or not self._may_step(load) or load.attr.dtype != FLOAT32:
-            return None
-        offset = load.args[0]
-        return None if self._is_dense(offset) else swizzle_of(load.attr, offset, self._lane)
-
-    def _swizzled(self, buffer: Buffer, swizzle: Swizzle) -> str:
-        def dense(start: Index) -> str:
-            address = f"{self._builder.buffer(buffer)} + {self.index(start)}"
-            pointer = f"(global const {self._pointee(FLOAT32, swizzle.width)} *)({address})"
-            return self._temporary(c_type(FLOAT32, swizzle.width), f"*{pointer}")
-
-        lanes = ", ".join(f"{dense(start)}.s{place:x}" for start, place in swizzle.lanes)
-        return f"({c_type(FLOAT32, self.width)})({lanes})"
-
-    def _pointee(self, dtype: np.dtype, width: int) -> str:
-        """A CPU's vectors may lie anywhere, as in the caller's own arrays."""
-        if width == 1 or not self._builder.profile.is_cpu:
-            return c_type(dtype, width)
-        self._builder.define("unaligned", c_type(dtype, width), width)
-        return f"unaligned_{c_type(dtype, width)}"
-
     def _operand(self, expr: Expr, lane: int) -> str:
-        return self.value(expr) if lane == _VECTOR else self.scalar(expr, lane)
+        return self.value(expr) if lane == VECTOR else self.scalar(expr, lane)
 
     def _emit(self, expr: Expr, lane: int) -> str:
-        width = self.width if lane == _VECTOR else 1
+        width = self.width if lane == VECTOR else 1
         type_name = c_type(expr.dtype, width)
         match expr.op:
             case "name":
@@ -334,10 +244,8 @@ class Emitter:
                 if loop not in self._known:
                     self._known[loop] = self._fold(*loop)
                 return self._known[loop].split()[expr.attr]
-            case "load" if lane == _VECTOR and (swizzle := self._swizzle(expr)):
-                code = self._swizzled(expr.attr, swizzle)
             case "load":
-                code = self._load(expr.attr, expr.args[0], lane, expr.dtype)
+                code = self._load(expr, lane)
             case "index":
                 index = expr.args[0]
                 code = self.index(index, lane) if index.free else self._builder.scalar(index)
@@ -376,13 +284,19 @@ class Emitter:
         """Its C, and whether a pointer to a vector can hold it."""
         assert self._lane is not None
         start = offset - self._lane
-        is_plain = self._builder.profile.is_cpu or ix.is_multiple(start, self.width)
-        return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", is_plain
+        return f"{self._builder.buffer(buffer, written)} + {self.index(start)}", self._vector_may_start_at(start)
 
-    def _load(self, buffer: Buffer, offset: Index, lane: int, dtype: np.dtype) -> str:
-        width = self.width if lane == _VECTOR else 1
+    def _vector_may_start_at(self, start: Index) -> bool:
+        return ix.is_multiple(start, self.width)
+
+    def _pointee(self, dtype: np.dtype, width: int) -> str:
+        return c_type(dtype, width)
+
+    def _load(self, load: Expr, lane: int) -> str:
+        buffer, offset, dtype = load.attr, load.args[0], load.dtype
+        width = self.width if lane == VECTOR else 1
         is_half = buffer.dtype in (FLOAT16, BFLOAT16) and dtype == FLOAT32
-        moved = _HALF_BITS if is_half else _in_memory(buffer.dtype) if width > 1 else dtype
+        moved = _HALF_BITS if is_half else in_memory(buffer.dtype) if width > 1 else dtype
         if width > 1:
             address, aligned = self._vector_address(buffer, offset, written=False)
             pointer = f"(global const {self._pointee(moved, width if aligned else 1)} *)({address})"
@@ -402,21 +316,21 @@ class Emitter:
         condition = self.scalar(expr.args[0], max(lane, 0))
         result = self._variable(type_name)
         for opening, side in zip((f"if ({condition})", "else"), expr.args[1:], strict=True):
-            with self.block(opening, one_lane=lane != _VECTOR):
+            with self.block(opening, one_lane=lane != VECTOR):
                 self.line(f"{result} = {self._operand(side, lane)};")
         return result
 
     def _fold(self, loop: Expr, lane: int) -> str:
         (var, *carried), count = loop.attr, self.index(loop.args[-1], max(lane, 0))
         initial, steps = loop.args[: len(carried)], loop.args[len(carried) : -1]
-        width = self.width if lane == _VECTOR else 1
+        width = self.width if lane == VECTOR else 1
         state = [self._variable(c_type(value.dtype, width), self._operand(value, lane)) for value in initial]
         counter = f"t{next(self._numbers)}"
         (self._varying.update if width > 1 else self._varying.difference_update)(carried)
         with self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", one_lane=width == 1):
             self._known[var] = counter
             self._known |= {
-                (name, _VECTOR) if width > 1 else name: code for name, code in zip(carried, state, strict=True)
+                (name, VECTOR) if width > 1 else name: code for name, code in zip(carried, state, strict=True)
             }
             updated = [self._variable(c_type(step.dtype, width), self._operand(step, lane)) for step in steps]
             for name, value in zip(state, updated, strict=True):
@@ -442,7 +356,7 @@ class Emitter:
         is_half, is_bfloat16 = buffer.dtype == FLOAT16, buffer.dtype == BFLOAT16
         value = call("round_to_bfloat16", value) if is_bfloat16 else value
         if self._is_dense(store.offset):
-            vector, moved = self.value(value), _in_memory(buffer.dtype)
+            vector, moved = self.value(value), in_memory(buffer.dtype)
             if is_bfloat16:
                 vector, moved = f"convert_ushort{self.width}(as_uint{self.width}({vector}) >> 16)", _HALF_BITS
             if value.dtype == BOOL:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.cpu_emitter import CpuEmitter
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter
 from onnxruntime_ep_opencl.kernels_cl.codegen.literals import Role, marked, unmarked
 from onnxruntime_ep_opencl.kernels_cl.codegen.no_addresses import with_half_conversions, with_unpacked_sizes
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import Parts
@@ -138,11 +140,14 @@ class KernelBuilder:
         """Define the statement `LIMIT_REGISTERS`, which back ends follow if their compiler can."""
         self.define("register_limit", "", count)
 
+    def emitter(self, lane: Index = 0) -> Emitter:
+        return (CpuEmitter if self.profile.is_cpu else Emitter)(self, lane)
+
     def load_hook(
         self, name: str, parameters: Sequence[ix.Var], value: Expr, lane: Index = 0, values: Sequence[Expr] = ()
     ) -> None:
         """Define `name(ARGS, parameters..., values...)`, which returns `value`. The values are `named` expressions."""
-        emitter = Emitter(self, lane)
+        emitter = self.emitter(lane)
         with emitter.block(self._signature(c_type(value.dtype, emitter.width), name, parameters, values, emitter)):
             emitter.line(f"return {emitter.value(value)};")
         self._hooks.append(emitter.take())
@@ -151,7 +156,7 @@ class KernelBuilder:
         self, name: str, parameters: Sequence[ix.Var], values: Sequence[Expr], stores: Sequence[Store], lane: Index = 0
     ) -> None:
         """Define `name(ARGS, parameters..., values...)`, which makes `stores`."""
-        emitter = Emitter(self, lane)
+        emitter = self.emitter(lane)
         with emitter.block(self._signature("void", name, parameters, values, emitter)):
             for store in stores:
                 emitter.store(store)

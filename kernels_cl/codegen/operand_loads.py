@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type, widened_bfloat16
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type, widened_bfloat16
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (

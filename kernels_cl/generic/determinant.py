@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, runs_as_vectors
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
@@ -27,7 +27,7 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     builder = KernelBuilder(profile)
     builder.store_hook("compute", [item], [], stores, lane)
     group_size = min(profile.group_size, 128)
-    groups, block = ix.ceil_div(item.extent, group_size) * enabled, group_size * Emitter(builder, lane).width
+    groups, block = ix.ceil_div(item.extent, group_size) * enabled, group_size * builder.emitter(lane).width
     parts = parts_of(groups, cycles_of([], stores, block, profile), profile)
     kernel = builder.build("generic/pointwise", groups, group_size, streaming="all", in_parts=parts, items=item.extent)
     return replace(kernel, block=block, is_memory_bound=True)
@@ -61,10 +61,10 @@ def _on_cpu(shape: Sequence[Index], split: int, stores_at: StoresAt, profile: Pr
 
     item, lane, stores = _as_vectors(shape[split:], vector_width(length, profile), in_line)
     builder.store_hook("compute", [line, item], [], stores, lane)
-    width, whole = Emitter(builder, lane).width, 0
+    width, whole = builder.emitter(lane).width, 0
     if width < profile.lanes and not ix.always_below(length, profile.lanes):
         item, lane, stores = _as_vectors(shape[split:], profile.lanes, in_line)
-        if Emitter(builder, lane).needs_no_single_lanes([], stores):
+        if builder.emitter(lane).needs_no_single_lanes([], stores):
             builder.store_hook("compute_whole", [line, item], [], stores, lane)
             whole = profile.lanes
     pieces, lines_per_group = ix.ceil_div(length, _CPU_CHUNK), ix.maximum(_CPU_CHUNK // ix.maximum(length, 1), 1)

@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import Emitter, c_type, runs_as_vectors
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of, power_of_two_from, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import Parts, cycles_of, parts_of
@@ -93,7 +94,7 @@ def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
     inner = ix.unflatten(ix.Var(length // profile.lanes) * profile.lanes + lane, rows.inner)
     position = (*map(ix.Var, rows.outer), *inner)
     terms, results = _terms(rows, position)
-    return Emitter(KernelBuilder(profile), lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
+    return KernelBuilder(profile).emitter(lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     lane, row, member = lane_of(width), ix.Var(count, "row"), ix.Var(team, "member") if team > 1 else 0
     row_lane, element_lane = (lane, 0) if rows.interleaved else (0, lane)
     outer = ix.unflatten(row * row_width + row_lane, rows.outer)
-    emitter = Emitter(builder, lane)
+    emitter = builder.emitter(lane)
     cached = isinstance(vectors, int) and vectors <= team * _CACHED_VECTORS and not profile.is_cpu
 
     # Interleaved rows give a GPU few work-items, so each must have several loads in flight.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, parts_of

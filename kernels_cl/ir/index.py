@@ -417,7 +417,7 @@ def _divisions(index: Index) -> int:
 
 
 def recombined(index: Index) -> Index:
-    """`index` with every (x // d) * d + x % d turned back into x."""
+    """`index` with every (x // d) * d + x % d turned back into x, and neighbouring digits of x joined."""
     if not isinstance(index, Poly) or len(index.terms) < 2 or (divisions := _divisions(index)) < 2:
         return index
     for key, count in index.terms.items():

@@ -46,7 +46,7 @@ def left_in_place(matmul: Matmul, builder: KernelBuilder) -> tuple[int, str] | N
             segment, k = ix.Var(depth // length, "segment") if length < depth else 0, ix.Var(length)
             value = matmul.left(batch, row, segment * length + k)
             if _lies_in_memory(value, k):
-                emitter = Emitter(builder)
+                emitter = builder.emitter()
                 _emit_address(value, k, emitter, builder)
                 return length, emitter.take()
     return None
@@ -56,7 +56,7 @@ def prefetches(builder: KernelBuilder, values: Sequence[Expr], stores: Sequence[
     """Code that asks for the vectors that are loaded or stored, if their place follows from `key` and no other data."""
     places = [(node.attr, node.args[0]) for node in walk(*values) if node.op == "load"]
     places += [(store.buffer, store.offset) for store in stores if store.condition is None]
-    emitter = Emitter(builder)
+    emitter = builder.emitter()
     for buffer, offset in dict.fromkeys(places):
         free = ix.free_in(offset - lane)
         if key in free and lane not in free and all(isinstance(var, ix.Var) and var.name for var in free):

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.addresses import LONGEST_SEGMENT, left_in_place, prefetches
 from onnxruntime_ep_opencl.kernels_cl.backends.cpu.narrow import is_narrow, narrow_kernel
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import c_type
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
