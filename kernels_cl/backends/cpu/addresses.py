@@ -36,7 +36,7 @@ def _emit_address(value: Expr, k: Index, emitter: Emitter, builder: KernelBuilde
 
 
 def left_in_place(matmul: Matmul, builder: KernelBuilder) -> tuple[int, str] | None:
-    """If the left operand lies in memory in segments: their length, and the code that finds one."""
+    """If the left operand lies in memory in segments: their length, and the function that finds one."""
     depth = matmul.K
     if not isinstance(depth, int):
         return None
@@ -47,7 +47,8 @@ def left_in_place(matmul: Matmul, builder: KernelBuilder) -> tuple[int, str] | N
             value = matmul.left(batch, row, segment * length + k)
             if _lies_in_memory(value, k):
                 emitter = builder.emitter()
-                _emit_address(value, k, emitter, builder)
+                with emitter.block("INLINE global const float *find_segment(PARAMS, int batch, int row, int segment)"):
+                    _emit_address(value, k, emitter, builder)
                 return length, emitter.take()
     return None
 

@@ -1,3 +1,4 @@
+{% from "backends/cpu/fold_lanes.cl" import fold_lanes %}
 {% from "specs/online_softmax.cl" import online_softmax with context %}
 {% set floats, block_keys = "float%d" % lanes, key_vectors * lanes %}
 {% set depth, columns = attention.head_dim, attention.value_dim %}
@@ -53,9 +54,7 @@ KERNEL {
                 UNROLL for (int v = 0; v < {{ key_vectors }}; v++) grown{{ lanes }} = LARGER(weights[r][v], grown{{ lanes }});
                 scales[r] = 1;
                 if (any(grown{{ lanes }} > largest[row + r])) {  // seldom, after the first keys
-{% for half in [8, 4, 2, 1] if half < lanes %}
-                    const float{{ half if half > 1 }} grown{{ half }} = LARGER(grown{{ 2 * half }}.lo, grown{{ 2 * half }}.hi);
-{% endfor %}
+                    {{ fold_lanes("grown", lanes, "LARGER(%s, %s)") | trim | indent(20) }}
                     scales[r] = rescale(largest + row + r, grown1).s0;
                 }
             }

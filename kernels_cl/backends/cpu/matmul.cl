@@ -34,9 +34,7 @@ INLINE {{ sums }} pair_sums({{ sums }} left, {{ sums }} right) {
 
 {% endif %}
 {% if segment %}
-INLINE global const float *find_segment(PARAMS, int batch, int row, int segment) {
-{{ find_segment | indent(4, true) }}
-}
+{{ find_segment }}
 
 {% endif %}
 // One work-item computes a block of tiles, {{ block_depth }} k at a time. A tile is {{ tile.M }} rows by {{ tile.vectors }} vectors, held in registers.

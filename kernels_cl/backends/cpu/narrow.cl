@@ -1,9 +1,8 @@
+{% from "backends/cpu/fold_lanes.cl" import fold_lanes %}
 {% set floats, columns = "float%d" % lanes, matmul.N %}
 {% set each_row = "UNROLL for (int r = 0; r < %d; r++)" % tile_rows %}
 {% set each_column = "UNROLL for (int c = 0; c < %d; c++)" % columns %}
-INLINE global const float *find_segment(PARAMS, int batch, int row, int segment) {
-{{ find_segment | indent(4, true) }}
-}
+{{ find_segment }}
 
 // One work-item takes {{ block_rows }} rows, {{ tile_rows }} at a time. Each result is a vector of partial sums until the end.
 KERNEL {
@@ -22,9 +21,7 @@ KERNEL {
         NO_UNROLL for (int r = 0; r < min({{ tile_rows }}, end_row - row); r++)
             NO_UNROLL for (int c = 0; c < {{ columns }}; c++) {
                 const {{ floats }} sum{{ lanes }} = sums[r][c];
-{% for half in [8, 4, 2, 1] if half < lanes %}
-                const float{{ half if half > 1 }} sum{{ half }} = sum{{ 2 * half }}.lo + sum{{ 2 * half }}.hi;
-{% endfor %}
+                {{ fold_lanes("sum", lanes, "%s + %s") | trim | indent(16) }}
                 store(ARGS, batch, row + r, c, sum1);
             }
     }
