@@ -28,6 +28,11 @@ def _spans(footprint: Footprint, ranges: Spans, inputs: Sequence[Tensor], most: 
     return sorted(span for span in spans if span[0] < span[1])
 
 
+def any_is_large(footprints: Mapping[Buffer, Footprint], inputs: Sequence[Tensor]) -> bool:
+    """Otherwise all are uploaded whole, whatever the indices."""
+    return any(inputs[footprint.number].nbytes >= _LEAST_BYTES for footprint in footprints.values())
+
+
 def parts_to_upload(
     footprints: Mapping[Buffer, Footprint], ranges: Sequence[Spans], inputs: Sequence[Tensor]
 ) -> dict[Buffer, Parts]:

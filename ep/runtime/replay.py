@@ -16,7 +16,7 @@ from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.runtime.bound_plan import BoundPlan
 from onnxruntime_ep_opencl.runtime.io_binding import IOBinding
 from onnxruntime_ep_opencl.runtime.pacing import launch_in_slices
-from onnxruntime_ep_opencl.runtime.partial_uploads import parts_to_upload
+from onnxruntime_ep_opencl.runtime.partial_uploads import any_is_large, parts_to_upload
 from onnxruntime_ep_opencl.runtime.recording import Recording
 
 type Launcher = Callable[[BoundPlan, ExecutionContext], None]
@@ -85,7 +85,8 @@ def _fresh_pass(
     """Prepares its calls. They are kept for the next pass if nothing has changed since the last."""
     plan, queue, transfers = bound.plan, context.queue, context.transfers
     settled_version = bound.version if is_settled and not queue.calls else None
-    parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if plan.footprints else {}
+    may_go_in_parts = plan.footprints and any_is_large(plan.footprints, inputs)
+    parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if may_go_in_parts else {}
     binding = IOBinding(plan, inputs, targets, may_overlap=launcher is None and not parts)
     uploads, downloads = len(binding.shared_in), len(binding.shared_out)
     flag = np.zeros(1, np.int32) if plan.checks_indices else None
@@ -140,7 +141,7 @@ def _fresh_pass(
         return this
     transfers.end()
     is_on_trial = bound.recording and not bound.recording.is_final
-    is_repeatable = not (slices or bound.on_loan or plan.footprints or is_on_trial)
+    is_repeatable = not (slices or bound.on_loan or may_go_in_parts or is_on_trial)
     if is_repeatable and bound.version == settled_version:
         this.repeat = Repeat.of(queue, [*inputs, *targets])
     _carry_out(bound, context, recording)

@@ -34,9 +34,9 @@ def feeds_of(rows, seed, indices=(0, -1)):
     return {"x": random_array(rows, 8, seed=seed), "y": random_array(rows, 8, seed=seed + 99), "i": np.array(indices)}
 
 
-def check(session, many_feeds):
+def check(session, many_feeds, model=MODEL):
     """All the arrays stay alive, so that none has another's address."""
-    reference, results = cpu_session(MODEL), [session.run(None, feeds) for feeds in many_feeds]
+    reference, results = cpu_session(model), [session.run(None, feeds) for feeds in many_feeds]
     for feeds, result in zip(many_feeds, results, strict=True):
         assert_same(result, reference.run(None, feeds))
 
@@ -45,6 +45,14 @@ def check(session, many_feeds):
 def test_new_arrays_and_new_sizes(repeats, copied, rows):
     check(device_session(MODEL), [feeds_of(rows + seed // 12, seed) for seed in range(24)])
     assert repeats
+
+
+@pytest.mark.parametrize(("rows", "is_uploaded_whole"), [(20, True), (60_000, False)])
+def test_an_input_of_which_only_some_rows_are_read(repeats, copied, rows, is_uploaded_whole):
+    model = parse_model("g (float[N, 8] x, int64[2] i) => (float[2, 8] g) { g = Gather(x, i) }")
+    x = random_array(rows, 8)
+    check(device_session(model), [{"x": x + n, "i": np.array([n, -n])} for n in range(12)], model)
+    assert bool(repeats) == is_uploaded_whole
 
 
 def test_one_array_for_two_inputs(repeats):
