@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from onnxruntime_ep_opencl.common import tracing
@@ -42,11 +42,17 @@ def can_start_workers() -> bool:
     return is_python and program.is_file() and _SCRIPT.is_file()
 
 
-def _worker_environment(is_cautious: bool) -> dict[str, str]:
+def settings_for(group_size: int) -> dict[str, str]:
+    """PoCL compiles again at a first launch, in the host and one kernel at a time, unless the binary fits it."""
+    if group_size > 1 or os.environ.get("POCL_WORK_GROUP_SPECIALIZATION") == "0":
+        return {}
+    return {"POCL_BINARY_SPECIALIZE_WG": "1-1-1-goffs0-smallgrid"}
+
+
+def _worker_environment(settings: Mapping[str, str]) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENCL_BUILD_OPTIONS"}
-    if is_cautious:
-        environment |= _CAUTIOUS
     return environment | {
+        **settings,
         "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if os.path.isabs(folder)),
         "PYOPENCL_NO_CACHE": "1",
         "PYTHONWARNINGS": "ignore",
@@ -55,14 +61,14 @@ def _worker_environment(is_cautious: bool) -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, greeting: object, is_cautious: bool = False) -> None:
+    def __init__(self, greeting: object, settings: Mapping[str, str]) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(_SCRIPT)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env=_worker_environment(is_cautious),
+            env=_worker_environment(settings),
         )
         self._send(greeting)
         self.is_between_requests = True
@@ -101,9 +107,9 @@ class Worker:
 class CompilePool:
     """Lends workers, starting as many as are wanted at once."""
 
-    def __init__(self, greeting: object) -> None:
+    def __init__(self, greeting: object, settings: dict[str, str]) -> None:
         self.idle: list[Worker] = []
-        self._greeting = greeting
+        self._greeting, self._settings = greeting, settings
         self._busy = 0
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
@@ -113,15 +119,16 @@ class CompilePool:
     def start(self, count: int) -> None:
         with self._lock:
             while len(self.idle) + self._busy < count:
-                self.idle.append(Worker(self._greeting))
+                self.idle.append(Worker(self._greeting, self._settings))
             self._restart_timer()
 
     @contextlib.contextmanager
     def worker(self, attempt: int = 0) -> Iterator[Worker]:
         """A second attempt gets a new worker, and a third a cautious one."""
         is_cautious = attempt > 1
+        settings = self._settings | _CAUTIOUS if is_cautious else self._settings
         with self._lock:
-            worker = self.idle.pop() if self.idle and not attempt else Worker(self._greeting, is_cautious)
+            worker = self.idle.pop() if self.idle and not attempt else Worker(self._greeting, settings)
             self._busy += 1
             tracing.record_peak("peak_compile_workers", self._busy)
         try:

@@ -13,7 +13,14 @@ from onnxruntime_ep_opencl.common import observers, tracing
 from onnxruntime_ep_opencl.common.disk_cache import DiskCache, cache_for
 from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.common.threads import map_on_threads
-from onnxruntime_ep_opencl.compiler.pool import BuildError, BuildRefused, CompilePool, WorkerDied, can_start_workers
+from onnxruntime_ep_opencl.compiler.pool import (
+    BuildError,
+    BuildRefused,
+    CompilePool,
+    WorkerDied,
+    can_start_workers,
+    settings_for,
+)
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.kernels_cl.target.build_flags import build_flags
@@ -75,7 +82,8 @@ class _Compiler:
         self._device = device
         self._refuses_binaries = False
         self._entries: dict[tuple[DiskCache, str], _Entry] = {}
-        self.pool = CompilePool((device.listed.position, device.listed.handle.name))
+        greeting = device.listed.position, device.listed.handle.name
+        self.pool = CompilePool(greeting, settings_for(device.profile.group_size))
 
     def program(self, cache: DiskCache, source: str) -> cl.Program:
         entry = self._entry(cache, source)

@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.compiler.programs import build_programs
 from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
 from onnxruntime_ep_opencl.device.devices import open_device
+from support.helpers import run_python
 
 
 def storing(number):
@@ -62,6 +63,25 @@ def test_builds_overlap_and_equal_sources_are_built_once(options):
         programs = build_programs(open_device(), sources, options)
     assert stored_by(programs) == [1, 2, 1, 3]
     assert (counters.compilations, counters.peak_compile_workers) == (3, 2)
+
+
+def test_pocl_compiles_nothing_at_a_first_launch(device, tmp_path):
+    if device.listed.handle.platform.name != "Portable Computing Language" or not device.profile.is_cpu:
+        pytest.skip("only PoCL compiles for each group size")
+    source = f"""
+        from pathlib import Path
+        import pyopencl as cl
+        from onnxruntime_ep_opencl.common.options import Options
+        from onnxruntime_ep_opencl.compiler.programs import build_programs
+        from onnxruntime_ep_opencl.device.devices import open_device
+        context = open_device().context
+        (program,) = build_programs(open_device(), [{storing(1)!r}], Options.resolve())
+        compiled = set(Path({str(tmp_path)!r}).rglob("*.so"))
+        cl.Kernel(program, "run")(cl.CommandQueue(context), (3,), (1,), cl.Buffer(context, 0, 4)).wait()
+        assert compiled and set(Path({str(tmp_path)!r}).rglob("*.so")) == compiled
+    """
+    caches = {name: str(tmp_path / name) for name in ("POCL_CACHE_DIR", "ORT_OPENCL_CACHE_DIR")}
+    run_python(source, POCL_WORK_GROUP_SPECIALIZATION="1", **caches)
 
 
 def test_threads_share_one_build(options):
@@ -114,9 +134,9 @@ def test_a_kernel_is_built_later_after_every_worker_has_died(options, monkeypatc
 def test_the_last_attempt_is_cautious_and_its_worker_is_not_kept(options, monkeypatch):
     start, ask, cautious = pool.Worker.__init__, pool.Worker.ask, []
 
-    def note(worker, greeting, is_cautious=False):
-        start(worker, greeting, is_cautious)
-        cautious.extend([worker] * is_cautious)
+    def note(worker, greeting, settings):
+        start(worker, greeting, settings)
+        cautious.extend([worker] * (settings.items() >= pool._CAUTIOUS.items()))
 
     def die_unless_cautious(worker, request):
         if worker not in cautious:
