@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.helpers import assert_matches_cpu, parse_model, random_array
-from support.one_node import Weight, assert_node_matches_cpu, random_integers
+import onnxruntime_ep_opencl as opencl
+from support.helpers import assert_matches_cpu, assert_same, device_session, parse_model, random_array
+from support.one_node import Weight, assert_node_matches_cpu, node_model, random_integers
 
 pytestmark = pytest.mark.oclgrind
 each_width = pytest.mark.parametrize("lanes", [pytest.param(4, marks=pytest.mark.slow), 8, 16])
@@ -76,7 +77,12 @@ def test_channel_first_results_are_stored_down_the_rows(use_profile, lanes):
 def test_bytes_are_multiplied_in_pairs(use_profile, lanes, depth):
     use_profile("cpu", lanes=lanes)
     left, right = random_integers(np.uint8, 7, depth), random_integers(np.int8, depth, 19)
-    assert_node_matches_cpu("MatMulInteger", left, Weight(right), np.uint8(255), Weight(np.int8(-128)))
+    model, feeds = node_model("MatMulInteger", left, Weight(right), np.uint8(255), Weight(np.int8(-128)))
+    with opencl.trace() as counters:
+        results = device_session(model).run(None, feeds)
+    # Without VNNI, the CPU provider saturates.
+    assert_same(results, [(left.astype(np.int32) - 255) @ (right.astype(np.int32) + 128)])
+    assert counters.dispatches > 0
 
 
 @each_width
