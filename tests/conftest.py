@@ -10,10 +10,10 @@ from onnxruntime_ep_opencl.common.options import Options
 from onnxruntime_ep_opencl.device import contexts, scratch, transfers
 from onnxruntime_ep_opencl.device.device import DeviceError
 from onnxruntime_ep_opencl.device.devices import open_device
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.instructions import sub_groups_of
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.partition.plan import planner
-from onnxruntime_ep_opencl.runtime import io_binding
 from support.installs import ROOT, uv
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
@@ -85,8 +85,8 @@ def pool(device, monkeypatch):
 
 @pytest.fixture
 def copied(monkeypatch):
-    """Large arrays are copied to the device and back, as for a GPU."""
-    monkeypatch.setattr(io_binding, "_LEAST_IN_PLACE_BYTES", float("inf"))
+    """Arrays are copied to the device and back, as for a GPU."""
+    monkeypatch.setattr(Profile, "works_in_host_arrays", False)
 
 
 @pytest.fixture

@@ -39,10 +39,11 @@ class Pointer:
 class HostArray(Pointer):
     """A caller's array that kernels work in. A run must not end before they have."""
 
-    __slots__ = ()
+    __slots__ = ("end",)
 
     def __init__(self, array: np.ndarray) -> None:
         self.handle, self.address = 0, array.ctypes.data
+        self.end = self.address + array.nbytes
 
 
 class Allocation:

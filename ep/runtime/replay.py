@@ -88,7 +88,8 @@ def _fresh_pass(
     may_go_in_parts = plan.footprints and any_is_large(plan.footprints, inputs)
     parts = parts_to_upload(plan.footprints, bound.ranges, inputs) if may_go_in_parts else {}
     binding = IOBinding(plan, inputs, targets, may_overlap=launcher is None and not parts)
-    uploads, downloads = len(binding.shared_in), len(binding.shared_out)
+    uploads = len(binding.shared_in) + binding.in_place_inputs
+    downloads = len(binding.shared_out) + binding.in_place_outputs
     flag = np.zeros(1, np.int32) if plan.checks_indices else None
     if flag is not None and binding.shares:
         binding.shared_out[ERROR_FLAG] = flag

@@ -112,7 +112,8 @@ def _plan_for(
         t: s for t, s in schedule.storages.items() if isinstance(t, Input) and t not in ready and s.buffer in used
     }
     found = ((storage.buffer, footprint_of(x, schedule.readers[x])) for x, storage in inputs.items())
-    footprints = {buffer: footprint for buffer, footprint in found if footprint} if is_last else {}
+    may_go_in_parts = is_last and not profile.works_in_host_arrays
+    footprints = {buffer: footprint for buffer, footprint in found if footprint} if may_go_in_parts else {}
     overlap = None
     if profile.overlaps_uploads and (batches := [tensor for tensor in inputs if tensor.rank]):
         largest = max(batches, key=lambda tensor: ix.size_hint(tensor.size))

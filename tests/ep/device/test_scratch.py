@@ -36,7 +36,7 @@ def test_fifty_subgraphs_need_no_more_than_one(pool):
     assert counters.peak_device_bytes - before <= 2 * LARGE.nbytes
 
 
-def test_idle_sessions_share_it_and_the_last_takes_it_along(pool):
+def test_idle_sessions_share_it_and_the_last_takes_it_along(pool, copied):
     sessions = [device_session(layer_model()) for _ in range(5)]
     for session in sessions:
         check_run(session, LARGE)

@@ -84,7 +84,7 @@ def test_a_subgraph_that_keeps_failing_rests_for_a_while(monkeypatch):
     assert_on_device(session)
 
 
-def test_a_tensor_larger_than_any_allocation_runs_on_the_cpu_and_says_so(device, monkeypatch):
+def test_a_tensor_larger_than_any_allocation_runs_on_the_cpu_and_says_so(device, monkeypatch, copied):
     session, x = device_session(layer_model(), on_error="fallback"), random_array(5000, 8)
     assert_on_device(session)
     monkeypatch.setattr(device, "info", replace(device.info, max_allocation_bytes=100_000))

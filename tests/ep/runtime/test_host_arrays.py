@@ -1,4 +1,4 @@
-"""A CPU device works in the caller's large arrays, and so must stay inside them."""
+"""A CPU device works in the caller's arrays, and so must stay inside them."""
 
 import mmap
 
@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxruntime_ep_opencl.common import pages
+from onnxruntime_ep_opencl.device.transfers import Transfers
 from support.helpers import assert_matches_cpu, assert_same, cpu_session, device_session, parse_model, random_array
 
 X = random_array(2, 37, 63, 61)
@@ -39,13 +40,15 @@ def fenced(array, at_end):
         "y = MatMul(x, matrix)",
     ],
 )
-def test_nothing_is_copied_and_nothing_outside_is_read(nodes):
+def test_nothing_is_copied_and_nothing_outside_is_read(nodes, monkeypatch):
+    monkeypatch.delattr(Transfers, "upload")
+    monkeypatch.delattr(Transfers, "download")
     weights = {"margins": np.array([0, 0, 1, 3, 0, 0, 2, 1]), "matrix": random_array(61, 70)}
     model = parse_model(
         f"g (float[2,37,63,61] x) => (y) {{ {nodes} }}", {k: v for k, v in weights.items() if k in nodes}
     )
     counters = assert_matches_cpu(model, [{"x": fenced(X * n, n == 2)} for n in (1, 2)], atol=1e-4)
-    assert counters.uploads == 0 and counters.downloads == ("MaxPool" in nodes)
+    assert counters.uploads == counters.downloads == 1
 
 
 def test_sizes_on_both_sides_of_the_limit_take_turns():

@@ -20,7 +20,7 @@ MODEL = parse_model("""g (float[N, 8] x, float[N, 8] y, int64[2] i) => (float[N,
 
 
 @pytest.fixture(params=["pool", "staged"])
-def repeats(request, device, monkeypatch):
+def repeats(request, device, monkeypatch, copied):
     """Grows with each repeat."""
     seen, prepare = [], Repeat.prepare
     monkeypatch.setattr(Repeat, "prepare", lambda *given: prepare(*given) and not seen.append(1))
@@ -42,13 +42,13 @@ def check(session, many_feeds, model=MODEL):
 
 
 @pytest.mark.parametrize("rows", [3, 2000, 60_001])
-def test_new_arrays_and_new_sizes(repeats, copied, rows):
+def test_new_arrays_and_new_sizes(repeats, rows):
     check(device_session(MODEL), [feeds_of(rows + seed // 12, seed) for seed in range(24)])
     assert repeats
 
 
 @pytest.mark.parametrize(("rows", "is_uploaded_whole"), [(20, True), (60_000, False)])
-def test_an_input_of_which_only_some_rows_are_read(repeats, copied, rows, is_uploaded_whole):
+def test_an_input_of_which_only_some_rows_are_read(repeats, rows, is_uploaded_whole):
     model = parse_model("g (float[N, 8] x, int64[2] i) => (float[2, 8] g) { g = Gather(x, i) }")
     x = random_array(rows, 8)
     check(device_session(model), [{"x": x + n, "i": np.array([n, -n])} for n in range(12)], model)
