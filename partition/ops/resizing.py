@@ -93,8 +93,13 @@ class _Axis:
     def clamped(self, place: Expr) -> Expr:
         return call("min", where(place > 0, place, 0), _real(self.before - 1))
 
+    def whole(self, place: Expr) -> Expr:
+        return call("min", cast(self.clamped(place), INT32), from_index(self.before - 1, INT32))
+
     def read(self, x: Tensor, at: Sequence[Index], place: Expr) -> Expr:
-        whole = call("min", cast(self.clamped(place), INT32), from_index(self.before - 1, INT32))
+        return self.read_whole(x, at, self.whole(place))
+
+    def read_whole(self, x: Tensor, at: Sequence[Index], whole: Expr) -> Expr:
         return x[algebra.replaced(at, self.number, to_index(whole, self.before))]
 
     def shape(self, x: Tensor) -> Sequence[Index]:
@@ -145,6 +150,9 @@ def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, excl
     def place_of(output: Index, tap: Index) -> Expr:
         return call("floor", axis.source(output)) - radius + _real(tap + 1)
 
+    def whole_of(tap: Index, output: Index) -> Expr:
+        return axis.whole(place_of(output, tap))
+
     def weight_of(tap: Index, output: Index) -> Expr:
         place = place_of(output, tap)
         distance = call("abs", place - axis.source(output)) * narrowing
@@ -152,12 +160,14 @@ def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, excl
         return where(equal(axis.clamped(place), place), weight, 0) if exclude_outside else weight
 
     # A wide filter is worked out once, and not for every line again.
-    table = Pointwise((taps, axis.after), weight_of, stored=True) if antialias else None
+    table = Pointwise((taps, axis.after), weight_of, stored=True)
+    places = Pointwise(table.shape, whole_of, stored=True)
 
     def element(*at: Index) -> Expr:
         def step(tap: Index, total: Expr, weights: Expr) -> list[Expr]:
-            weight = table[tap, at[axis.number]] if table else weight_of(tap, at[axis.number])
-            term = cast(weight, x.dtype) * axis.read(x, at, place_of(at[axis.number], tap))
+            key = tap, at[axis.number]
+            weight, whole = (table[key], places[key]) if antialias else (weight_of(*key), whole_of(*key))
+            term = cast(weight, x.dtype) * axis.read_whole(x, at, whole)
             return [total + (where(equal(weight, 0), 0, term) if antialias else term), weights + weight]
 
         total, weights = fold(taps, [const(0, x.dtype), const(0, FLOAT32)], step)
