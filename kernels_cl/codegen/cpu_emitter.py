@@ -14,6 +14,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, FLOAT32, Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
+_BITWISE = ("and", "or", "xor", "not")
+
 
 class CpuEmitter(Emitter):
     def __init__(self, builder: Declarations, lane: Index = 0) -> None:
@@ -38,6 +40,8 @@ class CpuEmitter(Emitter):
     def _by_steps(self, expr: Expr, lane: ix.Var) -> str:
         """The vector of an index, or of a comparison or a float made from that."""
         type_name = c_type(expr.dtype, self.width)
+        if expr.op == "cast" and expr.args[0].op == "index":
+            expr = expr.args[0]  # not by way of 64 bits, which only AVX-512 converts as a vector
         if expr.op in ("index", "test"):
             steps = ", ".join(map(str, steps_of(expr.args[0], lane) or ()))
             vector = f"({self.index(expr.args[0])} + (int{self.width})({steps}))"
@@ -65,6 +69,8 @@ class CpuEmitter(Emitter):
 
     @override
     def _can_be_vector(self, expr: Expr) -> bool:
+        if expr.op == "call" and expr.attr in _BITWISE and expr.dtype.kind in "iu":
+            return all(self._is_vector(arg) for arg in expr.args if self.varies(arg))
         return super()._can_be_vector(expr) or (expr.op == "load" and self._swizzle(expr) is not None)
 
     @override

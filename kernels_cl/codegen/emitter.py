@@ -272,7 +272,7 @@ class Emitter:
                     f"truncated_{'long' if expr.dtype.itemsize == 8 or expr.dtype == np.uint32 else 'int'}({args[0]})"
                 )
             return args[0] if width == 1 else f"convert_{c_type(expr.dtype, width)}({args[0]})"
-        if width > 1 and source == INT32:  # a sum, which must wrap
+        if width > 1 and source == INT32 and expr.attr == "add":  # which must wrap
             return f"as_int{width}(as_uint{width}({args[0]}) + as_uint{width}({args[1]}))"
         function = FUNCTIONS[expr.attr]
         if function.helper:

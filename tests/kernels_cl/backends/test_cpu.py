@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import onnxruntime_ep_opencl as opencl
-from support.helpers import assert_matches_cpu, assert_same, device_session, parse_model, random_array
+from support.helpers import assert_matches_cpu, assert_same, build_model, device_session, parse_model, random_array
 from support.one_node import Weight, assert_node_matches_cpu, node_model, random_integers
 
 pytestmark = pytest.mark.oclgrind
@@ -104,3 +105,17 @@ def test_vectors_of_indices_of_strides_and_of_padding(use_profile, lanes):
         {"margins": [0, 7, 0, 10], "start": [93], "end": [-200], "one": [1], "step": [-3]},
     )
     assert_matches_cpu(model, {"x": random_array(5, 95)})
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_bitwise_operators_on_whole_vectors(use_profile, dtype):
+    use_profile("cpu")
+    a, b = (random_integers(dtype, 3, 32, seed=seed) for seed in (1, 2))
+    nodes = [
+        make_node("BitwiseAnd", ["a", "b"], ["both"]),
+        make_node("BitwiseNot", ["a"], ["others"]),
+        make_node("BitwiseOr", ["others", "mask"], ["either"]),
+        make_node("BitwiseXor", ["both", "either"], ["y"]),
+    ]
+    feeds = {"a": a, "b": b, "mask": np.array(-86, dtype)}
+    assert_matches_cpu(build_model(nodes, feeds), feeds)
