@@ -20,14 +20,14 @@ PYTHON_VERSION = (ROOT / ".python-version").read_text().strip()
 
 class Target(NamedTuple):
     tag: str
-    zig: str
+    platform: str
     conda: str
 
 
 TARGETS = {
-    "linux-x86_64": Target("manylinux_2_17_x86_64", "x86_64-linux-gnu.2.17", "linux-64"),
-    "linux-aarch64": Target("manylinux_2_17_aarch64", "aarch64-linux-gnu.2.17", "linux-aarch64"),
-    "windows-x86_64": Target("win_amd64", "x86_64-windows-gnu", "win-64"),
+    "linux-x86_64": Target("manylinux_2_17_x86_64", "linux-x86_64", "linux-64"),
+    "linux-aarch64": Target("manylinux_2_17_aarch64", "linux-aarch64", "linux-aarch64"),
+    "windows-x86_64": Target("win_amd64", "win-amd64", "win-64"),
 }
 
 
@@ -45,15 +45,11 @@ def fetch_python(platform: str, folder: Path, *options: str) -> None:
 def compile_shim(source: Path, target: Target, package: Path) -> None:
     python = source.with_name(target.conda)
     fetch_python(target.conda, python, "--no-deps")
-    is_windows = target.tag.startswith("win")
-    built = source.with_name("_shim.pyd" if is_windows else "_shim.abi3.so")
-    flags = ["-shared", "-O2", "-s", "-DPy_LIMITED_API", "-DCFFI_DLLEXPORT=Py_EXPORTED_SYMBOL"]
-    flags += [f"-I{next(python.glob('include/**/Python.h')).parent}"]
-    flags += ["-DMS_WIN64", str(python / "libs/python3.lib")] if is_windows else ["-fPIC"]
-    module("ziglang", "cc", "-target", target.zig, source, *flags, "-o", built)
     for earlier in package.glob("plugin/_shim.*"):
         earlier.unlink()
-    shutil.move(built, package / "plugin")
+    output = package / "plugin" / ("_shim.pyd" if target.tag.startswith("win") else "_shim.abi3.so")
+    zig = runpy.run_path(str(ROOT / "ep/plugin/zig_build.py"))
+    zig["compile_shim"](source, output, target.platform, next(python.glob("include/**/Python.h")).parent)
 
 
 def build(targets: list[Target], output: Path, work: Path) -> None:

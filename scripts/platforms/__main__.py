@@ -13,33 +13,38 @@ from pathlib import Path
 from scripts.build_wheels import ROOT, TARGETS
 from scripts.platforms.systems import SYSTEMS, System
 
+_FOR_SOURCE = ("setuptools", "cffi", "ziglang")
 _FOR_TESTS = ("pytest-xdist", "pytest-timeout", "hypothesis", "scipy", "onnxruntime-genai")
 
 
-def install(system: System, wheel: Path, *others: str) -> None:
+def install(system: System, package: Path, *others: str) -> None:
     system.set_up()
     work = system.outside(system.work)
     shutil.rmtree(work)
     for folder in ("examples", "scripts", "tests"):
         shutil.copytree(ROOT / folder, work / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in (wheel, ROOT / "README.md", ROOT / "pyproject.toml"):
+    for file in (package, ROOT / "README.md", ROOT / "pyproject.toml"):
         shutil.copy(file, work)
     system.unpack_wheels(system.site_packages, "--requirements", ROOT / "pyproject.toml", "pip", "pytest", *others)
-    system.run(system.python, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile", wheel.name)
+    if package.suffix != ".whl":
+        system.download_wheels(system.work, *_FOR_SOURCE)
+    offline = ("--no-index", "--find-links", ".")
+    system.run(system.python, "-m", "pip", "install", "--quiet", *offline, "--no-compile", package.name)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.platforms", description=__doc__)
     parser.add_argument("--target", choices=SYSTEMS, action="append", help="default: all")
     parser.add_argument("--wheels", type=Path, default=ROOT / "dist", help="their folder")
+    parser.add_argument("--from-source", action="store_true", help="install the source archive from that folder")
     parser.add_argument("pytest", nargs="*")
     arguments = parser.parse_args()
     for name in arguments.target or SYSTEMS:
         system, start = SYSTEMS[name], time.monotonic()
-        wheels = [*arguments.wheels.glob(f"*-{TARGETS[name].tag}.whl")]
-        if len(wheels) != 1:
-            parser.error(f"{arguments.wheels} must hold one wheel for {name}, not {len(wheels)}")
-        install(system, wheels[0], *(_FOR_TESTS if arguments.pytest else ()))
+        pattern = "*.tar.gz" if arguments.from_source else f"*-{TARGETS[name].tag}.whl"
+        if len(packages := [*arguments.wheels.glob(pattern)]) != 1:
+            parser.error(f"{arguments.wheels} must hold one {pattern}, not {len(packages)}")
+        install(system, packages[0], *(_FOR_TESTS if arguments.pytest else ()))
         print(f"{name}: installed at {time.monotonic() - start:.0f} s", flush=True)
         system.run(system.python, "tests/first_use.py")
         if arguments.pytest:

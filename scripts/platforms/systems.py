@@ -17,6 +17,7 @@ class System(ABC):
     tree: Tree
     """Shared with nothing else, so that systems can be tried side by side."""
     triple: str
+    wheel_tag: str
     python: str
     """The virtual environment's, as a path in the tree."""
     site_packages: str
@@ -48,6 +49,11 @@ class System(ABC):
         install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", self.outside(folder)]
         subprocess.run([*install, *platform, *requirements], check=True)
 
+    def download_wheels(self, folder: str, *requirements: str) -> None:
+        platform = ["--platform", self.wheel_tag, "--python-version", PYTHON_VERSION, "--only-binary", ":all:"]
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", self.outside(folder)]
+        subprocess.run([*download, *platform, *requirements], check=True)
+
 
 @dataclass
 class Linux(System):
@@ -61,6 +67,7 @@ class Linux(System):
 
     def __post_init__(self) -> None:
         self.tree = Tree("trixie", self.architecture, HOME / self.triple)
+        self.wheel_tag = f"manylinux2014_{self.triple.partition('-')[0]}"
 
     def set_up(self) -> None:
         self.tree.install(*_BASE, "pocl-opencl-icd")
@@ -80,6 +87,7 @@ class Windows(System):
     """Debian 13's Wine, with conda-forge's Python and Intel's runtime."""
 
     triple = "x86_64-pc-windows-msvc"
+    wheel_tag = "win_amd64"
     tree = Tree("trixie", home=HOME / triple)
     python = "/windows/venv/Scripts/python.exe"
     site_packages = "/windows/venv/Lib/site-packages"

@@ -102,6 +102,8 @@ def test_sessions_hold_no_file_descriptors(external_model):
 @needs_proc
 def test_a_weight_takes_memory_only_while_it_is_read_and_is_unmapped_with_its_tensor(external_model):
     path = str(external_model.with_name("m.data"))
+    if not re.search(r"^Rss: +[1-9]", Path("/proc/self/smaps").read_text(), re.M):
+        pytest.skip("an emulator's /proc shows no resident memory")
 
     def resident_kib():
         return [
