@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def recipe(wheel, tmp_path, monkeypatch):
         text = (ROOT / "docs/recipes.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
         monkeypatch.setenv("PATH", str(fresh_python(tmp_path, wheel, text).parent), prepend=os.pathsep)
         shell, *programs = re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
-        return SimpleNamespace(commands=[line.split() for line in shell.splitlines()[1:]], programs=programs)
+        return SimpleNamespace(commands=[shlex.split(line) for line in shell.splitlines()[1:]], programs=programs)
 
     return install
 
