@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of,
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 MOST_ITERATIONS = 4096
@@ -47,7 +48,7 @@ def loop_kernel(
 
     def define(phase: Phase, width: int) -> tuple[str, Index]:
         item, lane = ix.Var(ix.product(phase.shape) // width, "item"), lane_of(width)
-        store = phase.store(ix.unflatten(item * width + lane, phase.shape))
+        store = phase.store(unflatten(item * width + lane, phase.shape))
         if width > 1 and not runs_as_vectors(store.value):
             return define(phase, 1)
         builder.store_hook(name := f"phase{next(numbers)}", [iteration, item], [], [store], lane)

@@ -11,6 +11,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import memory_order
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _TALLY = Buffer(INT32, 3, zeroed=True)
@@ -30,7 +31,7 @@ def minmax_kernel(
 
     def vector_of(width: int) -> tuple[ix.Var, Index, Expr]:
         vector, lane = ix.Var(ix.product(shape) // width, "vector"), lane_of(width)
-        position = ix.unflatten(vector * width + lane, walked)
+        position = unflatten(vector * width + lane, walked)
         return vector, lane, element([position[order.index(axis)] for axis in range(len(shape))])
 
     width = vector_width(innermost(walked), profile)

@@ -7,8 +7,10 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_t
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import memory_order
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _FEWEST_PIXELS = 64
@@ -37,14 +39,14 @@ def moments_kernel(
     is_channel_last = order.index(1) > order.index(2) and channels != 1
     width = vector_width(channels, profile) if is_channel_last else 1
     widest = _GROUP_CHANNELS // 4 if is_channel_last else profile.group_size // 32
-    across = max(min(power_of_two_from(ix.size_hint(channels // width)), widest), 1)
+    across = max(min(power_of_two_from(size_hint(channels // width)), widest), 1)
 
     builder, lane = KernelBuilder(profile), lane_of(width)
     image, vector = ix.Var(images, "image"), ix.Var(channels // width, "vector")
     pixel, part, channel = ix.Var(pixels, "pixel"), ix.Var(parts, "part"), vector * width + lane
     builder.load_hook("element", [image, vector, pixel], value := element((image, channel, pixel)), lane)
     results = [named("mean", FLOAT32, lane), named("deviations", FLOAT32, lane)]
-    offset = ix.flatten((image, channel, part), (images, channels, parts))
+    offset = flatten((image, channel, part), (images, channels, parts))
     stores = [Store(means, offset, results[0]), Store(deviations, offset, results[1])]
     builder.store_hook("store", [image, vector, part], results, stores, lane)
     columns, share = ix.ceil_div(vector.extent, across), ix.ceil_div(pixels, parts)

@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_o
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 type StoresAt = Callable[[Sequence[Index]], list[Store]]
@@ -36,7 +37,7 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
 def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tuple[ix.Var, Index, list[Store]]:
     """A vector's number, its lane and its stores. It has `width` lanes if they gain anything, and otherwise one."""
     item, lane = ix.Var(ix.product(shape) // width, "item"), lane_of(width)
-    stores = stores_at(ix.unflatten(item * width + lane, shape))
+    stores = stores_at(unflatten(item * width + lane, shape))
     if width == 1 or runs_as_vectors(*(store.value for store in stores)):
         return item, lane, stores
     return _as_vectors(shape, 1, stores_at)
@@ -45,7 +46,7 @@ def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tupl
 def _is_flat(shape: Sequence[Index], stores_at: StoresAt) -> bool:
     """Whether an element's number is all that it takes to find its operands."""
     element = ix.Var(ix.product(shape))
-    stores = stores_at(ix.unflatten(element, shape))
+    stores = stores_at(unflatten(element, shape))
     nodes = walk(*(store.value for store in stores))
     indices = [*(store.offset for store in stores), *(n.args[0] for n in nodes if n.op in ("load", "test", "index"))]
     return all(element not in ix.free_in(index) or element not in ix.free_in(index - element) for index in indices)
@@ -57,7 +58,7 @@ def _on_cpu(shape: Sequence[Index], split: int, stores_at: StoresAt, profile: Pr
     line, builder = ix.Var(lines, "line"), KernelBuilder(profile)
 
     def in_line(position: Sequence[Index]) -> list[Store]:
-        return stores_at((*ix.unflatten(line, shape[:split]), *position))
+        return stores_at((*unflatten(line, shape[:split]), *position))
 
     item, lane, stores = _as_vectors(shape[split:], vector_width(length, profile), in_line)
     builder.store_hook("compute", [line, item], [], stores, lane)

@@ -13,8 +13,10 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost, lane_of, power_of_two_from, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import Parts, cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, TRUE, Expr, Store, below, call, const, named, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 type Position = Sequence[Index]
@@ -54,9 +56,9 @@ class Rows:
 
 def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     """Work-items that share a row."""
-    count, group = ix.size_hint(ix.product(rows.outer)), profile.group_size
+    count, group = size_hint(ix.product(rows.outer)), profile.group_size
     if rows.interleaved:
-        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(ix.size_hint(vectors) // 4))
+        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(size_hint(vectors) // 4))
         return max(team, 1)
     sub_group = max(profile.sub_groups.reducing_width, 32)
     if not isinstance(vectors, int):
@@ -91,7 +93,7 @@ def _can_leave_a_rest(rows: Rows, profile: Profile) -> bool:
     length, lane = ix.product(rows.inner), lane_of(profile.lanes)
     if not profile.is_cpu or rows.interleaved or ix.always_below(length, profile.lanes) or not _is_vectorisable(rows):
         return False
-    inner = ix.unflatten(ix.Var(length // profile.lanes) * profile.lanes + lane, rows.inner)
+    inner = unflatten(ix.Var(length // profile.lanes) * profile.lanes + lane, rows.inner)
     position = (*map(ix.Var, rows.outer), *inner)
     terms, results = _terms(rows, position)
     return KernelBuilder(profile).emitter(lane).needs_no_single_lanes(terms, rows.element_stores(position, results))
@@ -122,7 +124,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     team = team or _team_size(rows, vectors, profile)
     lane, row, member = lane_of(width), ix.Var(count, "row"), ix.Var(team, "member") if team > 1 else 0
     row_lane, element_lane = (lane, 0) if rows.interleaved else (0, lane)
-    outer = ix.unflatten(row * row_width + row_lane, rows.outer)
+    outer = unflatten(row * row_width + row_lane, rows.outer)
     emitter = builder.emitter(lane)
     cached = isinstance(vectors, int) and vectors <= team * _CACHED_VECTORS and not profile.is_cpu
 
@@ -130,7 +132,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
     unrolled = '_Pragma("unroll 8") ' if rows.interleaved and not profile.is_cpu else ""
 
     def position_of(vector: Index) -> Position:
-        return (*outer, *ix.unflatten(vector * element_width + element_lane, rows.inner))
+        return (*outer, *unflatten(vector * element_width + element_lane, rows.inner))
 
     shares = [turn * team + member for turn in range(ix.static(ix.ceil_div(vectors, team)) if cached else 0)]
     cached_positions = [(position_of(ix.minimum(share, vectors - 1)), below(share, vectors)) for share in shares]
@@ -158,7 +160,7 @@ def row_code(rows: Rows, builder: KernelBuilder, team: int | None = None) -> Row
         if has_rest:
             length = ix.product(rows.inner)
             with emitter.block(f"for (int at = {builder.size(vectors * width)}; at < {builder.size(length)}; at++)"):
-                yield (*outer, *ix.unflatten(ix.Var(length, "at"), rows.inner)), None
+                yield (*outer, *unflatten(ix.Var(length, "at"), rows.inner)), None
 
     results: list[Expr] = []
     stages: list[dict[str, object]] = []
@@ -210,7 +212,7 @@ def row_kernel(rows: Rows, profile: Profile) -> Kernel:
     builder = KernelBuilder(profile)
     code = row_code(rows, builder)
     if profile.is_cpu:
-        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // ix.size_hint(code.length), 1)
+        group_size, rows_per_group = 1, max(_CPU_ROW_ELEMENTS // size_hint(code.length), 1)
     else:
         group_size = profile.group_size if rows.interleaved else max(code.team, min(profile.group_size, 128))
         rows_per_group = group_size // code.team

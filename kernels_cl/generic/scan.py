@@ -8,6 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, power_of_two_from, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, call, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -43,11 +44,11 @@ def scan_kernel(scan: Scan, profile: Profile) -> Kernel:
     builder.store_hook("store", [vector, place], [left], stores := scan.stores(row, place, left), lane)
     builder.store_hook("store_total", [vector], [left], scan.total_stores(row, left), lane)
     if by_blocks:
-        block = max(min(_CPU_BLOCK, ix.size_hint(scan.interleaved)) // width, 1)
+        block = max(min(_CPU_BLOCK, size_hint(scan.interleaved)) // width, 1)
         groups, name = ix.ceil_div(vector.extent, block), c_type(dtype, width)
         return builder.build("generic/scan_cpu", groups, 1, scan=scan, vectors=vector.extent, block=block, type=name)
-    length = ix.size_hint(scan.length)
-    is_shared = not profile.is_cpu and length > _SHORT_ROW and ix.size_hint(scan.rows) < _MANY_ROWS
+    length = size_hint(scan.length)
+    is_shared = not profile.is_cpu and length > _SHORT_ROW and size_hint(scan.rows) < _MANY_ROWS
     group_size = min(profile.group_size, power_of_two_from(length) if is_shared else 64)
     groups = scan.rows if is_shared else ix.ceil_div(scan.rows, group_size)
     steps = ix.ceil_div(scan.length, group_size) if is_shared else scan.length

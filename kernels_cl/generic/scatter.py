@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import access_cycles, par
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.sort import Sort, sort_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     INT32,
     Buffer,
@@ -23,6 +24,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     to_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _FEW_TURNS, _BUSY_ITEMS = 64, 32768
@@ -74,7 +76,7 @@ def _turn_by_turn(scatter: Scatter, profile: Profile) -> Kernel:
         block = 1 if scatter.has_dense_turns else _CPU_BLOCK
         return builder.build("generic/scatter", ix.ceil_div(lines, block), 1, turns=turns, lines=lines, block=block)
     builder.load_hook("index_of", [turn, line], scatter.index(turn, line))
-    owners, group_size = min(max(_BUSY_ITEMS // ix.size_hint(lines), 1), _FEW_TURNS), min(profile.group_size, 64)
+    owners, group_size = min(max(_BUSY_ITEMS // size_hint(lines), 1), _FEW_TURNS), min(profile.group_size, 64)
     groups = ix.ceil_div(lines * owners, group_size)
     parts = parts_of(groups, turns * _UPDATE_ACCESSES * access_cycles(group_size), profile)
     return builder.build("generic/scatter", groups, group_size, in_parts=parts, turns=turns, lines=lines, owners=owners)
@@ -93,7 +95,7 @@ def _by_claims(scatter: Scatter, profile: Profile) -> list[Kernel]:
         return scatter.applied(turn, line, equal(load(winners, slot(turn, line)), from_index(turn, INT32)))
 
     builder, item = KernelBuilder(profile), ix.Var(ix.product(shape), "item")
-    turn, line = ix.unflatten(item, shape)
+    turn, line = unflatten(item, shape)
     builder.load_hook("slot_of", [item], from_index(slot(turn, line), INT32))
     builder.load_hook("turn_of", [item], from_index(turn, INT32))
     groups = ix.ceil_div(item.extent, profile.group_size)

@@ -12,6 +12,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import recombined
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
@@ -271,7 +272,7 @@ class Rewriter:
     def index(self, index: Index) -> Index:
         if not isinstance(index, ix.Poly) or self._affected.isdisjoint(index.free):
             return index
-        return self._atom(index) if isinstance(index, ix.Atom) else ix.recombined(ix.map_atoms(index, self._atom))
+        return self._atom(index) if isinstance(index, ix.Atom) else recombined(ix.map_atoms(index, self._atom))
 
     def _atom(self, atom: ix.Atom) -> Index:
         if atom in self._done:

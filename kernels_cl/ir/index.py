@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Interned, Notes
+from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Interned
 
 type Monomial = tuple[Atom, ...]
 type Terms = dict[Monomial, int]
 NOTHING: frozenset[Any] = frozenset()
 _serials, _serial = itertools.count(), attrgetter("serial")
-_hints = Notes("hinted")
 
 
 class Poly:
@@ -349,7 +348,7 @@ def as_size(index: Index) -> Index:
     return operation("size", from_terms({key: count // common for key, count in terms.items()})) * common
 
 
-def _without(key: Monomial, removed: Monomial) -> Monomial | None:
+def without(key: Monomial, removed: Monomial) -> Monomial | None:
     rest = list(key)
     for atom in removed:
         if atom not in rest:
@@ -363,7 +362,7 @@ def _split(index: Index, atoms: Monomial, factor: int) -> tuple[Index, Index]:
     quotient: Terms = {}
     rest: Terms = {}
     for key, count in terms_of(index).items():
-        reduced = _without(key, atoms) if atoms else key
+        reduced = without(key, atoms) if atoms else key
         if not key and not atoms:
             quotient[()], rest[()] = divmod(count, factor)
         elif reduced is None or count % factor:
@@ -412,39 +411,6 @@ def _divide_rest(rest: Index, divisor: Index, atoms: Monomial, factor: int, kind
     return operation(kind, rest, divisor)
 
 
-def _divisions(index: Index) -> int:
-    return sum(isinstance(atom, Op) and bool(atom.free) for key in terms_of(index) for atom in key)
-
-
-def recombined(index: Index) -> Index:
-    """`index` with every (x // d) * d + x % d turned back into x, and neighbouring digits of x joined."""
-    if not isinstance(index, Poly) or len(index.terms) < 2 or (divisions := _divisions(index)) < 2:
-        return index
-    for key, count in index.terms.items():
-        for atom in key:
-            if isinstance(atom, Op) and atom.kind == "mod" and atom.free:
-                scale = from_terms({_without(key, (atom,)) or (): count})
-                covered = terms_of(atom.left // atom.right * atom.right * scale)
-                if all(index.terms.get(term) == times for term, times in covered.items() if term):
-                    candidate = total((index, scale * (atom.left - atom), -from_terms(covered)))
-                    if _divisions(candidate) < divisions + _divisions(atom.left):
-                        return recombined(candidate)
-                if (joined := _with_next_digit(index, atom, scale)) is not None:
-                    return recombined(joined)
-    return index
-
-
-def _with_next_digit(index: Poly, low: Op, scale: Index) -> Index | None:
-    """`index` with (x // d % m) * d + x % d turned into x % (d * m), where `low` is x % d."""
-    for key, count in index.terms.items():
-        if len(key) != 1 or not isinstance(high := key[0], Op) or high.kind != "mod":
-            continue
-        if isinstance(high.right, int) and count == scale * low.right and high.left == low.left // low.right:
-            joined = total((index, scale * (low.left % (low.right * high.right) - low), -count * high))
-            return joined if _divisions(joined) < _divisions(index) else None
-    return None
-
-
 def map_atoms(index: Poly, replace: Callable[[Atom], Index]) -> Index:
     terms: Terms = {}
     for key, count in index.terms.items():
@@ -462,69 +428,8 @@ def rebuilt(atom: Op, left: Index, right: Index) -> Index:
     return left
 
 
-def atoms_under(index: Index, known: Container[Index] = ()) -> Iterator[Atom]:
-    """Each atom that `index` is computed from, once. Those that are `known` are left out, with what is under them."""
-    seen: set[Atom] = set()
-    pending = [index]
-    while pending:
-        for key in terms_of(pending.pop()):
-            for atom in key:
-                if atom not in seen and atom not in known:
-                    seen.add(atom)
-                    yield atom
-                    if isinstance(atom, Op | Value):
-                        pending += atom.operands
-
-
-def in_order(atoms: Iterable[Atom]) -> list[Atom]:
-    """Operands first. Sizes can be nested as deeply as a graph is long, so nothing follows them by recursion."""
-    return sorted(atoms, key=_serial)
-
-
-def evaluate(index: Index, leaf: Callable[[Atom], int], known: dict[Atom, Any] | Notes | None = None) -> int:
-    """The value of `index`, given those of its symbols, variables and values. `known` remembers what was computed."""
-    values = {} if known is None else known
-
-    def value(atom: Atom) -> int:
-        if not isinstance(atom, Op | Value):
-            return leaf(atom)
-        if atom not in values:
-            for part in in_order(atoms_under(atom, values)):
-                values[part] = rebuilt(part, *map(summed, part.operands)) if isinstance(part, Op) else leaf(part)
-        return values[atom]
-
-    def summed(index: Index) -> int:
-        return sum(count * math.prod(map(value, key)) for key, count in terms_of(index).items())
-
-    return summed(index)
-
-
-def size_hint(index: Index) -> int:
-    """A size to plan for. It ignores the first run, so that a plan does not depend on which input came first."""
-    if isinstance(index, int):
-        return max(index, 1)
-    return max(evaluate(index, lambda atom: atom.hint if isinstance(atom, Symbol) else 256, _hints), 1)
-
-
 def static(index: Index) -> int:
     """A size that is the same in every run. Unlike a hint, it may size an allocation or an array in a kernel."""
     if isinstance(index, Poly):
         raise TypeError(f"the size {index} changes from run to run")
     return index
-
-
-def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
-    offset: Index = 0
-    for coordinate, extent in zip(position, shape, strict=True):
-        offset = coordinate if type(offset) is int and not offset else offset * extent + coordinate
-    return recombined(offset)
-
-
-def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    outermost = next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
-    position: list[Index] = [0] * len(shape)
-    for axis in reversed(range(outermost, len(shape))):
-        extent = shape[axis]
-        if extent not in (0, 1):
-            position[axis], offset = (offset, 0) if axis == outermost else (offset % extent, offset // extent)
-    return tuple(position)

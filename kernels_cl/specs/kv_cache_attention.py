@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 
 type Element = Callable[[Index, Index, Index, Index], Expr]
 """By batch, head, position and channel."""
@@ -54,8 +54,8 @@ class KVCacheAttention:
         return self.heads // self.cache_heads
 
     def in_present(self, *position: Index) -> Index:
-        return ix.flatten(position, (self.batch, self.cache_heads, self.capacity, self.channels))
+        return flatten(position, (self.batch, self.cache_heads, self.capacity, self.channels))
 
     def stores(self, batch: Index, head: Index, token: Index, channel: Index, value: Expr) -> list[Store]:
         shape = (self.batch, self.tokens, self.heads, self.channels)
-        return [Store(self.output, ix.flatten((batch, token, head, channel), shape), value)]
+        return [Store(self.output, flatten((batch, token, head, channel), shape), value)]

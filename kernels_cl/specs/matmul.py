@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     INT32,
@@ -56,11 +57,11 @@ class Matmul:
 
     @cached_property
     def problem(self) -> "Problem":
-        batch, rows, columns, depth = map(ix.size_hint, (self.batch, self.M, self.N, self.K))
+        batch, rows, columns, depth = map(size_hint, (self.batch, self.M, self.N, self.K))
         row, lane = ix.Var(self.M), ix.Var(4)
         left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.K, 4)) + lane)
         dense_bytes = copied_bytes(left, row, lane)
-        is_dense = dense_bytes > 0 and ix.size_hint(self.depth_run) >= 16
+        is_dense = dense_bytes > 0 and size_hint(self.depth_run) >= 16
         operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
         column = ix.Var(self.N)
         stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]

@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.specs.paged_arrays import paged_copy
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
@@ -44,7 +45,7 @@ class WeightLayout:
     def offset(self, batch: Index, column: Index, k: Index, columns: int, depth: int) -> Index:
         position = (batch, column // self.N, k // self.K, column % self.N, k % self.K)
         blocks = (1, ix.ceil_div(columns, self.N), ix.ceil_div(depth, self.K), self.N, self.K)
-        return ix.flatten(position, blocks)
+        return flatten(position, blocks)
 
     def size(self, batches: int, columns: int, depth: int) -> int:
         """In elements."""

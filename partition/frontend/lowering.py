@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Arithmetic, Expr, const, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -190,7 +191,7 @@ class Lowering:
             likely: list[Index | None] = []
             for size, extent in zip(outer, shape, strict=False):
                 if not isinstance(size, int) and size not in symbols:
-                    symbols[size] = self.guards.symbol(extent, ix.size_hint(size))
+                    symbols[size] = self.guards.symbol(extent, size_hint(size))
                 likely.append(symbols.get(size, size))
             inputs[value] = self._next_input(shape, dtype, likely)
         return inputs

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import evaluate
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT64, Expr, cast, evaluated, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
@@ -23,7 +24,7 @@ class ShapeGuards:
 
     def peek(self, index: Index) -> int:
         """The value in this run, for a message or an estimate. Nothing is recorded."""
-        return ix.evaluate(index, self._leaf, self._peeked)
+        return evaluate(index, self._leaf, self._peeked)
 
     def _leaf(self, atom: ix.Atom) -> int:
         if isinstance(atom, ix.Value):

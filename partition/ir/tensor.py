@@ -24,6 +24,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten, unflatten
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
 
 type Position = tuple[Index, ...]
@@ -45,7 +46,7 @@ def extents(position: Sequence[Index]) -> Shape:
 
 def bound(*pairs: tuple[Sequence[Index], Index]) -> dict[Index, Index]:
     """The value of each variable, given for each run of variables their flattened position."""
-    return {var: at for loops, flat in pairs for var, at in zip(loops, ix.unflatten(flat, extents(loops)), strict=True)}
+    return {var: at for loops, flat in pairs for var, at in zip(loops, unflatten(flat, extents(loops)), strict=True)}
 
 
 class Tensor:
@@ -182,7 +183,7 @@ class HostTensor(Tensor):
         self.elements = list(elements)
 
     def pick(self, position: Position) -> Expr:
-        return picked(self.elements or [const(0, self.dtype)], ix.flatten(position, self.shape))
+        return picked(self.elements or [const(0, self.dtype)], flatten(position, self.shape))
 
     def _element(self, position: Position) -> Expr:
         return self.pick(position) if all(isinstance(at, int) for at in position) else super()._element(position)

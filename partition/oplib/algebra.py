@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     Arithmetic,
@@ -19,6 +20,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     guarded,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten, unflatten
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Concatenation,
     Constant,
@@ -90,7 +92,7 @@ def _regrouped(position: Position, source: Shape, target: Shape) -> Position:
     for stop in range(1, len(source) + 1):
         end = len(target) if stop == len(source) else ends.get(ix.product(source[:stop]), -1)
         if end >= len(result) and (end < len(target) or stop == len(source)):
-            result += ix.unflatten(ix.flatten(position[start:stop], source[start:stop]), target[len(result) : end])
+            result += unflatten(flatten(position[start:stop], source[start:stop]), target[len(result) : end])
             start = stop
     return (*result, *[0] * (len(target) - len(result)))
 
@@ -249,7 +251,7 @@ def reduce_terms(
     neutral = identity(combine, term(*variables(shape)).dtype)
 
     def term_at(at: Sequence[Index], offset: Index) -> Expr:
-        inner = dict(zip(axes, ix.unflatten(offset, reduced), strict=True))
+        inner = dict(zip(axes, unflatten(offset, reduced), strict=True))
         return term(*(inner.get(axis, outer) for axis, outer in enumerate(at)))
 
     def serial(*at: Index) -> Expr:
@@ -261,10 +263,10 @@ def reduce_terms(
 
     if isinstance(length, int) and length <= _UNROLLED_TERMS:
         return Pointwise(kept, serial)
-    if not may_split or ix.size_hint(ix.product(kept)) > _FEW_ROWS or ix.size_hint(length) <= _LONG_ROW:
+    if not may_split or size_hint(ix.product(kept)) > _FEW_ROWS or size_hint(length) <= _LONG_ROW:
         return Reduction(shape, axes, combine, term)
     # Too few rows to fill a GPU: reduce parts of each row side by side, then the parts.
-    parts = _ROW_PARTS * (4 if ix.size_hint(ix.product(kept)) < 4 else 1)
+    parts = _ROW_PARTS * (4 if size_hint(ix.product(kept)) < 4 else 1)
     share = ix.as_size(ix.ceil_div(length, parts * 16) * 16)
 
     def partial_term(*at: Index) -> Expr:
@@ -305,7 +307,7 @@ def product(
         for coordinate, actual in zip(position, at, strict=True):
             terms = sorted(ix.terms_of(coordinate).items(), key=lambda term: -term[1])
             loops = [key[0] for key, _ in terms if key]
-            values.update(zip(loops, ix.unflatten(actual, extents(loops)), strict=True))
+            values.update(zip(loops, unflatten(actual, extents(loops)), strict=True))
         return values
 
     if left.dtype == FLOAT32:
@@ -336,7 +338,7 @@ def product(
         values = loops_at(at)
 
         def step(k: Index, total: Expr) -> list[Expr]:
-            rewriter = Rewriter(values | dict(zip(depth, ix.unflatten(k, extents(depth)), strict=True)))
+            rewriter = Rewriter(values | dict(zip(depth, unflatten(k, extents(depth)), strict=True)))
             return [call("multiply_add", rewriter.expr(left), rewriter.expr(right), total)]
 
         return fold(ix.product(extents(depth)), [const(0, left.dtype)], step)[0]

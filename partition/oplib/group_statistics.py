@@ -9,8 +9,10 @@ from typing import NamedTuple
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.moments import moments_kernel, part_count
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, call, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
@@ -29,7 +31,7 @@ class _Moments(NamedTuple):
 
 
 def has_long_groups(x: Tensor, groups: Index) -> bool:
-    return x.dtype == FLOAT32 and ix.size_hint(ix.product(x.shape[1:])) > _LONG_GROUP * ix.size_hint(groups)
+    return x.dtype == FLOAT32 and size_hint(ix.product(x.shape[1:])) > _LONG_GROUP * size_hint(groups)
 
 
 def _by_work_groups(node: Node, x: Tensor, groups: Index) -> _Moments:
@@ -39,7 +41,7 @@ def _by_work_groups(node: Node, x: Tensor, groups: Index) -> _Moments:
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
         def element(at: Sequence[Index]) -> Expr:
-            return read(x, (*at[:2], *ix.unflatten(at[2], image_shape)))
+            return read(x, (*at[:2], *unflatten(at[2], image_shape)))
 
         return [moments_kernel((images, channels, pixels), element, buffers[0], buffers[1], node.profile)]
 

@@ -7,6 +7,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT32, Expr, bit_field, bitcast, call, cast, const, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, Pointwise, Tensor, as_data
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -40,7 +41,7 @@ def readable[Given: (Tensor, Tensor | None)](integers: Given) -> Given:
     packed = integers.transformed("packed", [length], lambda a: packed_fields(a.astype(INT8) - lowest, bits), UINT8)
 
     def element(*at: Index) -> Expr:
-        offset = ix.flatten(at, shape)
+        offset = flatten(at, shape)
         return cast(bit_field(packed[offset // per_byte], offset % per_byte, bits), INT8) + lowest
 
     return Formula(shape, element)

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import TRUE, Expr, Operand, below, call, const, fold, guarded, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.partition.ir.host_values import opaque
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Position, Shape, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib.registry import Node
@@ -69,7 +71,7 @@ class Window:
     @property
     def is_separable(self) -> bool:
         """Whether it is so large, and overlaps so much, that a sum over it is best taken one axis after the other."""
-        taps = [ix.size_hint(extent) for extent in self.size]
+        taps = [size_hint(extent) for extent in self.size]
         return self.is_large and math.prod(taps) >= 2 * sum(taps) * math.prod(self.strides)
 
     def part(self, axes: Sequence[int]) -> "Window":
@@ -109,7 +111,7 @@ def _over(
         starts_anew = combine and 0 < looped < len(size)
         own = initial if starts_anew else state
         for rest in itertools.product(*(range(ix.static(extent)) for extent in size[looped:])):
-            own = step((*ix.unflatten(number, size[:looped]), *rest), *own)
+            own = step((*unflatten(number, size[:looped]), *rest), *own)
         return [call(combine, *state, *own)] if starts_anew else own
 
     count = ix.product(size[:looped])
@@ -133,7 +135,7 @@ def with_margins(x: Tensor, window: Window, pad: Operand, order: Sequence[int]) 
 
 def for_vectors(node: Node, x: Tensor, window: Window, pad: Operand) -> tuple[Tensor, Window]:
     """In a model's input, vectors run along the lines and not the channels. A CPU would test each of their lanes."""
-    is_reread = ix.size_hint(ix.product(window.size)) >= _REREADS * math.prod(window.strides)
+    is_reread = size_hint(ix.product(window.size)) >= _REREADS * math.prod(window.strides)
     is_tested = window.inside(window.source(variables(window.output), variables(window.size))) is not TRUE
     if node.profile.is_cpu and isinstance(x, Input) and is_reread and is_tested:
         return with_margins(x, window, pad, range(x.rank))

@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul_nbits import matmul_nbits_
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, bit_field, cast, const
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
@@ -158,10 +159,10 @@ def _projection(
             ix.product(outer),
             N,
             K,
-            left=lambda row, k: read(left, (*ix.unflatten(row, outer), k)),
+            left=lambda row, k: read(left, (*unflatten(row, outer), k)),
             norm=Norm(lambda k: read(normed.gain, [k]), normed.epsilon) if normed else None,
             weights=[block_readers(each.tables, read, bits, block_size) for each in (result, *twins)],
-            stores=lambda row, column, sums: stores((*ix.unflatten(row, outer), column), *sums),
+            stores=lambda row, column, sums: stores((*unflatten(row, outer), column), *sums),
             arithmetic=node.precision,
         )
         return matmul_nbits_kernels(product, node.profile)

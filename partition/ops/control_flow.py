@@ -10,8 +10,10 @@ import onnx_ir as ir
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import atoms_under
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, INT64, Buffer, Expr, Store, from_index, walk, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.graph.conditions import conditions_of, data_behind, depends_on_data
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.graph.extract import nodes_behind, values_read
@@ -40,7 +42,7 @@ def _is_fixed(condition: Tensor) -> bool:
     if not isinstance(condition, HostTensor):
         return isinstance(condition, Constant)
     indices = (index for element in condition.elements for index in element.indices())
-    return not any(isinstance(atom, ix.Symbol) for index in indices for atom in ix.atoms_under(index))
+    return not any(isinstance(atom, ix.Symbol) for index in indices for atom in atoms_under(index))
 
 
 def _is_one_of_many(node: ir.Node, graph: ir.Graph) -> bool:
@@ -72,7 +74,7 @@ def _stacked(node: Node, iterations: Sequence[Tensor], declared: ir.Value) -> Te
         """A copy for each iteration, so that another number of iterations needs no other kernel."""
 
         def stores(number: int, at: Sequence[Index]) -> list[Store]:
-            offset = ix.flatten((opaque(number), *at), stacked)
+            offset = flatten((opaque(number), *at), stacked)
             return [Store(buffers[0], offset, read(iterations[number], at))]
 
         return [pointwise_kernel(shape, partial(stores, number), node.profile) for number in range(len(iterations))]

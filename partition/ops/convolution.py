@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Arithmetic, Expr, below, call, cast, const, guarded
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Input, Pointwise, Position, Tensor, variables
@@ -65,12 +66,12 @@ def convolve(
     has_thin_groups = node.profile.is_cpu and inputs <= outputs // group <= node.profile.lanes // 2
     if group > 1 and (inputs == 1 or (has_thin_groups and arithmetic != "exact" and outputs % node.profile.lanes == 0)):
         return _as_window(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
-    taps = ix.size_hint(ix.product((x.shape[0], *window.output, *size)))
+    taps = size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
         origins = x.sources if arithmetic == "exact" else [x]  # bytes are centred as they are read
         is_wide_input = inputs >= _MANY_CHANNELS and any(isinstance(origin, Input) for origin in origins)
         is_scattered = inputs < _FEW_CHANNELS or is_wide_input
-        if group == 1 and is_scattered and ix.size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
+        if group == 1 and is_scattered and size_hint(ix.product(size)) > 1 and taps > _MANY_TAPS_ON_CPU:
             # In a padded, channel-last copy, each line of a patch lies in one piece, and is read in place.
             x, window = with_margins(x, window, 0, channel_last(x.rank))
     elif group == 1 and inputs == 3 and isinstance(weights, Constant) and taps > _MANY_TAPS:

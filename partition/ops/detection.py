@@ -18,6 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     from_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor, picked
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -84,7 +85,7 @@ def suppress(
 
     def selected(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
         def element(number: Index, part: Index) -> Expr:
-            at = ix.unflatten(place_of(number), chosen.shape)
+            at = unflatten(place_of(number), chosen.shape)
             return picked([from_index(at[0]), from_index(at[1]), cast(chosen[at], INT64)], part)
 
         return Pointwise((count, 3), element)

@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.dispatch.experts import MOST_EXPERTS, Expe
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, const, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, Norm, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
@@ -173,7 +174,7 @@ def _mixture(
 
         task = Experts(
             *(ix.as_size(ix.product(outer)), count, k, width, inner),
-            x=lambda token, at: read(x, (*ix.unflatten(token, outer), at)),
+            x=lambda token, at: read(x, (*unflatten(token, outer), at)),
             norm=Norm(lambda at: read(normed.gain, [at]), normed.epsilon) if normed else None,
             score=lambda *at: read(scores, at),
             mixing=(lambda *at: read(mixing, at)) if mixing else None,
@@ -182,7 +183,7 @@ def _mixture(
             activation=activation,
             second=second.matrix(read),
             bias=(lambda *at: second.bias(read, *at)) if down.bias else None,
-            stores=lambda token, column, value: stores((*ix.unflatten(token, outer), column), value),
+            stores=lambda token, column, value: stores((*unflatten(token, outer), column), value),
             arithmetic=node.precision,
         )
         return experts_kernels(task, node.profile)

@@ -10,6 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.dispatch.kv_cache_attention import fits_he
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, INT64, Buffer, Expr, call, cast, const, equal, from_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.specs.kv_cache_attention import Cache, KVCacheAttention
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Formula, Input, OpaqueOp, Pointwise, Tensor, picked
@@ -44,7 +45,7 @@ def _with_channels(past: Tensor, channels: int) -> Tensor:
     if not isinstance(past, Input) or past.shape[3] == channels:
         return past
     shape = (*past.shape[:3], channels)
-    return Formula(shape, lambda *at: past[0, 0, 0, ix.flatten(at, shape)])
+    return Formula(shape, lambda *at: past[0, 0, 0, flatten(at, shape)])
 
 
 class _Lengths(NamedTuple):

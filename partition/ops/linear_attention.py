@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.linear_attention import (
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Buffer, Expr, Store, below, call, const, fold, guarded
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -79,10 +80,10 @@ def _recurrence(
             return element(query, 0, b, token, (head * queries + number) // max(heads // query_heads, 1), k)
 
         def state_stores(slot: Index, b: Index, head: Index, k: Index, channel: Index, total: Expr) -> list[Store]:
-            return [Store(buffers[1], ix.flatten((slot, b, head, *(k, channel)[::order]), state), total)]
+            return [Store(buffers[1], flatten((slot, b, head, *(k, channel)[::order]), state), total)]
 
         def stores(b: Index, head: Index, token: Index, number: Index, channel: Index, total: Expr) -> list[Store]:
-            return [Store(buffers[0], ix.flatten((b, token, head * queries + number, channel), output), total * factor)]
+            return [Store(buffers[0], flatten((b, token, head * queries + number, channel), output), total * factor)]
 
         task = LinearAttention(
             *(batch, heads, tokens, queries, depth, channels),
@@ -256,7 +257,7 @@ def causal_convolution(
         return guarded(below(time, reach), before, x[algebra.replaced(at, axis, time - reach)])
 
     def convolved(*at: Index) -> Expr:
-        channel = ix.flatten(at[2:] if channels_last else at[1:2], across)
+        channel = flatten(at[2:] if channels_last else at[1:2], across)
 
         def term(tap: Index) -> Expr:
             return weights[channel, 0, tap] * sample(at, at[axis] + tap * dilation)

@@ -7,6 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, INT64, Expr, call, cast, const, from_index, guarded, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Position, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -56,7 +57,7 @@ def max_pool(
     def place(*at: Index) -> Expr:
         def step(tap: Position, found: Expr) -> list[Expr]:
             source = window.source(at[2:], tap)
-            offset = ix.flatten((*at[:2], *source[::direction]), (*x.shape[:2], *window.input[::direction]))
+            offset = flatten((*at[:2], *source[::direction]), (*x.shape[:2], *window.input[::direction]))
             is_best = window.inside(source) & ~(window.patch(x, at[:2], at[2:], tap, 0) < result[at])
             return [where((found < 0) & is_best, from_index(offset, INT32), found)]
 

@@ -16,6 +16,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     from_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.ir.host_values import opaque
 from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -42,7 +43,7 @@ def _drawn(node: Node, shape: Sequence[Index], seed: float | None, value: Callab
     stream = from_index(opaque(key), _UINT64) + _mixed(from_index(node.next_draw(), _UINT64))
 
     def element(*at: Index) -> Expr:
-        bits = _mixed(_mixed(stream) + from_index(ix.flatten(at, shape), _UINT64) * _GOLDEN_RATIO)
+        bits = _mixed(_mixed(stream) + from_index(flatten(at, shape), _UINT64) * _GOLDEN_RATIO)
         parts = (call("shift_right", bits, shift) & (2**_DIGITS - 1) for shift in (0, 32))
         return value(*(cast(part, FLOAT32) * 2.0**-_DIGITS for part in parts))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.recurrent import Phase, Recurrence, recurrent_kernel, stepwise_kernels
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     Buffer,
@@ -199,7 +200,7 @@ class _Layer:
 
     def _launched_steps(self) -> int:
         """How many steps get launches of their own: none, unless one work-group would take longer than that."""
-        profile, sequences = self.node.profile, ix.size_hint(self.batch) * self.directions
+        profile, sequences = self.node.profile, size_hint(self.batch) * self.directions
         is_large = self.columns * self.units >= _WEIGHTS_WORTH_A_LAUNCH * len(self.cell)
         if profile.is_cpu or not is_large or 2 * sequences > profile.info.compute_units:
             return 0

@@ -21,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import Input, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -179,7 +180,7 @@ def deformable_conv(
     def element(image: Index, channel: Index, *position: Index) -> Expr:
         *at, tap = position
         moved = channel // (x.shape[1] // offset_group) * taps + tap
-        source = window.source(at, ix.unflatten(tap, window.size))
+        source = window.source(at, unflatten(tap, window.size))
         places = [from_index(source[n], x.dtype) + offsets[(image, moved * rank + n, *at)] for n in range(rank)]
         value = _weighted(x, (image, channel), list(map(_linear, places)))
         return value * mask[(image, moved, *at)] if mask else value

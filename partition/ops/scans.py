@@ -6,6 +6,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import identity
 from onnxruntime_ep_opencl.kernels_cl.generic.scan import Scan, scan_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     BOOL,
     INT32,
@@ -20,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     where,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, TemplateOp, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -53,7 +55,7 @@ def _scanned(node: Node, x: Tensor, axis: int, combine: str, starts: Tensor | No
     across = algebra.replaced(x.shape, axis, 1)
 
     def position(row: Index, place: Index) -> tuple[Index, ...]:
-        return algebra.replaced(ix.unflatten(row, across), axis, place)
+        return algebra.replaced(unflatten(row, across), axis, place)
 
     def generate(read: Callable[..., Expr], stores: Callable[..., list[Store]]) -> list[Kernel]:
         scan = Scan(
@@ -72,8 +74,8 @@ def _scanned(node: Node, x: Tensor, axis: int, combine: str, starts: Tensor | No
 
 def _is_long(node: Node, x: Tensor, axis: int) -> bool:
     """Whether one work-group for each row would leave most of a GPU idle for long."""
-    length = ix.size_hint(x.shape[axis])
-    return not node.profile.is_cpu and length > _LONG_ROW and ix.size_hint(x.size) < _FEW_ROWS * length
+    length = size_hint(x.shape[axis])
+    return not node.profile.is_cpu and length > _LONG_ROW and size_hint(x.size) < _FEW_ROWS * length
 
 
 def running(node: Node, x: Tensor, axis: int, combine: str) -> Tensor:
@@ -148,7 +150,7 @@ def non_zero(node: Node, x: Tensor) -> Lowered:
 
     def coordinates(node: Node, count: Index, place_of: Callable[[Index], Index]) -> Tensor:
         def element(axis: Index, number: Index) -> Expr:
-            *others, result = map(from_index, ix.unflatten(place_of(number), shape))
+            *others, result = map(from_index, unflatten(place_of(number), shape))
             for other in reversed(range(len(others))):
                 result = where(below(axis, other + 1), others[other], result)
             return result

@@ -7,6 +7,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.scatter import Scatter, scatter_ke
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, Buffer, Expr, from_index, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten, unflatten
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
@@ -47,7 +48,7 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
     node.require(depth <= x.rank, "indices of {} do not fit an input of {}", indices.shape, x.shape)
     node.require_shape(updates, (*outer, *x.shape[depth:]), "the tensor of updates")
     indexed, count = x.shape[:depth], ix.product(outer)
-    rows = Pointwise(outer, lambda *at: from_index(ix.flatten(places_named(node, indices, at, indexed), indexed)))
+    rows = Pointwise(outer, lambda *at: from_index(flatten(places_named(node, indices, at, indexed), indexed)))
     matrix = algebra.reshape(
         algebra.expand(node, updates, (*outer, *x.shape[depth:])), (count, ix.product(x.shape[depth:]))
     )
@@ -64,9 +65,9 @@ def scatter_elements(
 
     def generate(read: _Read, buffers: list[Buffer]) -> list[Kernel]:
         def update(turn: Index, line: Index) -> tuple[Index, Index, Expr]:
-            at = algebra.replaced(ix.unflatten(line, across), axis, turn)
+            at = algebra.replaced(unflatten(line, across), axis, turn)
             place = to_index(read(places, at), x.shape[axis])
-            return place, ix.flatten(algebra.replaced(at, axis, place), x.shape), read(updates, at)
+            return place, flatten(algebra.replaced(at, axis, place), x.shape), read(updates, at)
 
         turns, lines, is_last = indices.shape[axis], ix.product(across), ix.product(across[axis:]) == 1
         scatter = Scatter(buffers[0], turns, lines, update, combine, is_by_rows=False, has_dense_turns=is_last)

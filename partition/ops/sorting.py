@@ -21,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     to_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten, unflatten
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
 from onnxruntime_ep_opencl.partition.ir.tensor import OpaqueOp, Pointwise, Tensor
@@ -36,10 +37,10 @@ def first_in_order(node: Node, x: Tensor, axis: int, kept: Index, descending: bo
 
     def generate(read: Callable[..., Expr], buffers: list[Buffer]) -> list[Kernel]:
         def value(row: Index, place: Index) -> Expr:
-            return read(x, algebra.replaced(ix.unflatten(row, across), axis, place))
+            return read(x, algebra.replaced(unflatten(row, across), axis, place))
 
         def stores(row: Index, rank: Index, place: Index) -> list[Store]:
-            offset = ix.flatten(algebra.replaced(ix.unflatten(row, across), axis, rank), shape)
+            offset = flatten(algebra.replaced(unflatten(row, across), axis, rank), shape)
             return [Store(buffers[0], offset, value(row, place)), Store(buffers[1], offset, from_index(place))]
 
         return sort_kernels(Sort(ix.product(across), x.shape[axis], kept, value, descending, stores), node.profile)

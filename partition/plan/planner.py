@@ -13,7 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import within_argument_l
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
 from onnxruntime_ep_opencl.kernels_cl.codegen.sharing import with_shared_code
 from onnxruntime_ep_opencl.kernels_cl.generic.loop import iteration_variable
-from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.lowering import Lowering
@@ -116,7 +116,7 @@ def _plan_for(
     footprints = {buffer: footprint for buffer, footprint in found if footprint} if may_go_in_parts else {}
     overlap = None
     if profile.overlaps_uploads and (batches := [tensor for tensor in inputs if tensor.rank]):
-        largest = max(batches, key=lambda tensor: ix.size_hint(tensor.size))
+        largest = max(batches, key=lambda tensor: size_hint(tensor.size))
         overlap = upload_overlap_of([(k, sweep) for k, _, sweep in launches], inputs[largest].buffer, largest.shape[0])
     kept = {**ready, **{tensor: schedule.storages[tensor] for tensor in later}}
     if not is_last:

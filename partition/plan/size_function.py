@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import atoms_under, in_order
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import evaluated
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 
@@ -31,7 +32,7 @@ class _Writer:
         if not isinstance(index, ix.Poly):
             return f"({int(index)})"
         if index not in self._names:
-            for part in dict.fromkeys([*ix.in_order(ix.atoms_under(index, self._names)), index]):
+            for part in dict.fromkeys([*in_order(atoms_under(index, self._names)), index]):
                 code = self._code(part)
                 self._names[part] = f"t{len(self._names)}"
                 self.lines.append(f"{self._names[part]} = {code}")

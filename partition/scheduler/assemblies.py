@@ -14,6 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.ir.tensor import Concatenation, Pointwise, Reduction, Tensor
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, Order, Storage, fastest_axis
@@ -117,7 +118,7 @@ class Assembler:
         order, related = tuple(range(whole.rank)), []
         if not is_export:
             related = self._related(pieces, whole.axis)
-            order = related[0].order if related else layouts.of(max(placed, key=lambda piece: ix.size_hint(piece.size)))
+            order = related[0].order if related else layouts.of(max(placed, key=lambda piece: size_hint(piece.size)))
             placed = [p for p in placed if fastest_axis(layouts.of(p), p.shape) == fastest_axis(order, p.shape)]
         missing = set(pieces).difference(placed)
         if not placed or len(missing) > may_copy or not missing.issubset(parts):

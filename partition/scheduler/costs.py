@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.weak_tables import Notes
@@ -80,7 +81,7 @@ def is_view(tensor: Tensor) -> bool:
 
 @lru_cache(maxsize=4096)
 def _size_hint(size: ix.Index) -> int:
-    return ix.size_hint(size)
+    return size_hint(size)
 
 
 def _count(*positions: Sequence[ix.Index]) -> int:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Rewriter
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Concatenation,
@@ -309,7 +310,7 @@ class Fusion:
             return False
         if group.frames:
             return inner == group.inner
-        is_short = ix.size_hint(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
+        is_short = size_hint(ix.product(var.extent for var in inner)) <= _LONGEST_FUSED_ROW
         dearest = costs.DEAREST_ROW_ELEMENT_ON_CPU if self._is_cpu else costs.DEAREST_ROW_ELEMENT
         is_light = isinstance(group.first, Pointwise) and group.cost <= dearest
         return is_light and is_short and inner == frozenset(group.vars[-len(inner) :])

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Pointwise, Reduction, Tensor
 
 type Order = tuple[int, ...]
@@ -24,7 +26,7 @@ class Storage:
 
     def offset(self, position: Sequence[Index]) -> Index:
         position = [at + self.window[1] if axis == self.window[0] else at for axis, at in enumerate(position)]
-        return ix.flatten([position[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+        return flatten([position[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
 
 
 def _sorted_by(speeds: Sequence[int | None]) -> Order:
@@ -61,7 +63,7 @@ class Layouts:
         reads = [read for read in tensor.reads if not isinstance(read[0], Constant | HostTensor)]
         if not reads:
             return tuple(range(len(tensor.vars)))
-        source, position = max(reads, key=lambda read: (ix.size_hint(read[0].size), read[0] in self.orders))
+        source, position = max(reads, key=lambda read: (size_hint(read[0].size), read[0] in self.orders))
         walked = [ix.free_in(position[axis]) for axis in self.of(source)]
         return _sorted_by(
             [max((n for n, free in enumerate(walked) if var in free), default=None) for var in tensor.vars]

@@ -15,6 +15,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, Buffer, Expr, Rewriter, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.inliner import Inliner
 from onnxruntime_ep_opencl.partition.ir.tensor import (
@@ -213,7 +214,7 @@ class Schedule:
         def stores(position: Sequence[Index]) -> list[Store]:
             return self._stores(group, wanted, dict(zip(group.vars, position, strict=True)), {})
 
-        sweep = Sweep(ix.product(shape), lambda element: ([], stores(ix.unflatten(element, shape))))
+        sweep = Sweep(ix.product(shape), lambda element: ([], stores(unflatten(element, shape))))
         return _launches([pointwise_kernel(shape, stores, self.profile)], self._computed, sweep)
 
     def _products(self, groups: Sequence[Group], reduction: Group | None) -> list[Launch]:

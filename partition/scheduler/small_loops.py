@@ -29,6 +29,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     walk,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.guards import ShapeGuards
 from onnxruntime_ep_opencl.partition.ir.inliner import Inliner
@@ -80,10 +81,10 @@ class _Place:
     shape: Shape
 
     def load(self, at: Sequence[Index]) -> Expr:
-        return load(self.buffer, self.start + ix.flatten(at, self.shape))
+        return load(self.buffer, self.start + flatten(at, self.shape))
 
     def store(self, at: Sequence[Index], value: Expr) -> Store:
-        return Store(self.buffer, self.start + ix.flatten(at, self.shape), value)
+        return Store(self.buffer, self.start + flatten(at, self.shape), value)
 
     def filled(self, element: Callable[[Sequence[Index]], Expr]) -> Phase:
         return Phase(self.shape, lambda at: self.store(at, element(at)))

@@ -10,6 +10,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, below, guarded, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import Packer, WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Position, Product
@@ -56,7 +57,7 @@ AnyWeight = Weight | PrepackedWeight
 
 def strided(constant: Constant, position: Position, product: Product) -> Strided | None:
     """None unless the read is linear, never out of range, and changes with both the column and k."""
-    offset = ix.flatten(position, constant.shape)
+    offset = flatten(position, constant.shape)
     terms = dict(ix.terms_of(offset))
     start = terms.pop((), 0)
     used = ix.free_in(offset)

@@ -13,6 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, named, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
@@ -38,7 +39,7 @@ class _RegisterTile:
 
 def _best_tile(matmul: Matmul, lanes: int) -> _RegisterTile:
     rows = matmul.M if isinstance(matmul.M, int) else math.lcm(*range(1, _MOST_TILE_ROWS + 1))
-    vectors = -(-ix.size_hint(matmul.N) // lanes)
+    vectors = -(-size_hint(matmul.N) // lanes)
     shapes = itertools.product(range(1, _MOST_TILE_ROWS + 1), range(1, 9))
     tiles = [_RegisterTile(high, wide) for high, wide in shapes if (high + 1) * wide < _REGISTERS[lanes]]
     return min(tiles, key=lambda tile: tile.cycles(rows, vectors))
@@ -54,7 +55,7 @@ def _blocks(matmul: Matmul, tile: _RegisterTile, profile: Profile, gathers: bool
         cores //= math.gcd(cores, matmul.batch)
     if not isinstance(panels, int) or not isinstance(column_blocks, int):
         return row_blocks, ix.minimum(ix.ceil_div(column_blocks, cores) * cores, panels)
-    rows = ix.size_hint(matmul.M)
+    rows = size_hint(matmul.M)
 
     def rows_for(columns: int) -> Index:
         step = cores // math.gcd(cores, columns)
@@ -62,7 +63,7 @@ def _blocks(matmul: Matmul, tile: _RegisterTile, profile: Profile, gathers: bool
 
     def time(columns: int) -> float:
         """Of the busiest core, in multiply-adds for each k. Every block fetches its own part of both operands."""
-        parts = ix.size_hint(rows_for(columns))
+        parts = size_hint(rows_for(columns))
         high, wide = rows / parts, -(-panels // columns) * tile.vectors
         return -(-parts * columns // cores) * (high * wide + high * (0.5 if gathers else 0.1) + wide * 12)
 

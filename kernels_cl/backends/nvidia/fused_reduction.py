@@ -4,6 +4,7 @@ from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, terms_and_s
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import named, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import recombined, unflatten
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
 
 _MOST_ROWS = 512
@@ -24,10 +25,10 @@ def fusable_sizes(matmul: Matmul, rows: Rows) -> Index:
         return 0
     row, column = ix.Var(matmul.M), ix.Var(columns)
     written = {store.buffer: store.offset for store in matmul.stores(0, row, column, named("", matmul.result_type))}
-    position = (*ix.unflatten(row, rows.outer), *ix.unflatten(column, rows.inner))
+    position = (*unflatten(row, rows.outer), *unflatten(column, rows.inner))
     terms, element_stores, row_stores, _ = terms_and_stores(rows, position)
     values = [*terms, *(store.value for store in element_stores + row_stores)]
     loads = [node for node in walk(*values) if node.op == "load" and node.attr in written]
-    if any(ix.recombined(node.args[0]) != ix.recombined(written[node.attr]) for node in loads):
+    if any(recombined(node.args[0]) != recombined(written[node.attr]) for node in loads):
         return 0
     return has_few_rows(matmul)

@@ -8,6 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Buffer, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 GEMV_ROWS = 64
@@ -59,7 +60,7 @@ def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index
         values["packed"] = packed = Buffer(FLOAT16, blocks * enabled * rows * division.units * UNIT)
 
         def offset(row: Index, vector: Index) -> Index:
-            return ix.flatten((row // rows, vector // 4, row % rows, vector % 4), (1, division.units, rows, 4))
+            return flatten((row // rows, vector // 4, row % rows, vector % 4), (1, division.units, rows, 4))
 
         packing = projection.packing_kernel(profile, projection.M, division.units, _slot, packed, offset)
         kernels.append(packing.only_if(enabled))

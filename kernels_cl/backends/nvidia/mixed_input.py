@@ -8,6 +8,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilde
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Buffer, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _ROWS, _K_TILE = 128, 128
@@ -39,7 +40,7 @@ def mixed_input_kernels(projection: Projection, profile: Profile, enabled: Index
     def offset(row: Index, vector: Index) -> Index:
         """As wgmma.cl has its right operand."""
         position = row // _ROWS, vector // 8, row % _ROWS // 8, vector % 8, row % 8
-        return ix.flatten(position, (1, k_tiles * _K_TILE // 64, _ROWS // 8, 8, 8))
+        return flatten(position, (1, k_tiles * _K_TILE // 64, _ROWS // 8, 8, 8))
 
     packing = projection.packing_kernel(profile, row_tiles * _ROWS, k_tiles * _K_TILE // UNIT, _slot, packed, offset)
     builder = KernelBuilder(profile)

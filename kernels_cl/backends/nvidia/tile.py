@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import TensorCoreCos
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format, template_values
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Problem
@@ -104,7 +105,7 @@ class TensorCoreTile(Tile):
 
     def estimate(self, problem: Problem, profile: Profile, costs: TensorCoreCosts) -> float:
         area = self.M * self.N
-        rounds = math.ceil(ix.size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
+        rounds = math.ceil(size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
         alone, busy = self.k_tile_cycles(problem, costs)
         iterations = self.iterations(problem.K)
         joining = 0 if self.split_k == 1 else costs.join + (self.split_k + 1) * area * costs.part
@@ -124,7 +125,7 @@ class TensorCoreTile(Tile):
         left, right_at = self.define_left(matmul, builder), partial(matmul.right_at, layout=self.layout(matmul))
         right = self.define_quads(builder, "right", matmul, right_at, columns)
         tiles = self.count(matmul) * enabled
-        weight_bytes = ix.size_hint(matmul.N * matmul.K) * FRAGMENT_WORDS[matmul.arithmetic]
+        weight_bytes = size_hint(matmul.N * matmul.K) * FRAGMENT_WORDS[matmul.arithmetic]
         band = _BAND if matmul.batch == 1 and weight_bytes > _CACHED_WEIGHT_BYTES else 1
         builder.limit_registers(self.registers_each(self.launched_items(profile)))
         kernel = builder.build(
@@ -156,7 +157,7 @@ def launchable(shapes: Iterable[TensorCoreTile], problem: Problem, profile: Prof
     """Each shape with the split-K factors and occupancies that are worth trying."""
     units = profile.info.compute_units
     for shape in shapes:
-        count = ix.size_hint(shape.count(problem))
+        count = size_hint(shape.count(problem))
         may_split = count < min(units, _MOST_SPLIT_TILES)
         for split_k in (1, *(n for n in (2, 3, 4, 8) if may_split and problem.K >= 256 * n)):
             wanted = range(min(math.ceil(count * split_k / units), 8), 0, -1)

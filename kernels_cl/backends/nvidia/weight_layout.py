@@ -8,6 +8,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FragmentFormat, template_values
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import evaluate
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
     INT32,
@@ -20,6 +21,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     load,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import Packer, WeightLayout, WeightSlice
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
@@ -52,7 +54,7 @@ class FragmentLayout(WeightLayout):
         piece = k % self.plane_depth // 16 * self.words + k % 4 // per_word
         planes = ix.ceil_div(depth, self.K) * (self.K // self.plane_depth)
         position = (batch, k // self.plane_depth, column // 8, piece, column % 8, k % 16 // 4, k % per_word)
-        return ix.flatten(position, (1, planes, ix.ceil_div(columns, 8), 8, 8, 4, per_word))
+        return flatten(position, (1, planes, ix.ceil_div(columns, 8), 8, 8, 4, per_word))
 
     def size(self, batches: int, columns: int, depth: int) -> int:
         """The last tile reads past the last column."""
@@ -89,7 +91,7 @@ class FragmentPacker:
 
     def launch(self, piece: WeightSlice) -> tuple[int, list[int]]:
         numbers: dict[Any, Any] = dict(zip(self._piece, piece, strict=True))
-        groups, *scalars = (ix.evaluate(n, numbers.__getitem__) for n in (self.kernel.groups, *self.kernel.scalars))
+        groups, *scalars = (evaluate(n, numbers.__getitem__) for n in (self.kernel.groups, *self.kernel.scalars))
         return groups, scalars
 
 

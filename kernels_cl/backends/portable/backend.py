@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import local_tile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matrix import matrix_tiles
 from onnxruntime_ep_opencl.kernels_cl.backends.protocol import Backend
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
-from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
@@ -29,7 +29,7 @@ class PortableBackend(Backend):
         usable = [t for t in tiles if t.fits(arithmetic, profile) and profile.slowdown(t.variant) < math.inf]
         for tile in usable or [smallest_tile(profile)]:
             yield tile
-            if ix.size_hint(tile.count(problem)) < 2 * profile.info.compute_units:
+            if size_hint(tile.count(problem)) < 2 * profile.info.compute_units:
                 yield from (replace(tile, split_k=split_k) for split_k in (2, 4, 8, 16) if problem.K >= 128 * split_k)
 
     def attention_kernels(self, attention: Attention, profile: Profile) -> list[Kernel]:

@@ -11,8 +11,10 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Operand, defi
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import parts_of
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Arithmetic, Buffer, Expr, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import flatten
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import EXACT_RUN, Matmul, Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.tile import Tile
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
@@ -57,7 +59,7 @@ class SplitTile(Tile):
         return math.ceil(problem.K / self.K / self.split_k)
 
     def _groups_per_unit(self, problem: Problem, profile: Profile) -> int:
-        return math.ceil(ix.size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
+        return math.ceil(size_hint(self.count(problem)) * self.split_k / profile.info.compute_units)
 
     def estimate(self, problem: Problem, profile: Profile, costs: PortableCosts) -> float:
         parts = self.split_k * problem.batch * problem.M * problem.N / profile.info.compute_units
@@ -71,7 +73,7 @@ class SplitTile(Tile):
         partial = Buffer(matmul.result_type, self.split_k * ix.product(shape) * enabled)
 
         def offset(part: Index, batch: Index, row: Index, column: Index) -> Index:
-            return ix.flatten((batch, part, row, column), (matmul.batch, self.split_k, *shape[1:]))
+            return flatten((batch, part, row, column), (matmul.batch, self.split_k, *shape[1:]))
 
         def keep(part: Index, row: Index, column: Index, value: Expr) -> list[Store]:
             return [Store(partial, offset(part % self.split_k, part // self.split_k, row, column), value)]

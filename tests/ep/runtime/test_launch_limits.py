@@ -7,7 +7,7 @@ import pytest
 
 from onnxruntime_ep_opencl.cli.profile import subgraph_runs
 from onnxruntime_ep_opencl.device import driver
-from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.kernels_cl.target.profiles import profile_for
 from onnxruntime_ep_opencl.runtime import group_limits
@@ -202,7 +202,7 @@ def test_a_window_counts_with_all_its_taps():
     def most_groups(side):
         model, feeds = depthwise(side)
         (kernel,) = plan_of(model, feeds, replace(profile_for(TARGETS["mali"].info), cycles_per_second=1e8)).kernels
-        return ix.size_hint(kernel.parts.most_groups)
+        return size_hint(kernel.parts.most_groups)
 
     assert 3 < most_groups(7) / most_groups(14) < 5
 
