@@ -6,15 +6,13 @@ from typing import override
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
-from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import VECTOR, Declarations, Emitter
+from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import BITWISE, VECTOR, Declarations, Emitter
 from onnxruntime_ep_opencl.kernels_cl.codegen.lane_steps import follows_from_steps, holds_between_its_ends, steps_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.swizzles import Swizzle, swizzle_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import BOOL, FLOAT32, Expr
 from onnxruntime_ep_opencl.kernels_cl.ir.functions import FUNCTIONS
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-
-_BITWISE = ("and", "or", "xor", "not")
 
 
 class CpuEmitter(Emitter):
@@ -69,7 +67,7 @@ class CpuEmitter(Emitter):
 
     @override
     def _can_be_vector(self, expr: Expr) -> bool:
-        if expr.op == "call" and expr.attr in _BITWISE and expr.dtype.kind in "iu":
+        if expr.op == "call" and expr.attr in BITWISE and expr.dtype.kind in "iu":
             return all(self._is_vector(arg) for arg in expr.args if self.varies(arg))
         return super()._can_be_vector(expr) or (expr.op == "load" and self._swizzle(expr) is not None)
 

@@ -30,6 +30,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 
 _NESTED_NODES, _SPELLED_LEVELS = 12, 4
+BITWISE = ("and", "or", "xor", "not")
 VECTOR = -1  # in place of a lane's number
 _HALF_BITS = np.dtype(np.uint16)  # halves move as integers, because some drivers move them one by one otherwise
 
@@ -204,9 +205,7 @@ class Emitter:
         if expr.op == "bitcast" or (expr.op == "call" and expr.attr == "add" and expr.dtype == INT32):
             return expr.dtype.itemsize == 4 and self.varies(expr.args[0]) and self._is_vector(expr.args[0])
         if expr.op == "call":
-            return expr.args[0].dtype == FLOAT32 or (
-                expr.args[0].dtype == BOOL and expr.attr in ("and", "or", "xor", "not")
-            )
+            return expr.args[0].dtype == FLOAT32 or (expr.args[0].dtype == BOOL and expr.attr in BITWISE)
         if expr.op in ("fold", "result"):
             loop = expr if expr.op == "fold" else expr.args[0]
             return _carries_floats(loop) and not self.varies(loop.args[-1])

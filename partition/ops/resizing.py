@@ -159,14 +159,18 @@ def _filtered(x: Tensor, axis: _Axis, cubic: float | None, antialias: bool, excl
         weight = call("max", 1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
         return where(equal(axis.clamped(place), place), weight, 0) if exclude_outside else weight
 
-    # A wide filter is worked out once, and not for every line again.
-    table = Pointwise((taps, axis.after), weight_of, stored=True)
-    places = Pointwise(table.shape, whole_of, stored=True)
+    def tabulated(entry: Callable[[Index, Index], Expr]) -> Callable[[Index, Index], Expr]:
+        """A wide filter is worked out once, and not for every line again."""
+        if not antialias:
+            return entry
+        table = Pointwise((taps, axis.after), entry, stored=True)
+        return lambda tap, output: table[tap, output]
+
+    weight_at, whole_at = tabulated(weight_of), tabulated(whole_of)
 
     def element(*at: Index) -> Expr:
         def step(tap: Index, total: Expr, weights: Expr) -> list[Expr]:
-            key = tap, at[axis.number]
-            weight, whole = (table[key], places[key]) if antialias else (weight_of(*key), whole_of(*key))
+            weight, whole = weight_at(tap, at[axis.number]), whole_at(tap, at[axis.number])
             term = cast(weight, x.dtype) * axis.read_whole(x, at, whole)
             return [total + (where(equal(weight, 0), 0, term) if antialias else term), weights + weight]
 

@@ -18,6 +18,7 @@ class System(ABC):
     """Shared with nothing else, so that systems can be tried side by side."""
     triple: str
     wheel_tag: str
+    """For `pip download`, which takes the older tags too only if it is spelled manylinux2014."""
     python: str
     """The virtual environment's, as a path in the tree."""
     site_packages: str

@@ -75,6 +75,13 @@ def device_session(model, *, whole=True, optimize=True, **options):
     return ort.InferenceSession(_loadable(model), session_options, enable_fallback=False)
 
 
+def run_on_device(model, feeds, **options):
+    with opencl.trace() as counters:
+        (result,) = device_session(model, **options).run(None, feeds)
+    assert counters.dispatches > 0
+    return result
+
+
 def assert_same(results, expected, rtol=1e-4, atol=1e-5, names=None):
     """Shapes, types and integers must be equal, and floats close."""
     for name, result, wanted in zip(names or range(len(expected)), results, expected, strict=True):

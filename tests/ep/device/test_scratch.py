@@ -15,6 +15,7 @@ from onnxruntime_ep_opencl.device import contexts, driver
 from support.faults import intercepting
 from support.helpers import assert_matches_cpu, assert_same, build_model, device_session, layer_model, random_array
 
+pytestmark = pytest.mark.usefixtures("copied")  # arrays that are used in place take no scratch memory
 W, SMALL, LARGE = random_array(8, 8), random_array(3, 8), random_array(30_000, 8)
 
 
@@ -36,7 +37,7 @@ def test_fifty_subgraphs_need_no_more_than_one(pool):
     assert counters.peak_device_bytes - before <= 2 * LARGE.nbytes
 
 
-def test_idle_sessions_share_it_and_the_last_takes_it_along(pool, copied):
+def test_idle_sessions_share_it_and_the_last_takes_it_along(pool):
     sessions = [device_session(layer_model()) for _ in range(5)]
     for session in sessions:
         check_run(session, LARGE)

@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-import onnxruntime_ep_opencl as opencl
-from support.helpers import assert_matches_cpu, assert_same, build_model, device_session, parse_model, random_array
+from support.helpers import (
+    assert_matches_cpu,
+    assert_same,
+    build_model,
+    parse_model,
+    random_array,
+    run_on_device,
+)
 from support.one_node import Weight, assert_node_matches_cpu, node_model, random_integers
 
 pytestmark = pytest.mark.oclgrind
@@ -79,11 +85,8 @@ def test_bytes_are_multiplied_in_pairs(use_profile, lanes, depth):
     use_profile("cpu", lanes=lanes)
     left, right = random_integers(np.uint8, 7, depth), random_integers(np.int8, depth, 19)
     model, feeds = node_model("MatMulInteger", left, Weight(right), np.uint8(255), Weight(np.int8(-128)))
-    with opencl.trace() as counters:
-        results = device_session(model).run(None, feeds)
     # Without VNNI, the CPU provider saturates.
-    assert_same(results, [(left.astype(np.int32) - 255) @ (right.astype(np.int32) + 128)])
-    assert counters.dispatches > 0
+    assert_same([run_on_device(model, feeds)], [(left.astype(np.int32) - 255) @ (right.astype(np.int32) + 128)])
 
 
 @each_width

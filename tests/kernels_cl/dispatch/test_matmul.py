@@ -14,7 +14,15 @@ from onnxruntime_ep_opencl.kernels_cl.backends.portable.direct import DirectTile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
 from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
-from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
+from support.helpers import (
+    assert_matches_cpu,
+    cpu_session,
+    device_session,
+    parse_model,
+    random_array,
+    relative_error,
+    run_on_device,
+)
 
 PROFILES = ["cpu", "gpu", "tensor"]
 TILES = [
@@ -36,13 +44,6 @@ def product_model(rows, weights):
     return parse_model(
         f"g (float[{rows},{depth}] x) => (float[{rows},{columns}] y) {{ y = MatMul(x, w) }}", {"w": weights}
     )
-
-
-def run_on_device(model, feeds, **options):
-    with opencl.trace() as counters:
-        (result,) = device_session(model, **options).run(None, feeds)
-    assert counters.dispatches > 0
-    return result
 
 
 @pytest.fixture

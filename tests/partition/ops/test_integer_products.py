@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-import onnxruntime_ep_opencl as opencl
-from support.helpers import device_session
+from support.helpers import run_on_device
 from support.one_node import Weight, node_model, random_integers
 
 TYPE_PAIRS = list(itertools.product([np.uint8, np.int8], repeat=2))
@@ -15,13 +14,6 @@ TYPE_PAIRS = list(itertools.product([np.uint8, np.int8], repeat=2))
 
 def seeds(quick, total):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(total)]
-
-
-def run_on_device(model, feeds):
-    with opencl.trace() as counters:
-        (result,) = device_session(model).run(None, feeds)
-    assert counters.dispatches > 0
-    return result
 
 
 def wide(zero_point, shape=None):
