@@ -19,6 +19,8 @@ from support.installs import ROOT, uv
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
 os.environ.setdefault("OCLGRIND_LOCAL_MEM_SIZE", str(1 << 20))  # emulated tensor cores exchange their operands there
+if etag_seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # examples install httpcore2 2.19, which overflows at 25 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(etag_seconds), 86400))
 
 
 @pytest.fixture(scope="session", autouse=True)
