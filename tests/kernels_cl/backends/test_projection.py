@@ -83,6 +83,7 @@ def test_a_norm_and_two_projections_of_it_are_one_gemv(use_profile, run):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_fragments", [False, True])
 def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profile, monkeypatch, run, as_fragments):
     if not use_profile("tensor").has_instruction("wgmma") and as_fragments:

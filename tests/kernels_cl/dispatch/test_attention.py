@@ -58,7 +58,11 @@ def test_a_cpu_takes_long_queries_and_wide_heads_in_blocks(use_profile, lanes):
 
 @pytest.mark.parametrize(
     ("profile", "depth", "columns"),
-    [("nvidia-portable", 64, 64), ("mali", 128, 128), ("tensor", 64, 64), ("tensor", 40, 24), ("tensor", 72, 8)],
+    [
+        ("nvidia-portable", 64, 64),
+        ("mali", 128, 128),
+        *(pytest.param("tensor", *sizes, marks=pytest.mark.slow) for sizes in [(64, 64), (40, 24), (72, 8)]),
+    ],
 )
 def test_a_gpu_walks_over_long_keys_with_few_and_with_many_rows(use_profile, device, profile, depth, columns):
     use_profile(profile, info=replace(device.info, compute_units=2))
@@ -68,6 +72,7 @@ def test_a_gpu_walks_over_long_keys_with_few_and_with_many_rows(use_profile, dev
     assert assert_matches_cpu(attention_model(depth, columns), feeds).dispatches == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [9, 70])
 def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
     use_profile("tensor", info=replace(device.info, compute_units=2))
@@ -84,8 +89,8 @@ def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
     ("precision", "depth", "columns", "limit"),
     [
         ("fp32", 40, 24, 2e-6),
-        ("fp16", 80, 128, 2**-10),
-        ("fp16", 64, 64, 2**-10),
+        pytest.param("fp16", 80, 128, 2**-10, marks=pytest.mark.slow),
+        pytest.param("fp16", 64, 64, 2**-10, marks=pytest.mark.slow),
         pytest.param("tf32", 64, 64, 2**-10, marks=pytest.mark.slow),
     ],
 )
