@@ -85,6 +85,7 @@ class Stress:
         self.workloads = [Workload(products(1, 64, 10).data), Workload(loop)]
         self.counts: Counter[str] = Counter()
         self._last_fault = 0.0
+        self._awaits_alarm = False
         self._lock = threading.Lock()
 
     def attempt(self, workload: Workload, own: ort.InferenceSession | None = None) -> None:
@@ -125,11 +126,20 @@ class Stress:
         session = self.workloads[0].shared[1]
         while time.monotonic() < end:
             with suppress(Timeout):
+                self._awaits_alarm = True  # the timer itself reads zero before its handler has run
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 0.05))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                while self._awaits_alarm:
+                    assert time.monotonic() < end + 60, "a signal was lost"
                     self.workloads[0].check(session)
                 self.counts["timeouts swallowed"] += 1
             self.counts["timeouts"] += 1
+
+    def on_alarm(self, number: int, frame: FrameType | None) -> None:
+        if any(caller.f_code.co_filename == faults.__file__ for caller, _ in traceback.walk_stack(frame)):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)  # ctypes would swallow it, in a fault's callback
+        else:
+            self._awaits_alarm = False
+            raise Timeout
 
     def phase(self, seconds: float, threads: int) -> None:
         end = time.monotonic() + seconds
@@ -138,13 +148,6 @@ class Stress:
             self.time_out(end)
             for job in jobs:
                 job.result()
-
-
-def _raise_timeout(number: int, frame: FrameType | None) -> None:
-    if any(caller.f_code.co_filename == faults.__file__ for caller, _ in traceback.walk_stack(frame)):
-        signal.setitimer(signal.ITIMER_REAL, 0.01)  # ctypes would swallow it, in a fault's callback
-    else:
-        raise Timeout
 
 
 def _resident_bytes() -> int:
@@ -159,8 +162,8 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", opencl.FallbackWarning)
     ort.set_default_logger_severity(4)
-    signal.signal(signal.SIGALRM, _raise_timeout)
     stress, levels = Stress(), []
+    signal.signal(signal.SIGALRM, stress.on_alarm)
     for _ in range(_PHASES):
         with opencl.trace() as counters:
             stress.phase(arguments.seconds / _PHASES, arguments.threads)
