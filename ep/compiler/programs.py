@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -131,7 +132,7 @@ class _Compiler:
 
     def _build(self, source: str) -> bytes:
         if not can_start_workers():
-            return bytes(self._from_source(source).binaries[0])
+            return bytes(self._from_source(source, *self._isolation()).binaries[0])
         for attempt in range(_ATTEMPTS - 1):
             with contextlib.suppress(WorkerDied):
                 return self._build_in_worker(source, attempt)
@@ -139,7 +140,7 @@ class _Compiler:
 
     def _build_in_worker(self, source: str, attempt: int) -> bytes:
         with self.pool.worker(attempt) as worker:
-            binary = worker.ask((source, self._flags(source)))
+            binary = worker.ask((source, self._flags(source) + self._isolation()))
             if self._device.info.compiles_on_load:  # which makes our own load a hit in the driver's cache
                 worker.ask((self._finished(binary, source), self._flags(source)))
             return binary
@@ -147,9 +148,13 @@ class _Compiler:
     def _flags(self, source: str) -> list[str]:
         return build_flags(self._device.info, source)
 
-    def _from_source(self, source: str) -> cl.Program:
+    def _isolation(self) -> list[str]:
+        """Flags that give a build its own folder, where no other process's temporary files can damage the binary."""
+        return [f"-DBUILD_{uuid.uuid4().hex}"] if self._device.info.archives_binaries else []
+
+    def _from_source(self, source: str, *more_flags: str) -> cl.Program:
         try:
-            return driver.build(self._device.context, source, self._flags(source))
+            return driver.build(self._device.context, source, [*self._flags(source), *more_flags])
         except (cl.Error, driver.DriverError) as error:
             raise BuildError(str(error)) from error
 

@@ -39,6 +39,8 @@ class DeviceInfo:
     is_translated: bool = False
     """Whether its driver is a layer over another interface to the GPU."""
     is_mesa: bool = False
+    archives_binaries: bool = False
+    """Whether a binary is an archive of a folder that the driver shares among all builds of that source and flags."""
     version: tuple[int, int] = (1, 2)
     """Of OpenCL."""
     image_pixels: int = 0
@@ -66,6 +68,7 @@ def vendor_fields(
         "is_emulator": bool(_EMULATORS.search(f"{platform} {handle.name}")),
         "is_translated": bool(_TRANSLATORS.search(f"{platform} {handle.name}")),
         "is_mesa": platform == "rusticl",
+        "archives_binaries": platform == "Portable Computing Language",
     }
     if "cl_nv_device_attribute_query" in extensions and platform == "NVIDIA CUDA":
         fields["compute_capability"] = handle.compute_capability_major_nv, handle.compute_capability_minor_nv

@@ -84,6 +84,29 @@ def test_pocl_compiles_nothing_at_a_first_launch(device, tmp_path):
     run_python(source, POCL_WORK_GROUP_SPECIALIZATION="1", **caches)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_pocl_puts_no_file_of_another_process_into_a_binary(device, tmp_path, frozen):
+    """One that is renamed meanwhile makes a binary that aborts whoever loads it."""
+    if device.listed.handle.platform.name != "Portable Computing Language":
+        pytest.skip("only PoCL makes a binary from a folder")
+    source = f"""
+        import sys
+        from pathlib import Path
+        from onnxruntime_ep_opencl.common.options import Options
+        from onnxruntime_ep_opencl.compiler.programs import build_programs
+        from onnxruntime_ep_opencl.device.devices import open_device
+        sys.frozen, root = {frozen}, Path({str(tmp_path)!r})
+        for name in ("first", "second"):
+            build_programs(open_device(), [{storing(1)!r}], Options(cache_dir=root / name))
+            assert (libraries := list(root.glob("pocl/**/*.so")))
+            for library in libraries:
+                library.with_name("partial").write_text("half written")
+    """
+    run_python(source, POCL_CACHE_DIR=str(tmp_path / "pocl"))
+    entries = [path.read_bytes() for path in tmp_path.glob("second/*/*.bin")]
+    assert any(b"ELF" in entry for entry in entries) and not any(b"half written" in entry for entry in entries)
+
+
 def test_threads_share_one_build(options):
     with trace() as counters, ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: build_programs(open_device(), [storing(1)], options)[0], range(4)))
