@@ -64,7 +64,7 @@ def test_text_to_speech(run_example, tmp_path):
         assert np.frombuffer(audio.readframes(audio.getnframes()), np.int16).std() > 1000
 
 
-@pytest.mark.pytorch
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["text_generation.py", "chat.py"])
 def test_a_language_model_from_its_builder(name, example, tmp_path):
     python, script = example(name)
@@ -138,6 +138,7 @@ def test_web_service(example, tmp_path):
     assert launches >= 40 and 2 <= interim_runs <= 40
 
 
+@pytest.mark.release
 def test_ray_batch_inference(run_example, tmp_path):
     weights, rows = random_array(8, 4), random_array(200, 8)
     model = parse_model("g (float[N,8] x) => (float[N,4] y) { p = MatMul(x, w) y = Tanh(p) }", {"w": weights})

@@ -51,13 +51,13 @@ def on_the_device_and_on_the_cpu(source, name):
     return result, result_of(source.replace("opencl.adopt()", ""))[0]
 
 
-@pytest.mark.pytorch
+@pytest.mark.release
 def test_sentence_transformers(recipe):
     (program,) = recipe("sentence-transformers").programs
     assert relative_error(*on_the_device_and_on_the_cpu(program, "model.onnx")) < 1e-4
 
 
-@pytest.mark.pytorch
+@pytest.mark.release
 def test_optimum(recipe):
     section = recipe("Optimum")
     run(*section.commands[0])
@@ -75,7 +75,7 @@ assert counters.dispatches > 0 and counters.downloads == 8, counters
     np.testing.assert_array_equal(result_of(counted)[0], expected)
 
 
-@pytest.mark.pytorch
+@pytest.mark.release
 def test_ultralytics(recipe, monkeypatch, tmp_path):
     """With random weights, whose batch statistics are fitted to the picture so that it decides the boxes."""
     for name, value in {"OFFLINE": "true", "AUTOINSTALL": "false", "CONFIG_DIR": str(tmp_path)}.items():
@@ -140,6 +140,7 @@ def tell(response):
     assert len(workers) == 3
 
 
+@pytest.mark.release
 def test_a_frozen_application(recipe, tmp_path):
     section, x = recipe("Frozen applications"), random_array(3, 8)
     onnx.save(layer_model(), "model.onnx")
@@ -158,6 +159,7 @@ assert counters.dispatches > 0 and counters.compilations > 0 == counters.peak_co
     assert relative_error(np.load("y.npy"), np.tanh(x @ random_array(8, 8))) < 1e-5
 
 
+@pytest.mark.release
 def test_free_threaded_python_installs_from_source(tmp_path):
     python = tmp_path / "python/bin/python"
     create = ["micromamba", "create", "--yes", "--channel", "conda-forge", "--prefix", python.parents[1]]

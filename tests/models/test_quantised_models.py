@@ -50,6 +50,7 @@ def sentences():
     return MINILM.calls(refilled=False)[:3]
 
 
+@pytest.mark.slow
 def test_minilm_int8_merges_its_products_and_builds_once():
     session, (first, second, _) = device_session(MODELS["minilm_int8"].path()), sentences()
     session.run(None, first)
@@ -58,6 +59,7 @@ def test_minilm_int8_merges_its_products_and_builds_once():
     assert 0 < counters.dispatches <= 92 and counters.compilations == 0
 
 
+@pytest.mark.slow
 def test_minilm_int8():
     assert_as_close_as_the_cpu_provider(MINILM.path(), MODELS["minilm_int8"].path(), sentences())
 
@@ -144,6 +146,7 @@ def spectral_error(speech, outputs):
     return np.abs(20 * np.log10(joined(ratios))).mean()
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_kokoro_int8(speech):
     model = with_those_as_inputs(hf_hub_download(KOKORO.source, "onnx/model_quantized.onnx"))
@@ -153,6 +156,7 @@ def test_kokoro_int8(speech):
     assert on_device < 1.1 * on_cpu
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_kokoro_at_fp16(speech):
     error = spectral_error(speech, device_outputs(with_those_as_inputs(KOKORO.path()), speech[0], precision="fp16"))

@@ -63,6 +63,7 @@ def kokoro_feeds(length):
     return {"input_ids": tokens(length), "style": random_array(1, 256) / 10, "speed": np.float32([2])}
 
 
+@pytest.mark.release
 def test_kokoro_up_to_its_phases():
     """Their sine turns the last digit of values near 8,000 into a difference of 1e-3.
 

@@ -9,6 +9,7 @@ import pytest
 import onnxruntime_ep_opencl as opencl
 from scripts.benchmark.decoder import Decoder, build
 from support.helpers import assert_matches_cpu, cpu_session, device_session, parse_model, random_array, relative_error
+from support.marks import RELEASE
 
 WORDS, WIDTH = 5000, 256
 IDS = [{"ids": np.array(ids)} for ids in ([WORDS - 1], [0, 1700, -1, 2559, 2560, 4000, 9])]
@@ -62,7 +63,7 @@ def limit_allocations(device, monkeypatch, use_profile, pool):
         ("blocks", np.float32, None),
         pytest.param("shared", np.float32, "gpu", marks=slow),
         pytest.param("blocks", np.float16, "gpu", marks=slow),
-        pytest.param("blocks", np.float16, "tensor", marks=slow),
+        pytest.param("blocks", np.float16, "tensor", marks=RELEASE),
     ],
 )
 def test_a_tied_embedding_is_stored_once_whole_or_split(head, dtype, profile, limited, limit_allocations):
@@ -76,9 +77,9 @@ def test_a_tied_embedding_is_stored_once_whole_or_split(head, dtype, profile, li
     [
         (np.float16, None, WORDS, False),
         (np.float16, None, WORDS, True),
-        pytest.param(np.float16, "tensor", WORDS, True, marks=slow),
-        pytest.param(np.float16, "tensor", 20_000, False, marks=slow),
-        pytest.param(np.float32, "tensor", 20_000, False, marks=slow),
+        pytest.param(np.float16, "tensor", WORDS, True, marks=RELEASE),
+        pytest.param(np.float16, "tensor", 20_000, False, marks=RELEASE),
+        pytest.param(np.float32, "tensor", 20_000, False, marks=RELEASE),
     ],
 )
 def test_a_table_takes_memory_only_if_it_differs(dtype, profile, words, limited, limit_allocations, monkeypatch):
@@ -111,7 +112,7 @@ def test_any_operator_reads_a_split_weight(text, shape, input_shape, limit_alloc
 
 
 @slow
-@pytest.mark.parametrize(("int4", "profile"), [(True, "tensor"), (False, None)])
+@pytest.mark.parametrize(("int4", "profile"), [pytest.param(True, "tensor", marks=RELEASE), (False, None)])
 def test_split_experts(int4, profile, limit_allocations):
     model = build(Decoder(1, 4, 2, 32, 256, 64, int4=int4, half=True, experts=64, chosen=2))
     limit_allocations(profile, 550_000 if int4 else 1_500_000)

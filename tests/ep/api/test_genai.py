@@ -63,6 +63,7 @@ def conversations(model):
     return [list(generator.get_sequence(0)) for generator in generators] + [list(generators[2].get_sequence(1))]
 
 
+@pytest.mark.slow
 def test_the_text_is_the_cpu_providers(folder):
     model, before = og.Model(opencl.genai_config(folder, on_error="raise")), opencl.device_bytes()
     with opencl.trace() as counters:

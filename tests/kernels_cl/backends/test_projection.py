@@ -12,6 +12,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
 from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
 from support.helpers import build_model, cpu_session, device_session, random_array, relative_error
+from support.marks import RELEASE
 from support.one_node import random_integers
 
 HALF = np.float16
@@ -53,12 +54,13 @@ def expected_launches(profile):
     return [["gemv"], ["pack_rows", "gemv"], prompt]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
         {"K": 1300, "N": 38, "has_zeros": True},
-        pytest.param({"K": 256, "N": 400, "bits": 8, "block_size": 128, "has_zeros": True}, marks=pytest.mark.slow),
-        pytest.param({"K": 9000, "N": 16, "block_size": 64}, marks=pytest.mark.slow),
+        pytest.param({"K": 256, "N": 400, "bits": 8, "block_size": 128, "has_zeros": True}, marks=RELEASE),
+        pytest.param({"K": 9000, "N": 16, "block_size": 64}, marks=RELEASE),
     ],
     ids=str,
 )

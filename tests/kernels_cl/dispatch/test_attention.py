@@ -26,7 +26,11 @@ def feeds_for(batch, rows, keys, depth, columns):
 
 # Oclgrind picks the wrong lane in the tensor kernel's path for infinite values; the next test covers that kernel.
 @pytest.mark.parametrize(
-    "profile", [*(pytest.param(name, marks=pytest.mark.oclgrind) for name in ("cpu", "gpu")), "tensor"]
+    "profile",
+    [
+        *(pytest.param(name, marks=pytest.mark.oclgrind) for name in ("cpu", "gpu")),
+        pytest.param("tensor", marks=pytest.mark.slow),
+    ],
 )
 def test_attention_is_one_launch_at_every_length(use_profile, profile):
     use_profile(profile)
@@ -38,7 +42,9 @@ def test_attention_is_one_launch_at_every_length(use_profile, profile):
 
 
 @pytest.mark.oclgrind
-@pytest.mark.parametrize("profile", ["cpu", "mali", "tensor"])
+@pytest.mark.parametrize(
+    "profile", ["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mali", "tensor"))]
+)
 def test_masked_rows_can_be_zeroed_and_heads_can_be_odd(use_profile, profile):
     use_profile(profile)
     model = attention_model(5, 7, "nan = IsNaN(p)  safe = Where(nan, zero, p)  o = MatMul(safe, v)")
@@ -60,7 +66,7 @@ def test_a_cpu_takes_long_queries_and_wide_heads_in_blocks(use_profile, lanes):
     ("profile", "depth", "columns"),
     [
         ("nvidia-portable", 64, 64),
-        ("mali", 128, 128),
+        pytest.param("mali", 128, 128, marks=pytest.mark.slow),
         *(pytest.param("tensor", *sizes, marks=pytest.mark.slow) for sizes in [(64, 64), (40, 24), (72, 8)]),
     ],
 )
@@ -85,14 +91,10 @@ def test_half_precision_keeps_scores_past_its_range(use_profile, device, rows):
     assert relative_error(result, cpu_session(model).run(None, feeds)[0]) < 2**-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "depth", "columns", "limit"),
-    [
-        ("fp32", 40, 24, 2e-6),
-        pytest.param("fp16", 80, 128, 2**-10, marks=pytest.mark.slow),
-        pytest.param("fp16", 64, 64, 2**-10, marks=pytest.mark.slow),
-        pytest.param("tf32", 64, 64, 2**-10, marks=pytest.mark.slow),
-    ],
+    [("fp32", 40, 24, 2e-6), ("fp16", 80, 128, 2**-10), ("fp16", 64, 64, 2**-10), ("tf32", 64, 64, 2**-10)],
 )
 def test_long_keys_are_prepacked_once_for_all_queries(use_profile, device, precision, depth, columns, limit):
     if not use_profile("tensor", info=replace(device.info, compute_units=2)).has_instruction("wgmma"):

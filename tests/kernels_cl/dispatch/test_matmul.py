@@ -66,7 +66,11 @@ def test_each_tile_handles_a_product_small_enough_to_simulate(use_tile, profile,
     assert_matches_cpu(product_model(19, random_array(100, 21) / 8), {"x": random_array(19, 100)})
 
 
-@pytest.mark.parametrize(("profile", "tile"), TILES, ids=repr)
+@pytest.mark.parametrize(
+    ("profile", "tile"),
+    [pytest.param(*case, marks=pytest.mark.slow) if case[0] == "tensor" else case for case in TILES],
+    ids=repr,
+)
 def test_each_tile_handles_ragged_edges_groups_and_an_epilogue(use_tile, profile, tile):
     use_tile(profile, tile)
     model = parse_model(
@@ -113,6 +117,7 @@ def test_values_that_are_not_finite_come_out_as_on_the_cpu(use_profile, profile)
     assert_matches_cpu(product_model(20, np.clip(random_array(24, 12), -0.9, 0.9)), {"x": x})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize(
     "tile", [TILES[3][1], WgmmaTile(128, 32, 64, 1, 1), WgmmaTile(64, 32, 64, 1, 1, True)], ids=repr
@@ -156,6 +161,7 @@ def test_a_small_product_also_does_the_norm_that_follows_its_rows(use_tile, endi
 FED = WgmmaTile(64, 32, 32, 1, 1, copies_weights=True, has_producers=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
 def test_weights_prepacked_as_fragments_are_as_accurate_as_float32(use_tile, scale):
     use_tile("tensor", FED)
@@ -166,6 +172,7 @@ def test_weights_prepacked_as_fragments_are_as_accurate_as_float32(use_tile, sca
     assert relative_error(result, x.astype(np.float64) @ weights.astype(np.float64)) < 2e-6
 
 
+@pytest.mark.slow
 def test_weights_prepacked_as_fragments_keep_what_is_not_finite(use_tile):
     use_tile("tensor", FED)
     weights, x = random_array(40, 12), np.clip(random_array(20, 40), -0.9, 0.9)
@@ -174,6 +181,7 @@ def test_weights_prepacked_as_fragments_keep_what_is_not_finite(use_tile):
     assert_matches_cpu(product_model(20, weights), {"x": x})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", [FED, WgmmaTile(192, 48, 64, 1, 1, True, True), TILES[-1][1]], ids=repr)
 def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile):
     use_tile("tensor", tile)
@@ -185,6 +193,7 @@ def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile)
     assert_matches_cpu(model, [{"x": random_array(*sizes, 40)} for sizes in [(2, 9, 11), (1, 3, 2)]])
 
 
+@pytest.mark.slow
 def test_the_variants_of_a_changing_size_share_one_packing_of_their_weights(use_profile, device):
     if not use_profile("tensor", info=replace(device.info, compute_units=132)).has_instruction("wgmma"):
         pytest.skip("these tensor cores have no warp groups")
@@ -196,6 +205,7 @@ def test_the_variants_of_a_changing_size_share_one_packing_of_their_weights(use_
     assert 2 * weights.nbytes <= opencl.device_bytes() - before < 2.5 * weights.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [3, 16, 128])
 @pytest.mark.parametrize("tile", [TILES[3][1], TILES[6][1], FED], ids=repr)
 def test_short_sums_that_cancel_are_as_close_as_in_plain_float32(use_tile, tile, depth):

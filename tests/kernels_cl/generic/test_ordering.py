@@ -43,7 +43,8 @@ def test_nan_is_the_greatest_and_zeros_are_equal(largest, expected):
     assert_same(device_session(model).run(None, feeds), [x[expected], ints(*expected)])
 
 
-@pytest.mark.parametrize("least_score", [pytest.param(None, marks=pytest.mark.slow), np.float32(0.5)])
+@pytest.mark.slow
+@pytest.mark.parametrize("least_score", [None, np.float32(0.5)])
 def test_suppression_of_many_boxes(least_score):
     def boxes(count):
         corners = 10 * random_array(2, count, 2)

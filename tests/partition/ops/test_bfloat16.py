@@ -70,8 +70,9 @@ def test_layers_keep_the_range_of_float32(profile, use_profile):
     assert_close_to_float32(parse_model(text, weights, opset=22), runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", PROFILES)
-@pytest.mark.parametrize("int4", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("int4", [False, True])
 def test_a_decoder(profile, int4, use_profile):
     use_profile(profile)
     model = build(replace(Decoder(1, 4, 2, 32, 96, 208), int4=int4))

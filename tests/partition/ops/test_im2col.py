@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.partition.oplib.registry import lowers
 from onnxruntime_ep_opencl.partition.oplib.windows import sliding_window
 from onnxruntime_ep_opencl.runtime.executor import Executor
 from support.im2col_reference import CASES, DIGESTS
+from support.marks import RELEASE
 
 FROZEN = json.loads(DIGESTS.read_text())
 TYPES = [(np.float32, np.float32), (np.float32, np.float16), (np.float16, np.float16)]
@@ -57,10 +58,7 @@ def test_the_fixture_has_exactly_the_cases():
 
 
 SAMPLE = pytest.param(random.Random(0).sample(range(len(CASES)), 5), id="sample")
-CHUNKS = [
-    pytest.param(range(len(CASES))[n : n + CHUNK], id=str(n), marks=pytest.mark.slow)
-    for n in range(0, len(CASES), CHUNK)
-]
+CHUNKS = [pytest.param(range(len(CASES))[n : n + CHUNK], id=str(n), marks=RELEASE) for n in range(0, len(CASES), CHUNK)]
 
 
 @pytest.mark.parametrize("numbers", [SAMPLE, *CHUNKS])

@@ -44,7 +44,7 @@ def attention_inputs(tokens, queries=2, keys=2, heads=4, depth=40, channels=48, 
     ("rule", "form", "profile"),
     [
         ("gated_delta", {}, None),
-        ("gated_delta", {"depth": 75, "channels": 35}, "gpu"),
+        pytest.param("gated_delta", {"depth": 75, "channels": 35}, "gpu", marks=slow),
         pytest.param("gated_delta", {"queries": 8, "keys": 4, "by_channel": True}, "gpu", marks=slow),
         pytest.param("gated", {"queries": 4, "keys": 4, "by_channel": True, "channels": 5}, None, marks=slow),
         pytest.param("delta", {"past": False}, None, marks=slow),

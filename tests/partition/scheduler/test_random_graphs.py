@@ -7,14 +7,11 @@ import pytest
 
 import onnxruntime_ep_opencl as opencl
 from support.helpers import assert_same, device_session
+from support.marks import seeds
 from support.random_graphs import KINDS, RandomGraph, plain_cpu_session
 
-_QUICK, _ALL = 1, int(os.environ.get("RANDOM_GRAPHS", "10"))
 
-
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= _QUICK)) for seed in range(_ALL)]
-)
+@pytest.mark.parametrize("seed", seeds(1, 4, int(os.environ.get("RANDOM_GRAPHS", "10"))))
 @pytest.mark.parametrize("operands", ["constant", "fed"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_graph_matches_the_cpu(kind, operands, seed):

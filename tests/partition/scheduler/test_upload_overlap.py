@@ -27,7 +27,7 @@ def feeds(*batches):
     return [{"x": random_array(batch, 8, 16, 16, seed=seed)} for seed, batch in enumerate(batches)]
 
 
-@pytest.mark.parametrize("batch", [8, "N"])
+@pytest.mark.parametrize("batch", [pytest.param(8, marks=pytest.mark.slow), "N"])
 def test_a_batch_is_computed_in_parts_and_what_outlives_them_is_kept(overlapping, batch):
     model = parse_model(
         f"""g (float[{batch},8,16,16] x) => (float[{batch},8,16,16] y) {{
