@@ -30,7 +30,9 @@ _quick = ctypes.PyDLL(_LOADER)
 _quick.clCreateKernel.restype = c_void_p
 _shim: Any = find_spec("onnxruntime_ep_opencl.plugin._shim")
 _issue_calls = ctypes.CDLL(_shim.origin).issue_calls
+_issue_quick_calls = ctypes.PyDLL(_shim.origin).issue_calls
 _CALL, _WORD = struct.Struct("10N"), struct.Struct("N")
+_CALL_WORDS = _CALL.size // _WORD.size
 _SPARE_ARGUMENTS = [(0,) * (9 - count) for count in range(10)]
 _status_name: Any = cl.status_code.to_string
 _actions: dict[int, str] = {}
@@ -113,7 +115,7 @@ def with_event(calls: bytes, queue: int, event: int) -> bytes | None:
 
 def array_words(words: Sequence[int]) -> list[int]:
     """The places in the words of some calls that may point into a caller's array."""
-    starts = range(0, len(words), _CALL.size // _WORD.size)
+    starts = range(0, len(words), _CALL_WORDS)
     return [start + 1 + argument for start in starts for argument in _array_arguments[words[start]]]
 
 
@@ -128,6 +130,30 @@ def issue(calls: Sequence[bytes], pause: Callable[[], None] = lambda: None) -> N
             raise DriverError(action, c_int(status.value).value)
         pause()
         data, status.value = data[stop + _CALL.size :], 0
+
+
+class Batch:
+    """Calls that never wait. They stay in place, so that one can leave its result in the arguments of a later one."""
+
+    def __init__(self, count: int) -> None:
+        self._words, self._status = (c_size_t * (count * _CALL_WORDS))(), c_size_t()
+        self._arguments = self._words, c_size_t(count), byref(self._status)
+
+    def put(self, number: int, call: bytes) -> None:
+        self._words[number * _CALL_WORDS : (number + 1) * _CALL_WORDS] = [*_CALL.unpack(call)]
+
+    def first_argument(self, number: int) -> int:
+        """Its address."""
+        return ctypes.addressof(self._words) + number * _CALL.size + _WORD.size
+
+    def set_first_arguments(self, value: int, step: int) -> None:
+        places = slice(1, None, step * _CALL_WORDS)
+        self._words[places] = [value] * len(self._words[places])
+
+    def issue(self) -> int:
+        """The status of the first call that fails, or 0."""
+        _issue_quick_calls(*self._arguments)
+        return self._status.value
 
 
 def set_host_argument(kernel: c_size_t, place: int, address: int) -> int:

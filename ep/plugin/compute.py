@@ -1,9 +1,8 @@
 """One run of a custom op. Every microsecond here is paid on each inference, so calls are few and unwrapped."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_int, c_int64, c_size_t
-from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -16,11 +15,13 @@ from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tens
 from onnxruntime_ep_opencl.partition.frontend.support import in_place_pairs
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin import device_memory
-from onnxruntime_ep_opencl.plugin.abi import api, error_from, ffi
+from onnxruntime_ep_opencl.plugin.abi import ffi
+from onnxruntime_ep_opencl.plugin.allocator import allocations, holds, recent
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
+from onnxruntime_ep_opencl.plugin.kernel_context import InputFinder, OutputFinder, Shape
 from onnxruntime_ep_opencl.runtime.subgraph import Subgraph, overlap
 
-_MOST_REMEMBERED_VIEWS = 64
+_MOST_REMEMBERED = 64
 _custom_ops: dict[int, "CustomOp"] = immortal({})  # a session that outlives this module still reads their tables
 
 
@@ -30,8 +31,8 @@ class CustomOp:
     def __init__(self, subgraph: Subgraph, input_slots: Sequence[int], is_terminated: Callable[[], bool]) -> None:
         graph = subgraph.model.graph
         self.subgraph = subgraph
-        self.inputs = list(zip(map(c_size_t, input_slots), _numpy_types(graph.inputs), strict=True))
-        self.output_types = _numpy_types(graph.outputs)
+        self.input_slots = input_slots
+        self.input_types, self.output_types = _numpy_types(graph.inputs), _numpy_types(graph.outputs)
         self.in_place = in_place_pairs(graph)
         self.is_terminated = is_terminated
         self.idle_calls: list[_Call] = []
@@ -53,90 +54,82 @@ def _numpy_types(values: Sequence[ir.Value]) -> list[np.dtype]:
 
 
 class _Call:
-    """The working space of one run. It is reused, but never by two threads at once."""
+    """The working space of one run. It is reused unless the run fails, but never by two threads at once."""
 
     def __init__(self, op: CustomOp) -> None:
         self.placed: list[Tensor] = []
         self.is_terminated: Callable[[], bool] | None = op.is_terminated
-        self._subgraph, self._inputs, self._output_types = op.subgraph, op.inputs, op.output_types
-        self._context, self._in_place = c_size_t(), op.in_place
-        self._output_slots = list(map(c_size_t, range(len(op.output_types))))
-        self._by_buffer: dict[DeviceBuffer, list[DeviceTensor]] = {}
-        """The inputs that are on the device."""
-        self._tensors: list[Tensor] = []
+        self._subgraph, self._input_types, self._output_types = op.subgraph, op.input_types, op.output_types
+        self._context, self._in_place = 0, op.in_place
+        self._input_finder = InputFinder(op.input_slots)
+        self._output_finders: dict[Sequence[int], tuple[OutputFinder, list[np.dtype]]] = {}
+        self._inputs: Sequence[Tensor] = ()
         self._updates: dict[int, tuple[DeviceTensor, DeviceTensor]] = {}
         """For each output that is also an input: where it is computed, and where it goes once the run has succeeded."""
-        self._value, self._address = c_size_t(), c_size_t()
-        self._dimensions, self._rank = POINTER(c_int64)(), c_size_t()
-        self._to_value, self._to_address = byref(self._value), byref(self._address)
-        self._to_shape = byref(c_int()), byref(self._dimensions), byref(self._rank)
-        self._get_input = api.quick["KernelContext_GetInput"]
-        self._get_output = api.quick["KernelContext_GetOutput"]
-        self._get_shape = api.quick["GetTensorElementTypeAndShapeDataReference"]
-        self._get_address = api.quick["GetTensorData"]
         # Addresses recur from run to run. A view owns nothing, so a stale one is harmless until it matches again.
-        self._views: dict[tuple[int, tuple[int, ...], np.dtype], np.ndarray] = {}
+        self._views: dict[tuple[int, Shape, np.dtype], np.ndarray] = {}
 
     def run(self, context: int) -> None:
-        subgraph, handle = self._subgraph, self._context
-        handle.value = context
+        subgraph, self._context = self._subgraph, context
         if subgraph.device is not None and subgraph.device.closed:
             subgraph.renew()
-        value, to_value, dimensions, rank = self._value, self._to_value, self._dimensions, self._rank
-        get_input, get_shape, view, (to_type, to_dimensions, to_rank) = (
-            self._get_input,
-            self._get_shape,
-            self._view,
-            self._to_shape,
-        )
-        inputs = self._tensors = []
-        by_buffer = self._by_buffer = {}
-        for slot, dtype in self._inputs:
-            if status := get_input(handle, slot, to_value) or get_shape(value, to_type, to_dimensions, to_rank):
-                raise error_from(status)
-            shape = tuple(dimensions[:axes]) if (axes := rank.value) else ()
-            inputs.append(tensor := view(shape, dtype, False))
-            if type(tensor) is DeviceTensor:
-                by_buffer.setdefault(tensor.buffer, []).append(tensor)
-        subgraph.run(inputs, self)
+        self._inputs = self._tensors(*self._input_finder.find(context), self._input_types, False)
+        subgraph.run(self._inputs, self)
         if self._updates:
             copy_on_device(list(self._updates.values()))
             self._updates.clear()
-        self.placed.clear()
-        inputs.clear()
-        by_buffer.clear()
+        self.placed, self._inputs = [], ()
 
-    def place(self, index: int, shape: Sequence[int]) -> Tensor:
-        shape = tuple(shape)
-        dimensions, rank = _as_dimensions(shape)
-        if status := self._get_output(self._context, self._output_slots[index], dimensions, rank, self._to_value):
-            raise InputError(str(error_from(status)))  # such as a bound output of another shape
-        tensor = self._view(shape, self._output_types[index], True)
-        if type(tensor) is DeviceTensor and self._would_clobber(index, tensor):
-            room = DeviceBuffer(tensor.buffer.device, tensor.nbytes, recycled=True)
-            temporary = DeviceTensor(room, 0, shape, tensor.dtype)
-            self._updates[index] = (temporary, tensor)
-            tensor = temporary
-        self.placed.append(tensor)
-        return tensor
+    def place(self, numbers: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
+        finder, types = self._output_finders.get(numbers) or self._add_finder(numbers)
+        tensors = self._tensors(finder.find(self._context, shapes), shapes, types, True)
+        if allocations:
+            self._spare_inputs(numbers, tensors)
+        self.placed += tensors
+        return tensors
 
-    def _would_clobber(self, index: int, output: DeviceTensor) -> bool:
-        sharers = self._by_buffer.get(output.buffer, ())
-        if len(sharers) == 1 and index in self._in_place and self._tensors[self._in_place[index]] is sharers[0]:
-            return output is not sharers[0] and output != sharers[0] and overlap(output, sharers[0])
-        return any(overlap(output, other) for other in sharers)
+    def _add_finder(self, numbers: Sequence[int]) -> tuple[OutputFinder, list[np.dtype]]:
+        if len(self._output_finders) >= _MOST_REMEMBERED:
+            self._output_finders.clear()
+        found = self._output_finders[numbers] = OutputFinder(numbers), [self._output_types[n] for n in numbers]
+        return found
 
-    def _view(self, shape: tuple[int, ...], dtype: np.dtype, is_output: bool) -> Tensor:
-        """The tensor in the OrtValue just fetched, without a copy. Any session can be given host and device tensors."""
-        if status := self._get_address(self._value, self._to_address):
-            raise error_from(status)
-        address = self._address.value
-        known = device_memory.recent.get(address)
-        if known and known.shape == shape and known.dtype is dtype and known.buffer.device is self._subgraph.device:
-            return known
+    def _spare_inputs(self, numbers: Sequence[int], outputs: list[Tensor]) -> None:
+        """Replace each output that would clobber an input with a temporary tensor."""
+        inputs, in_place = self._inputs, self._in_place
+        readers = Counter([tensor.buffer for tensor in inputs if type(tensor) is DeviceTensor])
+        for place, output in enumerate(outputs):
+            if type(output) is not DeviceTensor or not (count := readers.get(output.buffer)):
+                continue
+            number = numbers[place]
+            if count == 1 and number in in_place:
+                past = inputs[in_place[number]]
+                if past is output or (type(past) is DeviceTensor and past == output):
+                    continue
+            if any(overlap(output, tensor) for tensor in inputs):
+                room = DeviceBuffer(output.buffer.device, output.nbytes, recycled=True)
+                outputs[place] = temporary = DeviceTensor(room, 0, output.shape, output.dtype)
+                self._updates[number] = temporary, output
+
+    def _tensors(
+        self, addresses: Sequence[int], shapes: Sequence[Shape], types: Sequence[np.dtype], are_outputs: bool
+    ) -> list[Tensor]:
+        """Without copies. Any session can be given host and device tensors."""
+        device = self._subgraph.device
+        return [
+            known
+            if (known := recent.get(address))
+            and known.shape == shape
+            and known.dtype is dtype
+            and known.buffer.device is device
+            else self._tensor(address, shape, dtype, are_outputs)
+            for address, shape, dtype in zip(addresses, shapes, types, strict=False)
+        ]
+
+    def _tensor(self, address: int, shape: Shape, dtype: np.dtype, is_output: bool) -> Tensor:
         if 0 in shape:
             return np.empty(shape, dtype)
-        if device_memory.holds(address):
+        if allocations and holds(address):
             device = self._subgraph.device
             tensor = device_memory.tensor_at(address, shape, dtype, device, is_output)
             if device is None or tensor.buffer.device is device:
@@ -145,16 +138,11 @@ class _Call:
         view = self._views.get((address, shape, dtype))
         if view is not None:
             return view
-        if len(self._views) >= _MOST_REMEMBERED_VIEWS:
+        if len(self._views) >= _MOST_REMEMBERED + len(self._input_types) + len(self._output_types):
             self._views.clear()
         memory = ffi.buffer(ffi.cast("char *", address), math.prod(shape) * dtype.itemsize)
         view = self._views[address, shape, dtype] = np.ndarray(shape, dtype, memory)
         return view
-
-
-@lru_cache(maxsize=_MOST_REMEMBERED_VIEWS)
-def _as_dimensions(shape: tuple[int, ...]) -> tuple[object, c_size_t]:
-    return (c_int64 * len(shape))(*shape), c_size_t(len(shape))
 
 
 def _refuse_output(tensor: DeviceTensor) -> Tensor:

@@ -12,21 +12,21 @@ def _is_ours(memory_device: int) -> bool:
     return api.MemoryDevice_GetVendorId(memory_device) == VENDOR_ID
 
 
+def _is_host(memory_device: int) -> bool:
+    return api.MemoryDevice_GetDeviceType(memory_device) == _CPU_MEMORY
+
+
 @callback("b hhh", on_error=False)
 def _can_copy(this: int, source: int, target: int) -> bool:
-    others = [end for end in (source, target) if not _is_ours(end)]
-    return not others or (len(others) == 1 and api.MemoryDevice_GetDeviceType(others[0]) == _CPU_MEMORY)
+    return (_is_ours(source) and (_is_host(target) or _is_ours(target))) or (_is_ours(target) and _is_host(source))
 
 
 @callback("! hpphn")
 def _copy_tensors(this: int, sources: object, targets: object, streams: int, count: int) -> int:
-    from onnxruntime_ep_opencl.plugin import device_memory, mirrors  # too slow to import for every `register()`
+    from onnxruntime_ep_opencl.plugin.device_memory import copy_value  # too slow to import for every `register()`
 
     for index in range(count):
-        source, target = ffi.cast("uintptr_t *", sources)[index], ffi.cast("uintptr_t *", targets)[index]
-        mirrors.note_form(source)
-        mirrors.note_form(target)
-        device_memory.copy_value(source, target)
+        copy_value(ffi.cast("uintptr_t *", sources)[index], ffi.cast("uintptr_t *", targets)[index])
     return 0
 
 

@@ -13,8 +13,8 @@ from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.devices import open_device
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
 from onnxruntime_ep_opencl.plugin import host_copies
-from onnxruntime_ep_opencl.plugin.allocator import Allocation, holds, locate, recent, uploads
-from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes
+from onnxruntime_ep_opencl.plugin.allocator import Allocation, allocations, holds, locate, recent, uploads
+from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
 
 _BYTE = np.dtype(np.uint8)
 _PADDING = 256  # ONNX Runtime rounds the sizes that it asks for
@@ -61,8 +61,17 @@ def synchronize(device: Device) -> None:
     pool_of(uninterrupted(device.current) if device.failure else device).synchronize()
 
 
+def _extent(value: int) -> tuple[int, int]:
+    """Its address and bytes. A copy sees only bytes, so the form of a new device tensor is noted first."""
+    address, nbytes = address_and_size(value)
+    if (allocation := allocations.get(address)) and not allocation.form:
+        dtype, shape = type_and_shape(value)
+        allocation.form = dtype.numpy(), shape
+    return address, nbytes
+
+
 def copy_value(source_value: int, target_value: int) -> None:
-    (source, nbytes), (target, room) = address_and_size(source_value), address_and_size(target_value)
+    (source, nbytes), (target, room) = _extent(source_value), _extent(target_value)
     if nbytes != room:
         raise ValueError(f"cannot copy a tensor of {nbytes:,} bytes into one of {room:,}")
     if not nbytes:

@@ -23,7 +23,7 @@ from onnxruntime_ep_opencl.plugin import allocator
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME
 from onnxruntime_ep_opencl.plugin.allocator import Allocation
 from onnxruntime_ep_opencl.plugin.device_memory import buffer_of
-from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
+from onnxruntime_ep_opencl.plugin.values import host_bytes
 from onnxruntime_ep_opencl.plugin.wrapping_op import WrappingOp
 
 if TYPE_CHECKING:
@@ -32,13 +32,6 @@ if TYPE_CHECKING:
 _BYTE = np.dtype(np.uint8)
 _lock = threading.RLock()
 _mirrors: dict[Allocation, _Mirror | _Tripwire] = {}
-
-
-def note_form(value: int) -> None:
-    allocation = allocator.allocations.get(address_and_size(value)[0])
-    if allocation and not allocation.form:
-        dtype, shape = type_and_shape(value)
-        allocation.form = dtype.numpy(), shape
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ class _Discarded:
         self.is_terminated: Callable[[], bool] | None = is_terminated
         self._types: list[Any] = [value.dtype and value.dtype.numpy() for value in graph.outputs]
 
-    def place(self, index: int, shape: tuple[int, ...]) -> Tensor:
-        return np.empty(shape, self._types[index])
+    def place(self, numbers: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        return [np.empty(shape, self._types[number]) for number, shape in zip(numbers, shapes, strict=True)]
 
 
 class BackgroundSubgraph(Subgraph):

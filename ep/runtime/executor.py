@@ -32,7 +32,9 @@ from onnxruntime_ep_opencl.runtime.replay import Launcher, replay
 from onnxruntime_ep_opencl.runtime.tuning_db import tuned_profile
 from onnxruntime_ep_opencl.runtime.weights import DeviceWeights
 
-type PlaceOutput = Callable[[int, tuple[int, ...]], Tensor]
+type PlaceOutputs = Callable[[Sequence[int], Sequence[tuple[int, ...]]], list[Tensor]]
+"""Gives the destinations of some outputs, by their numbers and shapes."""
+type _PlaceAll = Callable[[Sequence[tuple[int, ...]], Sequence[np.dtype]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,20 @@ class Executor:
         """Stands for it in the contexts, which must not keep it alive."""
 
     def run(
-        self, inputs: Sequence[Tensor], place_output: PlaceOutput, is_terminated: Callable[[], bool] | None = None
+        self, inputs: Sequence[Tensor], place: PlaceOutputs, is_terminated: Callable[[], bool] | None = None
     ) -> None:
         """`is_terminated` is asked before each iteration of a loop."""
         times = observers.launch_times.get()
-        self._start(_Run(is_terminated, self._launcher if times is None else self._timer(times)), inputs, place_output)
+        self._start(_Run(is_terminated, self._launcher if times is None else self._timer(times)), inputs, place)
 
-    def _start(self, run: _Run, inputs: Sequence[Tensor], place_output: PlaceOutput) -> None:
-        def place(number: int, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-            return place_output(number, shape)
-
+    def _start(self, run: _Run, inputs: Sequence[Tensor], place: PlaceOutputs) -> None:
         self.device.check_usable()
         choice = self._plans.first(inputs, to_array)
         if choice.entry not in self._executables:
             self._pool.step_aside()
-        self._pool.run(self._name, self._run, run, choice, None, inputs, place)
+        self._pool.run(
+            self._name, self._run, run, choice, None, inputs, lambda shapes, _: place(range(len(shapes)), shapes)
+        )
 
     def _iterate(
         self,
@@ -101,7 +102,7 @@ class Executor:
         if context.queue.checkpoint.is_requested:
             context.queue.give_way()
         choice = self._plans.first(inputs, partial(to_array, context=context), owner)
-        self._run(context, run, choice, parent, inputs, place)
+        self._run(context, run, choice, parent, inputs, lambda *forms: list(map(place, itertools.count(), *forms)))
 
     def _run(
         self,
@@ -110,7 +111,7 @@ class Executor:
         choice: Choice,
         parent: BoundPlan | None,
         inputs: Sequence[Tensor],
-        place: loops.Place,
+        place: _PlaceAll,
     ) -> None:
         """Run the chosen plan and those that follow it."""
         chain: list[BoundPlan] = []
@@ -121,7 +122,7 @@ class Executor:
                 chain.append(bound := executable.bound.get(context) or executable.bind(context))
                 bound.resize(choice.sizes)
                 if plan.is_last:
-                    targets = list(map(place, itertools.count(), bound.shapes, plan.export_types))
+                    targets = place(bound.shapes, plan.export_types)
                     return replay(bound, parent, context, inputs, targets, run.launcher)
                 exports = list(zip(bound.shapes, plan.export_types, strict=True))
                 read_back = [np.empty(*export) for export in exports[: plan.read_backs]]
@@ -152,8 +153,9 @@ class Executor:
         types = [value.dtype.numpy() for value in self.model.graph.outputs if value.dtype is not None]
         outputs: dict[int, np.ndarray] = {}
 
-        def place(number: int, shape: tuple[int, ...]) -> Tensor:
-            return outputs.setdefault(number, np.empty(shape, types[number]))
+        def place(numbers: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+            pairs = zip(numbers, shapes, strict=True)
+            return [outputs.setdefault(number, np.empty(shape, types[number])) for number, shape in pairs]
 
         if launcher:
             self._start(_Run(launcher=launcher), inputs, place)

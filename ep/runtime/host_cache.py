@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tens
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.support import in_place_pairs
 from onnxruntime_ep_opencl.partition.graph.kv_caches import KVCaches, probe_kv_caches
-from onnxruntime_ep_opencl.runtime.executor import Executor, PlaceOutput
+from onnxruntime_ep_opencl.runtime.executor import Executor, PlaceOutputs
 
 _GROWTH = 1.25
 _LONG_ROW_BYTES = 128 << 10  # shorter rows are joined on the host, which costs less than a call for each
@@ -49,27 +49,29 @@ class _DecoderExecutor(Executor):
         self._no_tokens = np.empty(0)
 
     def run(
-        self, inputs: Sequence[Tensor], place: PlaceOutput, is_terminated: Callable[[], bool] | None = None
+        self, inputs: Sequence[Tensor], place: PlaceOutputs, is_terminated: Callable[[], bool] | None = None
     ) -> None:
         on_device: dict[int, DeviceTensor] = {}
-        probe, tokens = self._caches.probe, 0
+        tokens = 0
 
-        def place_or_measure(number: int, shape: tuple[int, ...]) -> Tensor:
+        def place_and_measure(numbers: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
             nonlocal tokens
-            if number != probe:
-                return on_device.get(number) or place(number, shape)
-            tokens = shape[0]
-            return self._no_tokens
+            tokens, numbers = shapes[-1][0], numbers[:-1]  # the last output is the probe
+            if not on_device:
+                return [*place(numbers, shapes[:-1]), self._no_tokens]
+            others = tuple(number for number in numbers if number not in on_device)
+            placed = dict(zip(others, place(others, [shapes[number] for number in others]), strict=True)) | on_device
+            return [*map(placed.__getitem__, numbers), self._no_tokens]
 
         shortest, total = self._lengths(inputs) if type(inputs[self._first_past]) is np.ndarray else (0, 0)
         if not (shared := total and self._shared(inputs, place, total)):
-            return super().run(inputs, place_or_measure, is_terminated)
+            return super().run(inputs, place_and_measure, is_terminated)
         room, inputs = pop_or_none(self._idle) or {}, list(inputs)
         for number, cache in shared.items():
             inputs[self._caches.pasts[number]] = on_device[number] = self._room_for(cache[:, :, :total], room, number)
         pairs, pool = [(shared[number], on_device[number]) for number in shared], pool_of(self.device)
         pool.run(None, _upload, pairs)
-        super().run(inputs, place_or_measure, is_terminated)
+        super().run(inputs, place_and_measure, is_terminated)
         pool.run(None, _download, pairs, max(shortest - tokens, 0))
         self._idle.append(room)
 
@@ -95,15 +97,22 @@ class _DecoderExecutor(Executor):
                 raise
             return 0, 0
 
-    def _shared(self, inputs: Sequence[Tensor], place: PlaceOutput, total: int) -> dict[int, np.ndarray]:
+    def _shared(self, inputs: Sequence[Tensor], place: PlaceOutputs, total: int) -> dict[int, np.ndarray]:
         """By output, the caches that it writes over. Only a past that has room gives the present its shape."""
-        shared = {}
-        for number, past in ((number, inputs[source]) for number, source in self._caches.pasts.items()):
-            if isinstance(past, np.ndarray) and past.ndim == 4 and past.size and past.shape[2] >= total:
-                present = place(number, past.shape)
-                if present is past or (isinstance(present, np.ndarray) and present.ctypes.data == past.ctypes.data):
-                    shared[number] = past
-        return shared
+        roomy = {
+            number: past
+            for number, source in self._caches.pasts.items()
+            if isinstance(past := inputs[source], np.ndarray)
+            and past.ndim == 4
+            and past.size
+            and past.shape[2] >= total
+        }
+        presents = place(tuple(roomy), [past.shape for past in roomy.values()])
+        return {
+            number: past
+            for (number, past), present in zip(roomy.items(), presents, strict=True)
+            if present is past or (isinstance(present, np.ndarray) and present.ctypes.data == past.ctypes.data)
+        }
 
     def _room_for(self, used: np.ndarray, room: dict[int, DeviceBuffer], number: int) -> DeviceTensor:
         device = self.device

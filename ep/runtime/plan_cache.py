@@ -64,6 +64,8 @@ class PlanCache:
     def __init__(self, model: ir.Model, device: Device, profile: Profile, options: Options) -> None:
         self._model, self._device, self.profile, self._options = model, device, profile, options
         self._first: dict[tuple[int, ...], _Alternatives] = {}
+        self._latest: tuple[list[tuple[int, ...]], Choice | None] = [], None
+        """The input shapes of the last run, and its first plan if they alone decided that."""
         self._run_numbers = itertools.count()
         self._planning = threading.Lock()
         self.evictions = 0
@@ -71,11 +73,16 @@ class PlanCache:
 
     def first(self, inputs: Sequence[Tensor], to_host: ToHost, owner: Entry | None = None) -> Choice:
         """The first plan of the subgraph, or of one iteration of the loop that `owner` ends in."""
-        shapes = [tensor.shape for tensor in inputs]
+        shapes, (latest_shapes, latest) = [tensor.shape for tensor in inputs], self._latest
+        if latest and shapes == latest_shapes and owner is None:
+            return latest
         by_ranks, ranks = owner.iterations if owner else self._first, tuple(map(len, shapes))
         alternatives = by_ranks.get(ranks) or by_ranks.setdefault(ranks, _Alternatives())
-        known = [extent for shape in shapes for extent in shape]
-        if choice := self._find(alternatives, known, inputs, to_host):
+        known = list(itertools.chain.from_iterable(shapes))
+        choice = self._find(alternatives, known, inputs, to_host)
+        if owner is None:
+            self._latest = shapes, None if choice is None or choice.entry.plan.value_inputs else choice
+        if choice:
             return choice
 
         def make(input_value: InputValue) -> tuple[Plan, Planner | None]:

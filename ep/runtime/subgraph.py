@@ -48,7 +48,8 @@ class Outputs(Protocol):
     """Every destination given out so far."""
     is_terminated: Callable[[], bool] | None
 
-    def place(self, index: int, shape: tuple[int, ...]) -> Tensor: ...
+    def place(self, numbers: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """The destinations of some outputs. `numbers` must be hashable."""
 
 
 class _Failures:
@@ -187,8 +188,9 @@ class Subgraph:
 
     def _run_on_cpu(self, inputs: Sequence[Tensor], outputs: Outputs) -> None:
         results = run_on_cpu(self._cpu_session, self.model, [to_array(tensor) for tensor in inputs])
-        for index, result in enumerate(results):
-            write_into(outputs.place(index, result.shape), result)
+        targets = outputs.place(range(len(results)), [result.shape for result in results])
+        for target, result in zip(targets, results, strict=True):
+            write_into(target, result)
 
 
 def _updates_in_place(inputs: Sequence[Tensor], outputs: Outputs) -> bool:

@@ -19,12 +19,13 @@ class KVCaches:
     lengths: ir.Model
     """Gives each text's last position, and the total length."""
     length_inputs: Mapping[str, int]
-    probe: int
-    """An added, empty output whose first size is the number of new tokens."""
 
 
 def probe_kv_caches(model: ir.Model, in_place: Mapping[int, int]) -> KVCaches | None:
-    """Given the outputs that may overwrite an input. If there are caches among them, the model gains an output."""
+    """Given the outputs that may overwrite an input.
+
+    If there are caches among them, the model gains an empty output, the probe, whose first size counts the tokens.
+    """
     graph = model.graph
     nodes = {number: node for number in in_place if (node := _extender(graph.outputs[number]))}
     if not nodes:
@@ -39,7 +40,7 @@ def probe_kv_caches(model: ir.Model, in_place: Mapping[int, int]) -> KVCaches | 
     numbers = {value.name: number for number, value in enumerate(graph.inputs)}
     sources = {value.name or "": numbers[value.name] for value in small.graph.inputs}
     _add_probe(graph, list(dict.fromkeys(node.inputs[_QUERY] for node in nodes.values())))
-    return KVCaches({number: in_place[number] for number in nodes}, small, sources, len(graph.outputs) - 1)
+    return KVCaches({number: in_place[number] for number in nodes}, small, sources)
 
 
 def _extender(present: ir.Value) -> ir.Node | None:

@@ -79,7 +79,8 @@ def test_patches_equal_the_reference(device, numbers):
             return memory.DeviceTensor(targets[place].buffer, 0, shape, dtype)
 
         with opencl.trace() as counters:
-            executor.run([CASES[number].buffer(sign).astype(given) for number, given, _ in jobs], poisoned)
+            inputs = [CASES[number].buffer(sign).astype(given) for number, given, _ in jobs]
+            executor.run(inputs, lambda *outputs, poisoned=poisoned: list(map(poisoned, *outputs)))
         assert counters.dispatches == len(jobs)
         for place, (number, given, wanted) in enumerate(jobs):
             found = np.empty(targets[place].shape, np.uint8)
