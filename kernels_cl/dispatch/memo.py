@@ -39,9 +39,9 @@ class _Form:
         return tuple(self._parts)
 
     def _spell(self, node: Any) -> Hashable:
-        if isinstance(node, tuple | list):
+        if isinstance(node, (tuple, list)):  # a union would be built anew for each node
             return "list", *map(self._spell, node)
-        if not (isinstance(node, Expr | Buffer | Store) or (isinstance(node, ix.Poly) and node.free)):
+        if not (isinstance(node, (Expr, Buffer, Store)) or (isinstance(node, ix.Poly) and node.free)):
             return node
         return self._numbers.get(node) or self._fill(self._numbers, node, self._numbered, node)
 

@@ -22,7 +22,7 @@ def atoms_under(index: Index, known: Container[Index] = ()) -> Iterator[Atom]:
                 if atom not in seen and atom not in known:
                     seen.add(atom)
                     yield atom
-                    if isinstance(atom, Op | Value):
+                    if isinstance(atom, (Op, Value)):
                         pending += atom.operands
 
 
@@ -33,10 +33,12 @@ def in_order(atoms: Iterable[Atom]) -> list[Atom]:
 
 def evaluate(index: Index, leaf: Callable[[Atom], int], known: dict[Atom, Any] | Notes | None = None) -> int:
     """The value of `index`, given those of its symbols, variables and values. `known` remembers what was computed."""
+    if isinstance(index, int):
+        return index
     values = {} if known is None else known
 
     def value(atom: Atom) -> int:
-        if not isinstance(atom, Op | Value):
+        if not isinstance(atom, (Op, Value)):
             return leaf(atom)
         if atom not in values:
             for part in in_order(atoms_under(atom, values)):

@@ -22,7 +22,7 @@ _serials, _serial = itertools.count(), attrgetter("serial")
 class Poly:
     """A sum of products of atoms. Plain integers are never wrapped."""
 
-    __slots__ = ("__weakref__", "_bounds", "_hash", "free", "terms")
+    __slots__ = ("__weakref__", "_bounds", "_divided", "_hash", "free", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -34,6 +34,7 @@ class Poly:
         """What only the device knows: empty for an index that the host can evaluate."""
         self._hash: int | None = None
         self._bounds: tuple[Index | None, Index | None] | None = None
+        self._divided: dict[tuple[Index, str], Index] | None = None
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -76,16 +77,24 @@ class Poly:
         return _difference(other, self)
 
     def __floordiv__(self, divisor: Index) -> Index:
-        return _divide(self, divisor, "div")
+        return self._divide(divisor, "div")
 
     def __rfloordiv__(self, dividend: int) -> Index:
         return _divide(int(dividend), self, "div")
 
     def __mod__(self, divisor: Index) -> Index:
-        return _divide(self, divisor, "mod")
+        return self._divide(divisor, "mod")
 
     def __rmod__(self, dividend: int) -> Index:
         return _divide(int(dividend), self, "mod")
+
+    def _divide(self, divisor: Index, kind: str) -> Index:
+        """Remembered, since every read through a view takes the same offset apart again."""
+        if self._divided is None:
+            self._divided = {}
+        if (result := self._divided.get((divisor, kind))) is None:
+            result = self._divided[divisor, kind] = _divide(self, divisor, kind)
+        return result
 
     def __repr__(self) -> str:
         return " + ".join("*".join([str(count), *map(repr, key)]) for key, count in self.terms.items())
@@ -105,6 +114,7 @@ class Atom(Poly):
         self.free = free
         self.serial = next(_serials)
         self._bounds = (low, high) if free else (self, self)
+        self._divided = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__.lower()}{self.serial}"

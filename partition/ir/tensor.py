@@ -75,7 +75,7 @@ class Tensor:
         return all(isinstance(extent, int) for extent in self.shape) and ix.static(self.size) <= SMALL
 
     def __getitem__(self, position: Index | Sequence[Index]) -> Expr:
-        coordinates = (position,) if isinstance(position, int | ix.Poly) else tuple(position)
+        coordinates = (position,) if isinstance(position, (int, ix.Poly)) else tuple(position)
         if len(coordinates) != self.rank:
             raise IndexError(f"{len(coordinates)} indices for a tensor of rank {self.rank}")
         return self._element(tuple(0 if n == 1 else at for at, n in zip(coordinates, self.shape, strict=True)))

@@ -99,3 +99,15 @@ def test_positions_are_row_major_and_a_round_trip_cancels(shape, values, data):
 def test_neighbouring_digits_of_one_number_are_joined():
     x = ix.Var(N) * 496 + ix.Var(496)
     assert recombined(x % 56 + x // 56 % 56 * 56) == x % 3136
+
+
+def test_an_index_is_divided_once_for_each_divisor(monkeypatch):
+    offset = 7 * LOOPS[2] + LOOPS[3]
+
+    def divisions():
+        return [offset // 4, offset % 4, offset // (4 * N), offset % (4 * N)]
+
+    first = divisions()
+    monkeypatch.delattr(ix, "_divide")
+    assert divisions() == first
+    assert len(set(first)) == 4
