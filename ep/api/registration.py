@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.common.options import Options, as_text
 from onnxruntime_ep_opencl.plugin import _shim
 from onnxruntime_ep_opencl.plugin.abi import EP_NAME
 from onnxruntime_ep_opencl.plugin.factory import TENSORS_KEY
-from onnxruntime_ep_opencl.plugin.starting import import_generators
+from onnxruntime_ep_opencl.plugin.starting import import_early
 
 _lock = threading.Lock()
 
@@ -52,5 +52,5 @@ def session_options(
         # A tensor from the session's own allocator must not outlive the session; one from the shared allocator may.
         result.add_session_config_entry("session.use_env_allocators", "1")
         result.enable_mem_pattern = False  # or one small output could hold on to a block of them all
-    import_generators()
+    import_early()
     return result

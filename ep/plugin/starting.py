@@ -14,7 +14,17 @@ from onnxruntime_ep_opencl.common.threads import Background
 if TYPE_CHECKING:
     from onnxruntime_ep_opencl.device.device import Device
 
-_GENERATORS = "target.profiles", "dispatch.matmul", "dispatch.attention", "generic.reduction", "generic.pointwise"
+_EARLY_MODULES = (
+    "kernels_cl.dispatch.memo",
+    "kernels_cl.generic.pointwise",
+    "kernels_cl.generic.scatter",
+    "kernels_cl.codegen.sharing",
+    "partition.oplib.match_attention",
+    "partition.scheduler.fusion",
+    "partition.scheduler.small_loops",
+    "partition.scheduler.upload_overlap",
+)
+"""With what they import, the parts of the planner that need neither ONNX nor OpenCL."""
 
 
 class LoaderError(RuntimeError):
@@ -22,11 +32,12 @@ class LoaderError(RuntimeError):
 
 
 @cache
-def import_generators() -> None:
-    """Start on them while ONNX Runtime reads the model. Other packages could clash with the program's own imports."""
-    job = Background(lambda: [import_module(f"onnxruntime_ep_opencl.kernels_cl.{name}") for name in _GENERATORS])
+def import_early() -> Background[object]:
+    """Start while ONNX Runtime reads the model. Other packages could clash with the program's own imports."""
+    job = Background[object](lambda: [import_module(f"onnxruntime_ep_opencl.{name}") for name in _EARLY_MODULES])
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=partial(job.wait, 10))
+    return job
 
 
 def _open(given: Mapping[str, str]) -> Device:

@@ -140,13 +140,15 @@ def test_a_session_can_outlive_the_modules():
     assert run_python(source, GLIBC_TUNABLES=overwriting_freed_memory).stderr == ""
 
 
-def test_registering_loads_neither_a_driver_nor_the_planner():
+def test_registering_loads_neither_a_driver_nor_a_large_library():
     finished = run_python("""
         import sys
         import onnxruntime_ep_opencl as opencl
+        from onnxruntime_ep_opencl.plugin.starting import import_early
 
         opencl.session_options()
-        print(*sorted({"pyopencl", "onnx_ir", "jinja2"} & sys.modules.keys()))
+        import_early().result()
+        print(*sorted({"pyopencl", "onnx", "onnx_ir", "jinja2"} & sys.modules.keys()))
     """)
     assert finished.stdout.split() == []
 
