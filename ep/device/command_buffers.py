@@ -1,7 +1,6 @@
 """Launches recorded with `cl_khr_command_buffer`, which some drivers replay sooner than they take them one by one."""
 
 import ctypes
-import weakref
 from collections.abc import Iterable
 from ctypes import byref, c_int, c_uint, c_void_p
 from functools import cache
@@ -9,10 +8,10 @@ from typing import Any
 
 import pyopencl as cl
 
+from onnxruntime_ep_opencl.common.finalizers import on_collection
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.queue import Queue
 
-EXTENSION = "cl_khr_command_buffer"
 _ACTION = "recording launches"
 
 
@@ -31,11 +30,6 @@ class _Functions:
 _functions_of = cache(_Functions)
 
 
-def _release(functions: _Functions, handle: c_void_p) -> None:
-    if not driver.is_inherited:
-        functions.release(handle)
-
-
 class CommandBuffer:
     """It keeps the arguments that the kernels have now. It must have finished before it is enqueued again."""
 
@@ -44,7 +38,7 @@ class CommandBuffer:
         functions, status = _functions_of(queue.device.listed.handle.platform), c_int()
         handle = c_void_p(functions.create(1, byref(c_void_p(queue.handle)), None, byref(status)))
         driver.check(status.value, _ACTION)
-        weakref.finalize(self, _release, functions, handle).atexit = False
+        on_collection(self, functions.release, [(handle,)])
         after = None
         for kernel, *sizes in launches:
             point = byref(c_uint())

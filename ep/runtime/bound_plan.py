@@ -67,7 +67,7 @@ class BoundPlan:
                     self._users.setdefault(buffer, []).append((handle, place))
         self.pace, self.total_groups = Pace(), 0
         self.recording: Recording | None = None
-        if command_buffers.EXTENSION in self._queue.device.info.extensions and len(programs) >= FEWEST_LAUNCHES:
+        if self._queue.device.info.has_command_buffers and len(programs) >= FEWEST_LAUNCHES:
             self.recording = Recording()
             self._scratch.recordings.add(self.recording)
         self.version = 0

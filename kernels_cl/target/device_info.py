@@ -41,6 +41,8 @@ class DeviceInfo:
     is_mesa: bool = False
     archives_binaries: bool = False
     """Whether a binary is an archive of a folder that the driver shares among all builds of that source and flags."""
+    has_command_buffers: bool = False
+    """Whether it can replay recorded launches, and frees what each replay takes."""
     version: tuple[int, int] = (1, 2)
     """Of OpenCL."""
     image_pixels: int = 0
@@ -69,6 +71,8 @@ def vendor_fields(
         "is_translated": bool(_TRANSLATORS.search(f"{platform} {handle.name}")),
         "is_mesa": platform == "rusticl",
         "archives_binaries": platform == "Portable Computing Language",
+        # Intel's CPU runtime leaks 2 KB for each launch that it replays.
+        "has_command_buffers": "cl_khr_command_buffer" in extensions and platform != "Intel(R) OpenCL",
     }
     if "cl_nv_device_attribute_query" in extensions and platform == "NVIDIA CUDA":
         fields["compute_capability"] = handle.compute_capability_major_nv, handle.compute_capability_minor_nv

@@ -8,7 +8,7 @@ from onnxruntime_ep_opencl.device import command_buffers, driver
 from onnxruntime_ep_opencl.runtime import pacing, recording
 from scripts.benchmark.serving_models import products
 from support.faults import intercepting, refusing
-from support.helpers import assert_same, cpu_session, device_session, random_array
+from support.helpers import assert_same, cpu_session, device_session, random_array, run_python
 
 MODEL = products(3, 8, 12).data
 
@@ -16,8 +16,8 @@ MODEL = products(3, 8, 12).data
 @pytest.fixture
 def run(device, pool, monkeypatch):
     """Checks some runs, and tells whether the last one was replayed."""
-    if command_buffers.EXTENSION not in device.info.extensions:
-        pytest.skip("this driver has no command buffers")
+    if not device.info.has_command_buffers:
+        pytest.skip("this driver has no command buffers that work")
     for name in ("_RUNS_TO_SETTLE", "_TRIALS"):
         monkeypatch.setattr(recording, name, 2)
     monkeypatch.setattr(recording, "_WORTH_IT", math.inf)
@@ -52,3 +52,22 @@ def test_it_is_not_tried_again_after_a_failure(run, device):
         with pytest.raises(Exception, match="a launch failed"):
             run(3, 1)
         assert not run(3)
+
+
+@pytest.mark.slow
+def test_settled_runs_leak_nothing():
+    run_python("""
+        import math, resource
+        from onnxruntime_ep_opencl.runtime import recording
+        from scripts.benchmark.serving_models import products
+        from support.helpers import device_session
+
+        recording._WORTH_IT = math.inf
+        model, peaks = products(3, 8, 12), []
+        session = device_session(model.data)
+        for runs in (200, 4000):
+            for _ in range(runs):
+                session.run(None, model.feeds)
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        assert peaks[1] <= 1.02 * peaks[0], peaks
+    """)
