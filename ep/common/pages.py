@@ -4,9 +4,10 @@ import ctypes
 import mmap
 import os
 import sys
-import weakref
 from ctypes import c_int, c_size_t, c_ssize_t, c_uint32, c_void_p
 from typing import Any, BinaryIO
+
+from onnxruntime_ep_opencl.common.finalizers import on_collection
 
 if sys.platform == "win32":
     _COMMIT, _RESERVE, _DECOMMIT, _NO_ACCESS, _READ_WRITE = 0x1000, 0x2000, 0x4000, 1, 4
@@ -67,7 +68,7 @@ else:
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         memory = (ctypes.c_char * nbytes).from_address(address)
-        weakref.finalize(memory, _system.munmap, address, nbytes).atexit = False
+        on_collection(memory, _system.munmap, [(address, nbytes)])
         return memoryview(memory).toreadonly()
 
     def evict(address: int, nbytes: int) -> None:

@@ -8,7 +8,6 @@ import ctypes
 import os
 import struct
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
@@ -17,6 +16,8 @@ from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl
+
+from onnxruntime_ep_opencl.common.finalizers import on_collection
 
 # These must come from the loader that pyopencl is linked against, which its wheels bring along.
 if sys.platform == "win32":  # where a module does not answer for the libraries that it has loaded
@@ -216,17 +217,12 @@ class Kernels:
 
     def __init__(self, programs: Sequence[cl.Program]) -> None:
         self.handles: list[c_size_t] = []
-        weakref.finalize(self, _release_kernels, self.handles).atexit = False
+        on_collection(self, _quick.clReleaseKernel, zip(self.handles))
         status = c_int()
         for program in programs:
             handle = _quick.clCreateKernel(c_void_p(program.int_ptr), b"run", byref(status))
             check(status.value, "creating a kernel")
             self.handles.append(c_size_t(handle))
-
-
-def _release_kernels(handles: Sequence[c_size_t]) -> None:
-    for handle in () if is_inherited else handles:
-        _quick.clReleaseKernel(handle)
 
 
 def kernel_of(program: cl.Program) -> cl.Kernel:
