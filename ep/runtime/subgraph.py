@@ -29,6 +29,7 @@ from onnxruntime_ep_opencl.device.memory import DeviceTensor, Tensor, is_lack_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.templates import keep_compiled_templates
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.partition.graph.extract import weights
+from onnxruntime_ep_opencl.runtime.constant_folding import folded
 from onnxruntime_ep_opencl.runtime.executor import Executor, Terminated
 from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.host_cache import executor_for
@@ -174,7 +175,7 @@ class Subgraph:
             executor = self._executor
             if executor is None or executor.device is not device:
                 profile = self._profile or trusted_profile(device, self.options)
-                self._executor = executor = executor_for(self.model.clone(), device, self.options, profile)
+                self._executor = executor = executor_for(folded(self.model.clone()), device, self.options, profile)
                 self._has_run = False
             return executor
 
