@@ -9,6 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import PortableTile
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Problem
+from onnxruntime_ep_opencl.plugin import _shim
 from support.helpers import run_python
 
 ROOT = Path(__file__).parents[3]
@@ -21,6 +22,7 @@ VENDORS = re.compile(
 
 def test_a_new_back_end_is_one_folder_and_one_row(tmp_path):
     package = shutil.copytree(ROOT / "ep", tmp_path / "onnxruntime_ep_opencl")
+    shutil.copy(_shim.__file__, package / "plugin")  # only an editable install builds it in the checkout
     for name in ("kernels_cl", "partition"):
         shutil.copytree(ROOT / name, package / name)
     shutil.copytree(Path(__file__).with_name("toy"), package / "kernels_cl/backends/toy")
