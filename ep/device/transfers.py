@@ -19,7 +19,7 @@ SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _THREADED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
-_PIECES, _LARGEST_PIECE = 4, 6 << 20  # one piece crosses the bus while the next is copied
+_PIECES, _SMALLEST_PIECE, _LARGEST_PIECE = 4, 192 << 10, 6 << 20  # one piece crosses the bus while the next is copied
 type Stage = tuple[int, bytes]
 
 copy_on_threads: Callable[[Queue, int, int, int, bool], bytes] | None = None
@@ -29,7 +29,8 @@ The plugin supplies it, from ONNX Runtime's threads."""
 
 def _pieces(start: int, end: int, whole: int) -> list[tuple[int, int]]:
     """Equal pieces of these bytes of a tensor that has `whole` bytes."""
-    count = max((end - start) // min(max(whole // _PIECES, _THREADED_BYTES), _LARGEST_PIECE), 1)
+    least = _THREADED_BYTES if whole >= _THREADED_BYTES else _SMALLEST_PIECE
+    count = max((end - start) // min(max(whole // _PIECES, least), _LARGEST_PIECE), 1)
     return list(itertools.pairwise(start + (end - start) * number // count for number in range(count + 1)))
 
 
@@ -83,7 +84,7 @@ class Transfers:
 
     def upload(self, array: np.ndarray, buffer: Pointer, first: int = 0) -> None:
         source, nbytes = self._address_of(array), array.nbytes
-        if nbytes < _THREADED_BYTES or not self.is_staged:
+        if nbytes < _SMALLEST_PIECE or not self.is_staged:
             return self._send(self._queue, source, nbytes, buffer, first)
         for start, end in _pieces(0, nbytes, nbytes):
             self._send(self._queue, source + start, end - start, buffer, first + start)
@@ -111,7 +112,7 @@ class Transfers:
         pinned = self._reserve(nbytes)
         send = driver.write.call(through.handle, buffer.handle, 0, offset, nbytes, pinned)
         self._queue.calls += (self._host_copy(pinned, source, nbytes), send)
-        if nbytes >= _THREADED_BYTES:
+        if nbytes >= _SMALLEST_PIECE:
             self._queue.calls.append(through.flush)  # or the driver holds some pieces back until the last has come
 
     def share(self, inputs: Collection[np.ndarray], outputs: Collection[np.ndarray]) -> range:
