@@ -22,6 +22,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 type Position = Sequence[Index]
 _CACHED_VECTORS = 8  # a work-item keeps this many vectors of a row in registers, and reads longer rows again
 _CPU_ROW_ELEMENTS = 8192
+_FEW_LOADS = 16  # for one work-item
 _SUM_RUN = 128  # floats are added in runs, because a long running sum rounds away more and more of each term
 
 
@@ -58,8 +59,11 @@ def _team_size(rows: Rows, vectors: Index, profile: Profile) -> int:
     """Work-items that share a row."""
     count, group = size_hint(ix.product(rows.outer)), profile.group_size
     if rows.interleaved:
-        team = min(group // min(power_of_two_from(count), 16), power_of_two_from(size_hint(vectors) // 4))
-        return max(team, 1)
+        across, length = min(power_of_two_from(count), 16), size_hint(vectors)
+        # Narrow groups use less of each cache line, but few long rows would leave the device waiting for their loads.
+        while across > 2 and count < across * profile.info.compute_units and length * across > _FEW_LOADS * group:
+            across //= 2
+        return max(min(group // across, power_of_two_from(length // 4)), 1)
     sub_group = max(profile.sub_groups.reducing_width, 32)
     if not isinstance(vectors, int):
         return min(group, sub_group) if count >= 1024 else group
