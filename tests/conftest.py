@@ -19,6 +19,8 @@ from support.installs import ROOT, uv
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing above imports ONNX Runtime
 os.environ.setdefault("OCLGRIND_BUILD_OPTIONS", "-Drestrict=")  # it cannot run the hints that inlining leaves
 os.environ.setdefault("OCLGRIND_LOCAL_MEM_SIZE", str(1 << 20))  # emulated tensor cores exchange their operands there
+if "OCLGRIND_DATA_RACES" in os.environ:  # after each launch, it clears a record for every byte of every buffer
+    transfers.STAGING_BYTES = 2 << 20  # holds a piece of any tensor of up to 8 MiB
 if etag_seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # examples install httpcore2 2.19, which overflows at 25 days
     os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(etag_seconds), 86400))
 
