@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
+import sys
+import tempfile
 import threading
 import uuid
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -78,13 +84,58 @@ class _Entry:
     refusal: str | None = None
 
 
+class _Isolation:
+    """PoCL's binary is an archive of a folder that is named for the source and flags. Another writer can damage it.
+
+    So the workers get a cache that only this process uses. A unique flag isolates a build too, but loading its binary
+    leaves one more folder in PoCL's own cache for ever.
+    """
+
+    def __init__(self, is_needed: bool) -> None:
+        self.settings: dict[str, str] = {}
+        self._is_needed = is_needed
+        self._unfinished: dict[str, object] = {}
+        if is_needed and _can_run_temporary_files():
+            folder = Path(tempfile.gettempdir(), f"ort-opencl-builds-{uuid.uuid4().hex}")
+            self.settings["POCL_CACHE_DIR"] = str(folder)  # the first worker makes it, for this user alone
+            weakref.finalize(self, _delete_own, folder)
+
+    def unique_flags(self) -> list[str]:
+        return [f"-DBUILD_{uuid.uuid4().hex}"] if self._is_needed else []
+
+    @contextlib.contextmanager
+    def worker_flags(self, source: str) -> Iterator[list[str]]:
+        """Unique if another build is using the source's folder, or has failed and may have left half a file in it."""
+        token = object()
+        if self.settings and self._unfinished.setdefault(source, token) is token:
+            yield []
+            del self._unfinished[source]
+        else:
+            yield self.unique_flags()
+
+
+def _can_run_temporary_files() -> bool:
+    """PoCL loads each library that it builds."""
+    try:
+        folder = tempfile.gettempdir()
+        return sys.platform != "linux" or not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    except OSError:
+        return False
+
+
+def _delete_own(folder: Path) -> None:
+    if not driver.is_inherited:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class _Compiler:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._refuses_binaries = False
         self._entries: dict[tuple[DiskCache, str], _Entry] = {}
         greeting = device.listed.position, device.listed.handle.name
-        self.pool = CompilePool(greeting, settings_for(device.profile.group_size))
+        self._isolation = _Isolation(device.info.archives_binaries)
+        self.pool = CompilePool(greeting, settings_for(device.profile.group_size) | self._isolation.settings)
 
     def program(self, cache: DiskCache, source: str) -> cl.Program:
         entry = self._entry(cache, source)
@@ -132,25 +183,21 @@ class _Compiler:
 
     def _build(self, source: str) -> bytes:
         if not can_start_workers():
-            return bytes(self._from_source(source, *self._isolation()).binaries[0])
+            return bytes(self._from_source(source, *self._isolation.unique_flags()).binaries[0])
         for attempt in range(_ATTEMPTS - 1):
             with contextlib.suppress(WorkerDied):
                 return self._build_in_worker(source, attempt)
         return self._build_in_worker(source, _ATTEMPTS - 1)
 
     def _build_in_worker(self, source: str, attempt: int) -> bytes:
-        with self.pool.worker(attempt) as worker:
-            binary = worker.ask((source, self._flags(source) + self._isolation()))
+        with self._isolation.worker_flags(source) as more_flags, self.pool.worker(attempt) as worker:
+            binary = worker.ask((source, self._flags(source) + more_flags))
             if self._device.info.compiles_on_load:  # which makes our own load a hit in the driver's cache
                 worker.ask((self._finished(binary, source), self._flags(source)))
             return binary
 
     def _flags(self, source: str) -> list[str]:
         return build_flags(self._device.info, source)
-
-    def _isolation(self) -> list[str]:
-        """Flags that give a build its own folder, where no other process's temporary files can damage the binary."""
-        return [f"-DBUILD_{uuid.uuid4().hex}"] if self._device.info.archives_binaries else []
 
     def _from_source(self, source: str, *more_flags: str) -> cl.Program:
         try:

@@ -106,8 +106,12 @@ def assert_matches_cpu(model, feeds, *, rtol=1e-4, atol=1e-5, **session_argument
     return counters
 
 
+def is_pocl(device):
+    return device.listed.handle.platform.name == "Portable Computing Language"
+
+
 def skip_where_decoding_is_miscompiled(device):
-    if device.listed.driver.startswith("Portable Computing Language") and device.info.is_cpu:
+    if is_pocl(device) and device.info.is_cpu:
         pytest.skip("PoCL miscompiles flash decoding's loops with barriers, which only GPUs are given")
 
 

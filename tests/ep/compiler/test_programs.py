@@ -3,6 +3,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jinja2
 import numpy as np
@@ -17,7 +18,7 @@ from onnxruntime_ep_opencl.compiler.pool import BuildError
 from onnxruntime_ep_opencl.compiler.programs import build_programs
 from onnxruntime_ep_opencl.compiler.template_cache import TemplateCache
 from onnxruntime_ep_opencl.device.devices import open_device
-from support.helpers import run_python
+from support.helpers import is_pocl, run_python
 
 
 def storing(number):
@@ -66,7 +67,7 @@ def test_builds_overlap_and_equal_sources_are_built_once(options):
 
 
 def test_pocl_compiles_nothing_at_a_first_launch(device, tmp_path):
-    if device.listed.handle.platform.name != "Portable Computing Language" or not device.profile.is_cpu:
+    if not is_pocl(device) or not device.profile.is_cpu:
         pytest.skip("only PoCL compiles for each group size")
     source = f"""
         from pathlib import Path
@@ -87,7 +88,7 @@ def test_pocl_compiles_nothing_at_a_first_launch(device, tmp_path):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_pocl_puts_no_file_of_another_process_into_a_binary(device, tmp_path, frozen):
     """One that is renamed meanwhile makes a binary that aborts whoever loads it."""
-    if device.listed.handle.platform.name != "Portable Computing Language":
+    if not is_pocl(device):
         pytest.skip("only PoCL makes a binary from a folder")
     source = f"""
         import sys
@@ -105,6 +106,50 @@ def test_pocl_puts_no_file_of_another_process_into_a_binary(device, tmp_path, fr
     run_python(source, POCL_CACHE_DIR=str(tmp_path / "pocl"))
     entries = [path.read_bytes() for path in tmp_path.glob("second/*/*.bin")]
     assert any(b"ELF" in entry for entry in entries) and not any(b"half written" in entry for entry in entries)
+
+
+def test_pocl_keeps_nothing_more_when_a_source_is_built_again(device, tmp_path):
+    if not is_pocl(device):
+        pytest.skip("only PoCL makes a binary from a folder")
+    (temporary := tmp_path / "temporary").mkdir()
+    source = f"""
+        import os, sys
+        from pathlib import Path
+        from onnxruntime_ep_opencl.common.options import Options
+        from onnxruntime_ep_opencl.compiler.programs import build_programs
+        from onnxruntime_ep_opencl.device.devices import open_device
+        for name in ("first", "second"):
+            build_programs(open_device(), [{storing(1)!r}], Options(cache_dir=Path(os.environ["CACHES"], name)))
+        if hasattr(os, "fork"):
+            os.waitpid(os.fork() or sys.exit(), 0)
+        (own,) = Path({str(temporary)!r}).glob("ort-opencl-builds-*")
+        assert os.name != "posix" or own.stat().st_mode & 0o077 == 0
+    """
+    kept = []
+    for name in ("one", "other"):
+        run_python(source, POCL_CACHE_DIR=str(tmp_path / "pocl"), TMPDIR=str(temporary), CACHES=str(tmp_path / name))
+        kept.append({*tmp_path.glob("pocl/*/*/program.bc")})
+    assert kept[0] and kept[0] == kept[1]
+    assert not [*temporary.glob("ort-opencl-builds-*")]
+
+
+def test_builds_that_overlap_or_follow_a_failure_share_no_folder():
+    isolation = programs._Isolation(is_needed=True)
+    with isolation.worker_flags("a") as first, isolation.worker_flags("a") as second:
+        assert first == [] != second
+    with pytest.raises(pool.WorkerDied), isolation.worker_flags("a") as flags:
+        assert flags == []
+        raise pool.WorkerDied
+    with isolation.worker_flags("a") as flags:
+        assert flags not in ([], second)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of such a mount")
+def test_nothing_is_built_where_it_could_not_be_loaded(monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    isolation = programs._Isolation(is_needed=True)
+    with isolation.worker_flags("a") as flags:
+        assert flags and not isolation.settings
 
 
 def test_threads_share_one_build(options):
