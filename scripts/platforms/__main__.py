@@ -29,7 +29,9 @@ def install(system: System, package: Path, *others: str) -> None:
     if package.suffix != ".whl":
         system.download_wheels(system.work, *_FOR_SOURCE)
     offline = ("--no-index", "--find-links", ".")
+    system.compile_bytecode()
     system.run(system.python, "-m", "pip", "install", "--quiet", *offline, "--no-compile", package.name)
+    system.compile_bytecode()
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """Systems that a wheel is tried on. Each has a Python, an OpenCL driver for the CPU, and no `cc`."""
 
+import compileall
+import re
 import shutil
 import subprocess
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +14,7 @@ from scripts.build_wheels import PYTHON_VERSION, fetch_python
 from scripts.vendors.trees import HOME, Tree
 
 _BASE = ("coreutils", "dash", "libc-bin")
+_OWN_TESTS = re.compile("site-packages.*/tests/")
 
 
 class System(ABC):
@@ -49,6 +53,12 @@ class System(ABC):
         platform = ["--python-platform", self.triple, "--python-version", PYTHON_VERSION, "--only-binary", ":all:"]
         install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--target", self.outside(folder)]
         subprocess.run([*install, *platform, *requirements], check=True)
+
+    def compile_bytecode(self) -> None:
+        """QEMU would take minutes over it, at the first import of each module."""
+        if self.tree.architecture != "amd64":
+            with warnings.catch_warnings(action="ignore"):
+                compileall.compile_dir(self.outside(self.site_packages), rx=_OWN_TESTS, quiet=2)
 
     def download_wheels(self, folder: str, *requirements: str) -> None:
         platform = ["--platform", self.wheel_tag, "--python-version", PYTHON_VERSION, "--only-binary", ":all:"]
