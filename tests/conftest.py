@@ -25,6 +25,20 @@ if etag_seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # examples install ht
     os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(etag_seconds), 86400))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_profile: forces a GPU's profile; set by conftest.py")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("release"):
+        item.add_marker("slow")
+    case = item.callspec.params if hasattr(item, "callspec") else {}
+    is_for_cpu = case.get("profile", "gpu") in ("cpu", None) or "lanes" in case
+    # Intel's CPU runtime has sub-groups only with its vectoriser, which CI turns off for this marker.
+    if "use_profile" in item.fixturenames and not is_for_cpu and "own_sub_groups" not in item.fixturenames:
+        item.add_marker("gpu_profile")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _require_a_device():
     """Without a device the tests would prove nothing, so they fail."""

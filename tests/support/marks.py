@@ -8,7 +8,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has
 changes_a_mapped_file = pytest.mark.skipif(os.name == "nt", reason="a mapped file cannot be changed")
 
 SLOW = [pytest.mark.slow]
-RELEASE = [*SLOW, pytest.mark.release]
+RELEASE = [pytest.mark.release]
 
 
 def seeds(quick, in_ci, total):
