@@ -116,7 +116,7 @@ def test_the_example(tmp_path):
     assert int(summary.split()[0]) > 0 and f"{TOKENS} tensors came back" in summary
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_decoding_benchmark_checks_the_logits():
     command = [sys.executable, "-m", "scripts.benchmark.decoding", "--layers=1", "--measures=long,batch", "--kernels"]
     output = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1]).stdout

@@ -63,7 +63,7 @@ def test_a_second_process_builds_nothing_and_gives_the_same_bits(path, session, 
     assert result == session.run(None, sentences(2, 9))[0].tobytes()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_one_compile_worker_and_four_give_the_same_bits(path, tmp_path):
     alone = in_a_new_process(path, tmp_path, compile_workers=1, cache_dir=str(tmp_path / "one"))
     together = in_a_new_process(path, tmp_path, compile_workers=4, cache_dir=str(tmp_path / "four"))

@@ -12,6 +12,7 @@ from scripts.benchmark.published import MODELS
 from scripts.benchmark.quantised import FORMATS, quantise
 from scripts.benchmark.serving_models import resnet50
 from support.helpers import cpu_session, device_session, relative_error
+from support.marks import RELEASE
 
 MINILM, KOKORO = MODELS["minilm_published"], MODELS["kokoro"]
 
@@ -98,7 +99,7 @@ def test_minilm_embeddings_keep_their_direction_at_fp16(use_profile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize("ending", [pytest.param(end, marks=[] if end == "_qdq" else RELEASE) for end in FORMATS])
 def test_resnet50_as_onnx_runtime_quantises_it(ending, tmp_path):
     original, reduced, model = tmp_path / "float32.onnx", tmp_path / "int8.onnx", resnet50(4)
     original.write_bytes(model.data)
@@ -147,7 +148,6 @@ def spectral_error(speech, outputs):
 
 
 @pytest.mark.release
-@pytest.mark.slow
 def test_kokoro_int8(speech):
     model = with_those_as_inputs(hf_hub_download(KOKORO.source, "onnx/model_quantized.onnx"))
     on_device = spectral_error(speech, device_outputs(model, speech[0]))
@@ -157,7 +157,6 @@ def test_kokoro_int8(speech):
 
 
 @pytest.mark.release
-@pytest.mark.slow
 def test_kokoro_at_fp16(speech):
     error = spectral_error(speech, device_outputs(with_those_as_inputs(KOKORO.path()), speech[0], precision="fp16"))
     print(f"error against float32: {error:.4g}")

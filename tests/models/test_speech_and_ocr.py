@@ -76,6 +76,7 @@ def test_kokoro_up_to_its_phases():
     assert_matches_on_every_size(model, [kokoro_feeds(n + 3) for n in SIZES], cpu_can_be_off=True)
 
 
+@pytest.mark.release
 def test_kokoro_from_the_same_spectrum():
     """In silence, the angle of each bin is that of rounding noise. So both providers are given the CPU's."""
     model, calls = onnx.load(MODELS["kokoro"].path()), [kokoro_feeds(length) for length in range(10, 31, 5)]

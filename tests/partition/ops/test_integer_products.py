@@ -21,7 +21,7 @@ def stored_if(is_stored, array):
     return Weight(array) if is_stored and array is not None else array
 
 
-@pytest.mark.parametrize("seed", seeds(8, 24, 64))
+@pytest.mark.parametrize("seed", seeds(8, 16, 64))
 def test_matmul_integer_sweep(seed):
     random = np.random.default_rng(seed)
     left_type, right_type = TYPE_PAIRS[seed % 4]
@@ -56,7 +56,7 @@ def convolved(x, weights, group, strides, dilations, pads):
     return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in parts], axis=-1), -1, 1)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 24, 64))
+@pytest.mark.parametrize("seed", seeds(8, 16, 64))
 def test_conv_integer_sweep(seed):
     random = np.random.default_rng(seed)
     x_type, weights_type = TYPE_PAIRS[seed % 4]

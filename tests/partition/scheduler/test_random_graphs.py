@@ -11,7 +11,7 @@ from support.marks import seeds
 from support.random_graphs import KINDS, RandomGraph, plain_cpu_session
 
 
-@pytest.mark.parametrize("seed", seeds(1, 4, int(os.environ.get("RANDOM_GRAPHS", "10"))))
+@pytest.mark.parametrize("seed", seeds(1, 3, int(os.environ.get("RANDOM_GRAPHS", "10"))))
 @pytest.mark.parametrize("operands", ["constant", "fed"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_graph_matches_the_cpu(kind, operands, seed):
