@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
-from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder, Streaming
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 type StoresAt = Callable[[Sequence[Index]], list[Store]]
+_FEW_GROUPS = 32  # more of them would read a small input many times over
 _CPU_CHUNK = 4096  # elements for each work-item, so that a CPU driver's cost per group vanishes
 
 
@@ -27,11 +29,26 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     item, lane, stores = _as_vectors(shape, vector_width(ix.product(shape[last:]), profile), stores_at)
     builder = KernelBuilder(profile)
     builder.store_hook("compute", [item], [], stores, lane)
-    group_size = min(profile.group_size, 128)
+    loads = [node for node in walk(*(store.value for store in stores)) if node.op == "load"]
+    group_size = _group_size(item, lane, loads, profile)
     groups, block = ix.ceil_div(item.extent, group_size) * enabled, group_size * builder.emitter(lane).width
     parts = parts_of(groups, cycles_of([], stores, block, profile), profile)
-    kernel = builder.build("generic/pointwise", groups, group_size, streaming="all", in_parts=parts, items=item.extent)
+    streaming: Streaming = "all" if size_hint(groups) <= _FEW_GROUPS else "written"
+    kernel = builder.build("generic/pointwise", groups, group_size, "", streaming, parts, items=item.extent)
     return replace(kernel, block=block, is_memory_bound=True)
+
+
+def _group_size(item: ix.Var, lane: Index, loads: Sequence[Expr], profile: Profile) -> int:
+    """Work-items that gather share cache lines with their neighbours, so they gain from large groups."""
+    fills = size_hint(item.extent) >= 4 * profile.gathering_group_size * profile.info.compute_units
+    if profile.gathering_group_size and fills and any(_is_scattered(load.args[0], item, lane) for load in loads):
+        return profile.gathering_group_size
+    return min(profile.group_size, 128)
+
+
+def _is_scattered(offset: Index, item: ix.Var, lane: Index) -> bool:
+    fastest = lane if isinstance(lane, ix.Var) else item
+    return fastest in ix.free_in(offset - fastest) and fastest in ix.free_in(offset)
 
 
 def _as_vectors(shape: Sequence[Index], width: int, stores_at: StoresAt) -> tuple[ix.Var, Index, list[Store]]:

@@ -14,6 +14,7 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
+from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
@@ -67,6 +68,13 @@ class Matmul:
         stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
         has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
         return Problem(batch, rows, columns, depth, self.arithmetic, *operands, has_residual)
+
+    @cached_property
+    def stores_by_column(self) -> bool:
+        """Whether its results lie in memory column after column, as those of a model's last convolution do."""
+        row, column = ix.Var(self.M), ix.Var(self.N)
+        stores = self.stores(ix.Var(self.batch), row, column, named("", self.result_type))
+        return all(stride(store.offset, row) == 1 != stride(store.offset, column) for store in stores)
 
     @property
     def result_type(self) -> np.dtype:

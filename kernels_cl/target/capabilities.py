@@ -22,6 +22,8 @@ class Profile:
     """Whether a work-item is a whole core, with wide vectors and a cache."""
     group_size: int = 256
     """Work-items in a group of the kernels that share work inside a group."""
+    gathering_group_size: int = 0
+    """Work-items in a group of a large map that gathers, if larger groups are known to help."""
     lanes: int = 4
     """Neighbouring elements that one work-item computes as a vector."""
     sub_groups: SubGroups = SubGroups()  # noqa: RUF009 (a tuple)

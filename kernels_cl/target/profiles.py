@@ -64,6 +64,7 @@ _PROFILES: dict[str, dict[str, Any]] = {
         **_TENSOR_CORES,
         "fallback": "nvidia-portable",
         "inline_ptx": True,
+        "gathering_group_size": 512,
         "sub_groups": SubGroups(32, frozenset({"shuffle"})),
         "matrix_instructions": (_MMA,),
         "local_bytes": 48 * _KIB,

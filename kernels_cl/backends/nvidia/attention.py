@@ -74,10 +74,11 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
 def _prepacked_way(attention: Attention, is_narrow: bool, profile: Profile) -> _Way:
     """Larger groups fetch the keys less often, but fill the last wave less evenly."""
     is_half = attention.arithmetic == "fp16"
-    smallest = _Way("prepacked", 2 if attention.arithmetic == "fp32" else 4)  # fp32 leaves no registers for more keys
+    # As many keys at a time as the registers hold.
+    smallest = _Way("prepacked", 2 if attention.arithmetic == "fp32" else 8 if is_half and is_narrow else 4)
     if not (isinstance(attention.batch, int) and isinstance(attention.queries, int)):
         return smallest
-    ways = [smallest, replace(smallest, warps=8, key_chunks=8 if is_half and not is_narrow else smallest.key_chunks)]
+    ways = [smallest, replace(smallest, warps=8, key_chunks=8 if is_half else smallest.key_chunks)]
     ways += [_Way("prepacked", 8, warps=12)] if is_half and is_narrow else []
 
     def time(way: _Way) -> float:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class TensorCoreCosts(NamedTuple):
-    """Cycles unless noted, fitted to sweeps over the products of ResNet-50, MobileNetV2, BERT and ViT on an H100."""
+    """Cycles unless noted, fitted on an H100 to the products of the benchmark's models, except the held-out ones."""
 
     multiply: float
     """For 4,096 products of words."""
@@ -27,8 +27,6 @@ class TensorCoreCosts(NamedTuple):
     """mma: each further load of a prologue, relative to the first."""
     serial: float = 0
     """mma: how many times longer a warp takes over its work than it keeps a compute unit busy."""
-    half_loads: float = 0
-    """mma: the factor for loading operands as float16."""
     crowding: float = 0
     """mma: the factor for a large product."""
 
@@ -38,6 +36,8 @@ class TensorCoreCosts(NamedTuple):
     """wgmma: what each k-tile takes longer without producer warps."""
     own_quad: float = 0
     """wgmma: the same for each quad."""
+    gather: float = 0
+    """wgmma: what each quad of the left operand adds if it is no plain copy."""
     issue: float = 0
     """wgmma: the share of converting that keeps other warps waiting."""
     flush: float = 0
@@ -61,7 +61,6 @@ MMA_COSTS = TensorCoreCosts(
     overlap=2.43,
     extra_load=1.09,
     serial=4.31,
-    half_loads=0.8,
     crowding=2,
 )
 WGMMA_COSTS = TensorCoreCosts(
@@ -79,6 +78,7 @@ WGMMA_COSTS = TensorCoreCosts(
     byte=0.00996,
     own_k_tile=165,
     own_quad=0.237,
+    gather=6.4,
     issue=5.27,
     flush=1.52,
 )

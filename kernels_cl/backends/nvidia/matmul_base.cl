@@ -1,7 +1,7 @@
 {# What the tensor-core matmuls share: finding the tile, and the way from local memory to the store hook. #}
 {% extends "backends/nvidia/mma.cl" %}
 {% block kernel %}
-{% with M = matmul.M, N = matmul.N %}
+{% with M = matmul.M, N = matmul.N, unrolls_stores = true %}
 {% include "codegen/store_quad.cl" %}
 {% endwith %}
 
@@ -79,7 +79,12 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
     local {{ sum_type }}4 *results = (local {{ sum_type }}4 *)shared;
 {% set iterations = -(-quads // tile.group_size) %}
 #define EACH_QUAD for (int iteration = 0; iteration < {{ iterations }}; iteration++) { \
-    const int at = item + iteration * {{ tile.group_size }}, row = at / {{ tile.N // 4 }}, quad = at % {{ tile.N // 4 }}; \
+    const int at = item + iteration * {{ tile.group_size }}; \
+{% if matmul.stores_by_column %}
+    const int row = at % {{ tile.M }}, quad = at / {{ tile.M }}; \
+{% else %}
+    const int row = at / {{ tile.N // 4 }}, quad = at % {{ tile.N // 4 }}; \
+{% endif %}
     if ({{ "at >= %d" % quads if quads % tile.group_size else "false" }}) break; \
     local {{ sum_type }}4 *own = results + row * {{ pitch }} + quad;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -134,7 +139,7 @@ INLINE void finish(PARAMS, local float4 *shared, local int *arrived) {
         return;
     }
 {% endif %}
-    NO_UNROLL EACH_QUAD
+    {{ "NO_UNROLL" if store_width == 4 else '_Pragma("unroll 2")' }} EACH_QUAD
         store_quad(ARGS, batch, first_row + row, first_column / 4 + quad, *own);
     }
 }

@@ -72,9 +72,7 @@ class MmaTile(TensorCoreTile):
     def k_tile_cycles(self, problem: Problem, costs: TensorCoreCosts) -> tuple[float, float]:
         warps, multiplying = self.group_size // 32, self.multiplying(problem, costs)
         left = self.quads[0] * (1 + (problem.left_loads - 1) * costs.extra_load) * costs.left
-        loading = (left + self.quads[1] * costs.right) * (
-            costs.half_loads if FRAGMENT_WORDS[problem.arithmetic] == 2 else 1
-        )
+        loading = left + self.quads[1] * costs.right
         return costs.k_tile + (multiplying / warps + loading) * costs.serial, multiplying + loading * warps
 
 

@@ -18,7 +18,7 @@ from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
-_SMALL_PRODUCT = 250_000_000
+_SMALL_PRODUCT, _SMALL_HALF_PRODUCT = 250_000_000, 120_000_000
 _WIDTHS = {64: (32, 64, 96, 128, 192), 128: (32, 48, 64, 96, 128, 144, 160, 192, WIDEST_TILE), 192: (64, 96, 128, 192)}
 _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
@@ -76,6 +76,7 @@ class WgmmaTile(TensorCoreTile):
         (left, right), words = self.quads, FRAGMENT_WORDS[problem.arithmetic]
         converting = left * costs.left * words / 4 + right * costs.right
         converting += self.N * costs.flush * (problem.arithmetic == "fp32") / 8
+        converting += 0 if problem.left_is_dense else left * costs.gather
         waiting = costs.k_tile
         if not self.has_producers:
             converting += left * costs.own_quad * problem.left_bytes / 4
@@ -152,7 +153,8 @@ class WgmmaTile(TensorCoreTile):
 
 
 def wgmma_shapes(problem: Problem, profile: Profile) -> Iterator[TensorCoreTile]:
-    if not profile.has_instruction("wgmma") or problem.left_loads > 1 or math.prod(problem[:4]) <= _SMALL_PRODUCT:
+    is_small = math.prod(problem[:4]) <= (_SMALL_HALF_PRODUCT if problem.arithmetic == "fp16" else _SMALL_PRODUCT)
+    if not profile.has_instruction("wgmma") or problem.left_loads > 1 or is_small:
         return
     depth = 64 if FRAGMENT_WORDS[problem.arithmetic] == 2 else 32
     for rows, widths in _WIDTHS.items():

@@ -220,3 +220,18 @@ def test_tiles_that_run_in_bands_cover_every_result(use_tile, monkeypatch):
     use_tile("tensor", MmaTile(16, 16, 16, 2, 1, 16, 16, 2))
     monkeypatch.setattr(tensor_core_tile, "_CACHED_WEIGHT_BYTES", 0)
     assert_matches_cpu(product_model(170, random_array(72, 40) / 8), {"x": random_array(170, 72)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [22, 24])
+@pytest.mark.parametrize("tile", [TILES[4][1], TILES[7][1]], ids=repr)
+def test_tensor_tiles_store_results_that_lie_column_after_column(use_tile, monkeypatch, tile, channels):
+    use_tile("tensor", tile)
+    seen, kernels = [], type(tile).kernels
+    monkeypatch.setattr(type(tile), "kernels", lambda *given: seen.append(given[1].stores_by_column) or kernels(*given))
+    model = parse_model(
+        f"g (float[2,80,9,7] x) => (float[2,{channels},9,7] y) {{ y = Conv(x, w, b) }}",
+        {"w": random_array(channels, 80, 1, 1) / 8, "b": random_array(channels)},
+    )
+    assert_matches_cpu(model, {"x": random_array(2, 80, 9, 7)})
+    assert seen == [True]
