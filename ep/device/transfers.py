@@ -16,6 +16,8 @@ from onnxruntime_ep_opencl.device.spinning import Spinning
 
 SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 """The bytes of a tensor, and the tensors of a run, that kernels may use where they lie in pinned memory."""
+READ_ONCE_LIMIT = (1 << 20) - 1
+"""The bytes of all the larger inputs that they may read there."""
 STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _THREADED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
@@ -115,22 +117,21 @@ class Transfers:
         if nbytes >= _SMALLEST_PIECE:
             self._queue.calls.append(through.flush)  # or the driver holds some pieces back until the last has come
 
-    def share(self, inputs: Collection[np.ndarray], outputs: Collection[np.ndarray]) -> range:
+    def share(self, inputs: Collection[np.ndarray], outputs: Collection[np.ndarray]) -> list[int]:
         """Addresses in pinned memory for the next kernels to work in, with no upload between. It saves the copies.
 
         The outputs start as zeros, and are complete after `wait`.
         """
-        nbytes = (len(inputs) + len(outputs)) * SHARED_LIMIT
-        first = pinned = self._reserve(nbytes)
+        # Whole slots, so that the addresses seldom change with the sizes.
+        slots = [-(-array.nbytes // SHARED_LIMIT) * SHARED_LIMIT for array in (*inputs, *outputs)]
+        addresses = list(itertools.accumulate(slots[:-1], initial=self._reserve(sum(slots))))
         calls = self._queue.calls
-        for array in inputs:
+        for array, pinned in zip(inputs, addresses, strict=False):
             calls.append(driver.host_copy.call(pinned, self._address_of(array), array.nbytes))
-            pinned += SHARED_LIMIT
-        for array in outputs:
+        for array, pinned in zip(outputs, addresses[len(inputs) :], strict=True):
             calls.append(driver.host_fill.call(pinned, 0, array.nbytes))
             self._arrivals.append(driver.host_copy.call(array.ctypes.data, pinned, array.nbytes))
-            pinned += SHARED_LIMIT
-        return range(first, pinned, SHARED_LIMIT)
+        return addresses
 
     def download(self, buffer: Pointer, array: np.ndarray, first: int = 0) -> None:
         """`array` must be contiguous."""
