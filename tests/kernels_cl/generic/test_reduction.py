@@ -1,5 +1,7 @@
 """Row reductions and pointwise maps, at the lengths where their work is divided differently."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -109,3 +111,14 @@ def test_a_window_stays_inside_its_image(use_profile, profile, channels, stride)
     )
     feeds = [{"x": random_array(*shape, channels)} for shape in [(1, 1, 1), (1, 2, 3), (2, 5, 9)]]
     assert assert_matches_cpu(model, feeds).dispatches == 1
+
+
+def test_few_long_rows_across_memory_take_narrow_groups(use_profile, device):
+    use_profile("gpu", info=replace(device.info, compute_units=64))
+    model = parse_model("g (float[3001,13] x) => (float[1,13] y) { y = ReduceMax(x, axes) }", {"axes": [0]})
+    assert_matches_cpu(model, {"x": random_array(3001, 13)})
+
+
+def test_a_large_map_that_gathers():
+    model = parse_model("g (float[1501,804] x) => (float[804,1501] y) { y = Transpose(x) }")
+    assert_matches_cpu(model, {"x": random_array(1501, 804)}, rtol=0, atol=0)
