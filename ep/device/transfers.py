@@ -16,8 +16,6 @@ from onnxruntime_ep_opencl.device.spinning import Spinning
 
 SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 """The bytes of a tensor, and the tensors of a run, that kernels may use where they lie in pinned memory."""
-READ_ONCE_LIMIT = (1 << 20) - 1
-"""The bytes of all the larger inputs that they may read there."""
 STAGING_BYTES = 32 << 20
 _ALIGNMENT = 256
 _THREADED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
@@ -117,21 +115,22 @@ class Transfers:
         if nbytes >= _SMALLEST_PIECE:
             self._queue.calls.append(through.flush)  # or the driver holds some pieces back until the last has come
 
-    def share(self, inputs: Collection[np.ndarray], outputs: Collection[np.ndarray]) -> list[int]:
+    def share(self, inputs: Collection[np.ndarray], outputs: Collection[np.ndarray]) -> range:
         """Addresses in pinned memory for the next kernels to work in, with no upload between. It saves the copies.
 
         The outputs start as zeros, and are complete after `wait`.
         """
-        # Whole slots, so that the addresses seldom change with the sizes.
-        slots = [-(-array.nbytes // SHARED_LIMIT) * SHARED_LIMIT for array in (*inputs, *outputs)]
-        addresses = list(itertools.accumulate(slots[:-1], initial=self._reserve(sum(slots))))
+        nbytes = (len(inputs) + len(outputs)) * SHARED_LIMIT
+        first = pinned = self._reserve(nbytes)
         calls = self._queue.calls
-        for array, pinned in zip(inputs, addresses, strict=False):
+        for array in inputs:
             calls.append(driver.host_copy.call(pinned, self._address_of(array), array.nbytes))
-        for array, pinned in zip(outputs, addresses[len(inputs) :], strict=True):
+            pinned += SHARED_LIMIT
+        for array in outputs:
             calls.append(driver.host_fill.call(pinned, 0, array.nbytes))
             self._arrivals.append(driver.host_copy.call(array.ctypes.data, pinned, array.nbytes))
-        return addresses
+            pinned += SHARED_LIMIT
+        return range(first, pinned, SHARED_LIMIT)
 
     def download(self, buffer: Pointer, array: np.ndarray, first: int = 0) -> None:
         """`array` must be contiguous."""

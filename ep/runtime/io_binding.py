@@ -6,7 +6,7 @@ from typing import TypeGuard
 import numpy as np
 
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, HostArray, Tensor
-from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, READ_ONCE_LIMIT, SHARED_LIMIT
+from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
@@ -47,7 +47,6 @@ class IOBinding:
             self.batch = source if isinstance(source, np.ndarray) and source.nbytes >= LEAST_BYTES else None
         self.shares = plan.takes_addresses and self.batch is None and len(inputs) + len(targets) <= MOST_SHARED
         shareable = plan.streamed if self.shares else ()
-        room = READ_ONCE_LIMIT if self.shares else 0
         in_host = plan.works_in_host_arrays
         written = {n: HostArray(t) for n, t in enumerate(targets) if isinstance(t, np.ndarray)} if in_host else {}
         for number, buffer in plan.inputs:
@@ -56,8 +55,6 @@ class IOBinding:
                 self.borrowed[buffer] = source.buffer
             elif buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
-            elif buffer in plan.read_once and isinstance(source, np.ndarray) and SHARED_LIMIT < source.nbytes <= room:
-                self.shared_in[buffer], room = source, room - source.nbytes
             elif in_host and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written.values()):
                 self.borrowed[buffer] = lent
                 self.in_place_inputs += 1

@@ -42,8 +42,6 @@ class Kernel:
     """Work-groups to launch. A variant that does not suit the shape at hand has none."""
     group_size: int
     streaming: Streaming = "none"
-    read_once: frozenset[Buffer] = frozenset()
-    """Buffers that it reads once, from start to end."""
     tuning: tuple[str, str] | None = None
     """The keys of the problem that it solves and of the tile that was chosen, if there was a choice."""
     block: int = 0

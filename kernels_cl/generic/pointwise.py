@@ -1,6 +1,5 @@
 """The pointwise map: every element is computed by itself."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,10 +7,9 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.emitter import runs_as_vectors
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder, Streaming
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
-from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -37,14 +35,7 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     parts = parts_of(groups, cycles_of([], stores, block, profile), profile)
     streaming: Streaming = "all" if size_hint(groups) <= _FEW_GROUPS else "written"
     kernel = builder.build("generic/pointwise", groups, group_size, "", streaming, parts, items=item.extent)
-    read_once = _read_once(item, lane, loads) if profile.takes_addresses else frozenset()
-    return replace(kernel, block=block, is_memory_bound=True, read_once=read_once)
-
-
-def _read_once(item: ix.Var, lane: Index, loads: Sequence[Expr]) -> frozenset[Buffer]:
-    counts, width = Counter(load.attr for load in loads), ix.static(lane.extent) if isinstance(lane, ix.Var) else 1
-    in_order = (load.attr for load in loads if 0 < stride(load.args[0], item) <= width)
-    return frozenset(b for b in in_order if counts[b] == 1 and size_hint(b.size) >= size_hint(item.extent))
+    return replace(kernel, block=block, is_memory_bound=True)
 
 
 def _group_size(item: ix.Var, lane: Index, loads: Sequence[Expr], profile: Profile) -> int:

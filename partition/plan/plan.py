@@ -55,8 +55,6 @@ class Plan:
     """What earlier plans of the run have filled."""
     streamed: Set[Buffer]
     """Buffers that are better left in host memory than copied, if they are small."""
-    read_once: Set[Buffer]
-    """Those that are so even at a medium size."""
     overlap: UploadOverlap | None
 
     checks_indices: bool

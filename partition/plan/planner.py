@@ -155,7 +155,6 @@ def _plan_for(
         zeroed=[buffer for buffer in used if buffer.zeroed],
         inherited=inherited,
         streamed=_streamed(kernels, exports) - inherited if profile.takes_addresses and is_last else set(),
-        read_once=_read_once(kernels) - inherited if is_last else set(),
         overlap=overlap,
         checks_indices=ERROR_FLAG in used,
         errors=tuple(lowering.errors),
@@ -182,11 +181,6 @@ def _streamed(kernels: Sequence[Kernel], exports: Sequence[Export]) -> set[Buffe
     exported = Counter(export.buffer for export in exports)
     busy = {buffer for kernel in kernels for buffer in kernel.buffers if not kernel.streams(buffer)}
     return {buffer for buffer, count in users.items() if count <= _FEW_USERS and exported[buffer] <= 1} - busy
-
-
-def _read_once(kernels: Sequence[Kernel]) -> set[Buffer]:
-    users = Counter(buffer for kernel in kernels for buffer in kernel.buffers)
-    return {buffer for kernel in kernels for buffer in kernel.read_once if users[buffer] == 1}
 
 
 def _has_data(tensor: Tensor) -> bool:

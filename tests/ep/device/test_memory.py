@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_opencl as opencl
-from onnxruntime_ep_opencl.device import copies, driver
+from onnxruntime_ep_opencl.device import copies
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
-from support.faults import intercepting
 from support.helpers import device_session, parse_model, random_array, run_python
 from support.marks import needs_fork
 
@@ -62,18 +61,6 @@ def test_kernels_that_take_addresses_use_tiny_tensors_in_pinned_memory(device):
         with pytest.raises(Exception, match="out of"):
             session.run(None, {"at": at + 100})
         np.testing.assert_array_equal(session.run(None, {"at": at})[0], random_array(100)[at])
-
-
-def test_kernels_that_take_addresses_read_medium_inputs_in_pinned_memory_if_only_once(device):
-    if not device.profile.takes_addresses:
-        pytest.skip("this device's kernels take buffers")
-    session = device_session(parse_model("g (float[N] a, float[N] b) => (float[N] y) { y = Sub(a, b) }"))
-    for count, are_sent in ((5000, False), (100_000, False), (200_000, True), (300_000, True), (5000, False)):
-        for seed in range(4):
-            feeds, sent = {"a": random_array(count, seed=seed), "b": random_array(count, seed=seed + 4)}, []
-            with intercepting(driver.write, lambda write, *given, sent=sent: sent.append(1) or write(*given)):
-                np.testing.assert_array_equal(session.run(None, feeds)[0], feeds["a"] - feeds["b"])
-            assert bool(sent) == are_sent
 
 
 @needs_fork
