@@ -65,6 +65,8 @@ class Transfers:
         """Pinned memory is handed out in sequence, and is free again once the device has caught up."""
         if self._used + nbytes > self._size:
             self.pin()
+            if nbytes > self._size:
+                raise MemoryError(f"a piece of {nbytes:,} bytes does not fit the {self._size:,} of pinned memory")
             self._collect_large()
             self._queue.calls += (self._side_queue.finish, self._queue.finish, *self._arrivals)
             self._arrivals, self._used = [], 0
@@ -84,7 +86,7 @@ class Transfers:
 
     def upload(self, array: np.ndarray, buffer: Pointer, first: int = 0) -> None:
         source, nbytes = self._address_of(array), array.nbytes
-        if nbytes < _SMALLEST_PIECE or not self.is_staged:
+        if not self.is_staged:
             return self._send(self._queue, source, nbytes, buffer, first)
         for start, end in _pieces(0, nbytes, nbytes):
             self._send(self._queue, source + start, end - start, buffer, first + start)
