@@ -54,6 +54,8 @@ class Tensor:
 
     is_half = False
     """Whether it may be stored as float16 whoever reads it, because the model has it in that type."""
+    halved: Sequence[Tensor] = ()
+    """The sources that it may take rounded to float16, as a product takes its operands."""
 
     def __init__(self, shape: Sequence[Index], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(map(ix.as_size, shape))
@@ -350,8 +352,6 @@ class TemplateOp(Tensor):
     `order` lists the axes as they should be stored, slowest first.
     """
 
-    halved: Sequence[Tensor] = ()
-    """The operands that it may round to float16."""
     kin: Hashable = None
     """Two template ops of one kin have the same shape and read the same values, weights aside. They share a kernel:
     `generate(read, stores, twin)` of the first, which calls `stores(position, value, twin's value)`."""

@@ -65,8 +65,9 @@ def convolve(
     shape = (x.shape[0], outputs, *window.output)
     has_thin_groups = node.profile.is_cpu and inputs <= outputs // group <= node.profile.lanes // 2
     if group > 1 and (inputs == 1 or (has_thin_groups and arithmetic != "exact" and outputs % node.profile.lanes == 0)):
-        x.is_half |= (arithmetic or node.precision) == "fp16" and not node.profile.is_cpu  # as a product's operand is
-        return _as_window(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
+        result = _as_window(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
+        result.halved = [x] if (arithmetic or node.precision) == "fp16" and not node.profile.is_cpu else []
+        return result
     taps = size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
         origins = x.sources if arithmetic == "exact" else [x]  # bytes are centred as they are read

@@ -134,7 +134,7 @@ def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor], is_c
             rounded.update(source for source in tensor.sources if source.size == tensor.size)
         elif _rounds_to_halves(tensor) or (is_halved and (is_sum or _only_chooses(tensor))):
             rounded.update(tensor.sources)
-        elif isinstance(tensor, TemplateOp):
+        elif isinstance(tensor, TemplateOp) or tensor.halved:
             rounded.update(tensor.halved)
             exact.update(source for source in tensor.sources if source not in tensor.halved)
         else:

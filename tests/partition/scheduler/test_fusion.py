@@ -89,3 +89,15 @@ def test_branches_with_temporaries_of_equal_size_keep_their_own_memory():
         {"u": random_array(16, 16) / 4, "v": random_array(16, 16, seed=1) / 4},
     )
     assert_matches_cpu(model, [{"x": random_array(rows, 16)} for rows in (3, 40)])
+
+
+@pytest.mark.slow
+def test_what_a_depthwise_convolution_may_round_stays_exact_for_other_readers(use_profile):
+    use_profile("gpu")
+    model = parse_model(
+        """g (float[1,8,6,6] x) => (float[1,8,6,6] y, float[1,8,6,6] normed) {
+            big = Conv(x, w)  y = Conv<group=8, pads=[1,1,1,1]>(big, each)  normed = LpNormalization<axis=3>(big) }""",
+        {"w": 1024 * np.eye(8, dtype=np.float32).reshape(8, 8, 1, 1), "each": random_array(8, 1, 3, 3)},
+    )
+    feeds = {"x": np.arange(288, dtype=np.float32).reshape(1, 8, 6, 6)}
+    assert_matches_cpu(model, feeds, precision="fp16")
