@@ -35,7 +35,7 @@ def as_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     with torch.cuda.graph(graph):
         output = step()
 
-    def replay() -> Tensor:
+    def replay(_held: object = step) -> Tensor:  # the graph does not keep its weights alive
         graph.replay()
         return output
 
@@ -54,6 +54,8 @@ def prepare(case: Case, mode: str, precision: str = "fp32") -> Prepared:
     module, example = architectures.build(case.architecture)
     _fold_batch_norms(module)
     module.to(device, dtype)
+    for layer in module.modules():  # a graph cannot capture the upload of a table that is no buffer
+        vars(layer).update({name: x.to(device) for name, x in vars(layer).items() if isinstance(x, Tensor)})
     inputs = {name: tensor.to(device) for name, tensor in example.items()}
 
     def forward(*tensors: Tensor) -> Tensor:
