@@ -129,7 +129,7 @@ class _Call:
     def _tensor(self, address: int, shape: Shape, dtype: np.dtype, is_output: bool) -> Tensor:
         if 0 in shape:
             return np.empty(shape, dtype)
-        if allocations and holds(address):
+        if holds(address):
             device = self._subgraph.device
             tensor = device_memory.tensor_at(address, shape, dtype, device, is_output)
             if device is None or tensor.buffer.device is device:

@@ -9,7 +9,7 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_wid
 from onnxruntime_ep_opencl.kernels_cl.codegen.watchdog import cycles_of, parts_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Store, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Store, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -29,8 +29,7 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     item, lane, stores = _as_vectors(shape, vector_width(ix.product(shape[last:]), profile), stores_at)
     builder = KernelBuilder(profile)
     builder.store_hook("compute", [item], [], stores, lane)
-    loads = [node for node in walk(*(store.value for store in stores)) if node.op == "load"]
-    group_size = _group_size(item, lane, loads, profile)
+    group_size = _group_size(item, lane, stores, profile)
     groups, block = ix.ceil_div(item.extent, group_size) * enabled, group_size * builder.emitter(lane).width
     parts = parts_of(groups, cycles_of([], stores, block, profile), profile)
     streaming: Streaming = "all" if size_hint(groups) <= _FEW_GROUPS else "written"
@@ -38,10 +37,11 @@ def pointwise_kernel(shape: Sequence[Index], stores_at: StoresAt, profile: Profi
     return replace(kernel, block=block, is_memory_bound=True)
 
 
-def _group_size(item: ix.Var, lane: Index, loads: Sequence[Expr], profile: Profile) -> int:
+def _group_size(item: ix.Var, lane: Index, stores: Sequence[Store], profile: Profile) -> int:
     """Work-items that gather share cache lines with their neighbours, so they gain from large groups."""
     fills = size_hint(item.extent) >= 4 * profile.gathering_group_size * profile.info.compute_units
-    if profile.gathering_group_size and fills and any(_is_scattered(load.args[0], item, lane) for load in loads):
+    offsets = (node.args[0] for node in walk(*(store.value for store in stores)) if node.op == "load")
+    if profile.gathering_group_size and fills and any(_is_scattered(offset, item, lane) for offset in offsets):
         return profile.gathering_group_size
     return min(profile.group_size, 128)
 
