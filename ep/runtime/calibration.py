@@ -27,7 +27,7 @@ from onnxruntime_ep_opencl.runtime.executor import Executor, LaunchTime
 from onnxruntime_ep_opencl.runtime.group_limits import with_groups_that_fit
 from onnxruntime_ep_opencl.runtime.throughput import Throughput, measure_throughput
 
-_VERSION = 1
+_VERSION = 2
 """Of the stored findings. Raise it when the tiles or their estimates change."""
 _N, _K, _ROWS_PER_UNIT, _MOST_ROWS = 256, 512, 256, 16384
 _LONGEST_SECONDS = 0.01  # of a trial at the device's peak speed

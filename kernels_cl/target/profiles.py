@@ -141,4 +141,5 @@ def with_large_tiles(profile: Profile) -> Profile:
     """The limits of the largest GPUs, for a device whose compiler may do better than its profile expects."""
     group_size = min(Profile.group_size, 1 << (profile.info.max_group_size.bit_length() - 1))
     local_bytes = min(max(profile.local_bytes, 48 * _KIB), profile.info.local_bytes)
-    return replace(profile, group_size=group_size, local_bytes=local_bytes, accumulators=144, largest_tile=128)
+    limits = replace(profile, group_size=group_size, local_bytes=local_bytes, accumulators=144, largest_tile=128)
+    return replace(limits, registers=max(profile.registers, Profile.registers))
