@@ -22,7 +22,7 @@ class PortableBackend(Backend):
         arithmetic = problem.arithmetic
         halves = profile.halves and arithmetic == "fp16"
         tiles = [
-            *local_tiles(halves),
+            *local_tiles(problem, halves),
             *direct_tiles(problem, halves, profile),
             *matrix_tiles(arithmetic, profile),
         ]

@@ -123,7 +123,8 @@ def direct_tiles(problem: Problem, halves: bool, profile: Profile) -> Iterator[D
     plain = [
         DirectTile(rows * _GROUP_SIZE // across, columns * across, 4, 1, rows, columns)
         for rows, columns in _ITEM_SHAPES
-        for across in (4, 8)
+        for across in (1, 2, 4, 8)
+        if across >= 4 or (columns == 4 and problem.N <= columns * across)
     ]
     if problem.arithmetic == "exact" and profile.integer_dot:
         yield from (replace(tile, K=16, multiplied_as="int") for tile in plain)

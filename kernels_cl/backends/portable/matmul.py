@@ -146,9 +146,12 @@ _SHAPES = {
     PortableTile(16, 16, 32, 1, 4, 4, sliced_k=4): 1.15,
 }
 """Each with the time of its k-tile on an H100, over what the cost model counts."""
+_NARROW = PortableTile(128, 4, 32, 1, 4, 4, sliced_k=4), PortableTile(64, 8, 32, 1, 4, 4, sliced_k=4)
+"""For an image's last convolution, or one in small groups."""
 
 
-def local_tiles(halves: bool) -> Iterator[PortableTile]:
-    yield from _SHAPES
+def local_tiles(problem: Problem, halves: bool) -> Iterator[PortableTile]:
+    tiles = [*_SHAPES, *(tile for tile in _NARROW if problem.N <= tile.N)]
+    yield from tiles
     if halves:
-        yield from (replace(tile, halves=True) for tile in _SHAPES if tile.accumulators <= 64)
+        yield from (replace(tile, halves=True) for tile in tiles if tile.accumulators <= 64)

@@ -9,7 +9,7 @@ import onnxruntime_ep_opencl as opencl
 from onnxruntime_ep_opencl.common.compare import distance
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.backend import BACKEND
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.direct import DirectTile
-from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import _SHAPES, PortableTile
+from onnxruntime_ep_opencl.kernels_cl.backends.portable.matmul import _NARROW, _SHAPES, PortableTile
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.matrix import MatrixTile, matrix_tiles
 from onnxruntime_ep_opencl.kernels_cl.backends.portable.tile import run_length
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
@@ -26,7 +26,8 @@ SLICED = PortableTile(32, 32, 32, 1, 4, 4, sliced_k=4)
 DIRECT = DirectTile(32, 64, 4, 1, 4, 8)
 BROADCASTING = DirectTile(32, 64, 8, 1, 8, 4, broadcasts=True)
 DOT = DirectTile(32, 32, 16, 1, 4, 4, "int")
-HALVES = [replace(SLICED, halves=True), *(replace(tile, multiplied_as="half") for tile in (DIRECT, BROADCASTING))]
+HALVES = [replace(tile, halves=True) for tile in (SLICED, _NARROW[0])]
+HALVES += [replace(tile, multiplied_as="half") for tile in (DIRECT, BROADCASTING)]
 MATRIX_INSTRUCTIONS = [getattr(instructions, name) for name in ("DPAS8", "DPAS16", "WMMA_RDNA3", "WMMA_RDNA4", "MFMA")]
 GPU = DeviceInfo("GPU", "Intel(R) Corporation", False, 96, 512, 65536, 2**31, 2**33)
 LARGE = Problem(1, 4096, 4096, 4096, "fp32")
@@ -165,6 +166,24 @@ def test_every_tile_keeps_its_runs_short_enough(name):
 def test_every_listed_tile_multiplies_correctly(use_tile, tile):
     use_tile(tile)
     assert relative_error(*multiplier(130, 200, 132)(random_array(130, 200), random_array(200, 132))) < 2e-6
+
+
+@pytest.mark.slow
+@pytest.mark.oclgrind
+@pytest.mark.parametrize("tile", [*_NARROW, DirectTile(128, 4, 4, 1, 2, 4), DirectTile(128, 8, 4, 1, 4, 4)], ids=repr)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_narrow_tile_convolves(use_tile, tile, groups):
+    use_tile(replace(tile, split_k=groups))
+    model = parse_model(
+        f"g (float[2,12,9,9] x) => (float[2,C,9,9] y) {{ y = Conv<group={groups}, pads=[1,1,1,1]>(x, w) }}",
+        {"w": random_array(groups * (tile.N - 2 + groups), 12 // groups, 3, 3) / 8},
+    )
+    assert_matches_cpu(model, {"x": random_array(2, 12, 9, 9)})
+
+
+@pytest.mark.parametrize("name", ["gfx1100", "mali"])
+def test_few_columns_get_a_narrow_tile(name):
+    assert matmul._choose(Problem(1, 1 << 18, 3, 576, "fp32"), profile_for(TARGETS[name].info), True).N == 4
 
 
 @pytest.mark.parametrize(
