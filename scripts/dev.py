@@ -102,7 +102,8 @@ def main() -> None:
         python(*COMMAND, "demo", *arguments)
     elif task == "test":
         os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles every kernel twice
-        python("-m", "pytest", "-m", "not slow", "-n", "auto", "--maxprocesses=8", "--dist=worksteal", *arguments)
+        quick = "not slow and not gpu_profile"
+        python("-m", "pytest", "-m", quick, "-n", "auto", "--maxprocesses=8", "--dist=worksteal", *arguments)
 
 
 if __name__ == "__main__":
