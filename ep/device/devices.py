@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -82,9 +83,17 @@ def open_device(selector: str | None = None, cache_dir: Path | None = None) -> D
                 faults[str(listed)] = _summary(error)
                 continue
             _open[listed.index, profile_name] = device
+            if faults:
+                warnings.warn(
+                    f"{listed} is used, because a better device failed ({_causes(faults)})", RuntimeWarning, 2
+                )
             return device
-    causes = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
-    raise DeviceError(f"no OpenCL device can build and run a kernel ({causes}). {INSTALL_A_DRIVER}", [*faults.values()])
+    message = f"no OpenCL device can build and run a kernel ({_causes(faults)}). {INSTALL_A_DRIVER}"
+    raise DeviceError(message, [*faults.values()])
+
+
+def _causes(faults: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {fault}" for name, fault in faults.items())
 
 
 @cache

@@ -43,6 +43,17 @@ def test_a_device_that_builds_nothing_is_refused(monkeypatch, tmp_path):
         open_device(cache_dir=tmp_path)
 
 
+def test_passing_over_a_better_device_gives_a_warning(device, monkeypatch):
+    broken = replace(device.listed, index=99, info=replace(device.info, version=(1, 1)))
+    listing = devices.Listing()
+    listing.devices += [device.listed, broken]
+    listing.ranks |= {device.listed.index: (0,), 99: (1,)}
+    monkeypatch.setattr(devices, "_enumerate", lambda: listing)
+    monkeypatch.setattr(devices, "_open", {})
+    with pytest.warns(RuntimeWarning, match=r"a better device failed \(99: .*OpenCL 1\.1"):
+        assert open_device().listed == device.listed
+
+
 def test_a_working_device_is_probed_once(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "_open", {})
     first = open_device(cache_dir=tmp_path)
