@@ -33,9 +33,17 @@ INLINE void multiply_{{ name }}(local Fragment *exchange, float4 *results, const
 {{ mma("multiply_values", 1, 4) }}
 {% endif %}
 {% from "specs/online_softmax.cl" import online_softmax with context %}
-// `ex2` is within 2 ulp. Rounding its argument matters only to weights that are too small to count.
-#define EXP(x) {{ "native_exp2((x) * M_LOG2E_F)" if profile.inline_ptx else "exp(x)" }}
-{{ online_softmax(attention, exp="EXP") }}
+{% if profile.inline_ptx %}
+// `ex2` is within 2 ulp. Rounding its argument and flushing subnormals matter only to weights too small to count.
+INLINE __attribute__((overloadable)) float power(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * M_LOG2E_F));
+    return result;
+}
+INLINE __attribute__((overloadable)) float2 power(float2 x) { return (float2)(power(x.x), power(x.y)); }
+INLINE __attribute__((overloadable)) float4 power(float4 x) { return (float4)(power(x.lo), power(x.hi)); }
+{% endif %}
+{{ online_softmax(attention, exp="power" if profile.inline_ptx else "exp") }}
 {% include "backends/nvidia/shuffle.cl" %}
 
 // Splitting turns infinities and the largest floats into NaN, so what is not finite is computed again, plainly.
@@ -124,8 +132,13 @@ KERNEL {
             const float4 own = h ? (float4)(products[2 * c].zw, products[2 * c + 1].zw) : (float4)(products[2 * c].xy, products[2 * c + 1].xy);
             scores[h][c] = score(ARGS, batch, rows[h], min(first / 4 + 4 * c + t, (KEYS - 1) / 4), own);
         }
-        if (first + {{ 16 * key_chunks }} > KEYS) UNROLL for (int i = 0; i < {{ 2 * key_chunks }}; i++)
-            scores[i % 2][i / 2] = first + i / 2 * 16 + 4 * t + (int4)(0, 1, 2, 3) < KEYS ? scores[i % 2][i / 2] : -INFINITY;
+        if (first + {{ 16 * key_chunks }} > KEYS) {
+{% if profile.inline_ptx %}
+            asm volatile("");  // keeps the branch, or every block would pay for the tests
+{% endif %}
+            UNROLL for (int i = 0; i < {{ 2 * key_chunks }}; i++)
+                scores[i % 2][i / 2] = first + i / 2 * 16 + 4 * t + (int4)(0, 1, 2, 3) < KEYS ? scores[i % 2][i / 2] : -INFINITY;
+        }
         Fragment weights[{{ key_chunks }}][2];
         float scale[2];
         UNROLL for (int h = 0; h < 2; h++) {
