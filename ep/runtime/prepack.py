@@ -29,8 +29,8 @@ class Prepacker:
             for batch, matrix in enumerate(view.array()):
                 step = max(_SHARE_BYTES // matrix[0].nbytes, 1)
                 for start in range(0, len(matrix), step):
-                    self._pack(packed, weight, matrix[start : start + step], batch, first + start)
-            first += view.shape[1]
+                    self._pack(packed, weight, matrix[start : start + step], batch, first + start * weight.step)
+            first += view.shape[1] if weight.step == 1 else 1
 
     def _pack(self, packed: DeviceBuffer, weight: PrepackedWeight, matrix: np.ndarray, batch: int, first: int) -> None:
         if not matrix.flags.forc:
@@ -40,7 +40,8 @@ class Prepacker:
         self._transfers.upload(flat := matrix.ravel("K"), self._scratch.allocation.pointer)
         self._queue.issue()
         strides = [stride // flat.itemsize for stride in matrix.strides]
-        groups, scalars = weight.packer.launch(WeightSlice(batch, first, weight.columns, *matrix.shape, *strides))
+        piece = WeightSlice(batch, first, weight.step, weight.columns, *matrix.shape, *strides)
+        groups, scalars = weight.packer.launch(piece)
         size = weight.packer.kernel.group_size
         kernel = self._kernel(weight.packer.kernel.source)
         kernel.set_arg(0, self._scratch.allocation.buffer)

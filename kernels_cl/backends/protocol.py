@@ -51,6 +51,10 @@ class Backend(Protocol):
         """Variants, of which one has work-groups at any size. With none, the kernel for single queries does it all."""
         return []
 
+    def reads_keys_once(self, attention: Attention, profile: Profile) -> bool:
+        """Whether those kernels read each key and value only once, as they do each query."""
+        return False
+
     def finish_binary(self, binary: bytes, source: str) -> bytes:
         """What to load for a program that was built from `source`."""
         return binary

@@ -30,8 +30,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     to_index,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 type Element = Callable[[Index, Index], Expr]

@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.kernels_cl.dispatch.attention import attention_kernel
 from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import kernels_with_reduction
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, row_kernel
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store, named
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer, Expr, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.recursion import Trampoline
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import Attention
@@ -113,10 +113,13 @@ class KernelMemo:
     def kernels_with_reduction(self, matmul: Matmul, rows: Rows | None) -> tuple[list[Kernel], Index]:
         """The right operand can be described only once it is known how these sizes have their weights packed."""
         batch, row, column, k = self._variables(matmul.batch, matmul.M, matmul.N, matmul.K)
-        stores = matmul.stores(batch, row, column, named("sum", matmul.result_type))
-        settings = matmul.arithmetic, matmul.depth_run, matmul.left_loads, matmul.has_plain_weights
+        stores = matmul.stores_of(batch, row, column)
+        settings = matmul.arithmetic, matmul.depth_run, matmul.left_loads, matmul.has_plain_weights, matmul.is_gated
         following = rows.description if rows else None
         form = _Form(batch, row, column, k, settings, matmul.left(batch, row, k), stores, following)
+        if matmul.unnormed:
+            element, norm = matmul.unnormed
+            form.add(element(row, k), norm.gain(k), norm.epsilon)
         layouts = self._layouts.setdefault(form.key, {})
         described = len(layouts)
 

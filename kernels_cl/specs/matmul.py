@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
@@ -25,6 +26,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     Expr,
     Store,
     below,
+    call,
     guarded,
     named,
     walk,
@@ -37,6 +39,17 @@ EXACT_RUN = 256
 
 
 @dataclass(frozen=True)
+class Norm:
+    """Each row is first divided by its root mean square, and multiplied by `gain`."""
+
+    gain: Callable[[Index], Expr]
+    epsilon: float
+
+    def inverse(self, squares: Expr, depth: int) -> Expr:
+        return 1 / call("sqrt", squares / depth + self.epsilon)
+
+
+@dataclass(frozen=True)
 class Matmul:
     batch: Index
     M: Index
@@ -44,13 +57,18 @@ class Matmul:
     K: Index
     left: Callable[[Index, Index, Index], Expr]
     right: Callable[[Index, Index, Index, WeightLayout], Expr]
-    stores: Callable[[Index, Index, Index, Expr], list[Store]]
+    stores: Callable[..., list[Store]]
+    """Of a batch, a row, a column, and its sum."""
     arithmetic: Arithmetic = "fp32"
     depth_run: Index = 1
     """How many neighbouring k lie side by side in `left`."""
     left_loads: int = 1
     has_plain_weights: bool = False
     """Whether `right` is a constant that is stored in the type that `arithmetic` takes."""
+    is_gated: bool = False
+    """Whether neighbouring columns form pairs. `stores` then takes the number of a pair, and both its sums."""
+    unnormed: tuple[Callable[[Index, Index], Expr], Norm] | None = None
+    """For a GEMV, which must apply the norm itself: `left` before it, by row and k."""
     layout: WeightLayout | None = None
     """One that another variant needs, and that tiles then share if they can."""
     reduction: Rows | None = None
@@ -65,7 +83,7 @@ class Matmul:
         is_dense = dense_bytes > 0 and size_hint(self.depth_run) >= 16
         operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights
         column = ix.Var(self.N)
-        stored = [store.value for store in self.stores(ix.Var(self.batch), row, column, named("", self.result_type))]
+        stored = [store.value for store in self.stores_of(ix.Var(self.batch), row, column)]
         has_residual = any(node.op == "load" and {row, column} <= node.free for node in walk(*stored))
         return Problem(batch, rows, columns, depth, self.arithmetic, *operands, has_residual)
 
@@ -73,12 +91,21 @@ class Matmul:
     def stores_by_column(self) -> bool:
         """Whether its results lie in memory column after column, as those of a model's last convolution do."""
         row, column = ix.Var(self.M), ix.Var(self.N)
-        stores = self.stores(ix.Var(self.batch), row, column, named("", self.result_type))
+        stores = self.stores_of(ix.Var(self.batch), row, column)
         return all(stride(store.offset, row) == 1 != stride(store.offset, column) for store in stores)
 
     @property
     def result_type(self) -> np.dtype:
         return INT32 if self.arithmetic == "exact" else FLOAT32
+
+    @property
+    def sums_per_store(self) -> int:
+        return 2 if self.is_gated else 1
+
+    def stores_of(self, batch: Index, row: Index, column: Index) -> list[Store]:
+        """The stores that a result takes part in, with stand-ins for the sums."""
+        sums = [named(f"sum{number}", self.result_type) for number in range(self.sums_per_store)]
+        return self.stores(batch, row, column // self.sums_per_store, *sums)
 
     def left_at(self, batch: Index, row: Index, k: Index) -> Expr:
         """Rows past the end repeat the last one, and k past the end is zero."""
@@ -92,16 +119,19 @@ class Matmul:
         """The operands and the stores of any result in `row`."""
         batch, column, k = ix.Var(self.batch), ix.Var(self.N), ix.Var(self.K)
         operands = [self.left(batch, row, k), self.right(batch, column, k, WeightLayout(1, 1))]
-        return operands, self.stores(batch, row, column, named("", self.result_type))
+        return operands, self.stores_of(batch, row, column)
 
     def define_store(self, builder: KernelBuilder, widest: int = 16) -> int:
         """Define the hook `store(batch, row, vector, sum)`, and return the width of its vectors along the columns."""
         width = min(vector_width(self.N, builder.profile), widest)
         batch, row = ix.Var(self.batch, "batch"), ix.Var(self.M, "row")
-        vector, lane = ix.Var(self.N // width, "vector"), lane_of(width)
-        total = named("sum", self.result_type, lane)
-        stores = self.stores(batch, row, vector * width + lane, total)
-        builder.store_hook("store", [batch, row, vector], [total], stores, lane)
+        name, parts = ("store_pairs", ["even", "odd"]) if self.is_gated else ("store", ["sum"])
+        vector, lane = ix.Var(self.N // width, "vector"), lane_of(lanes := width // len(parts))
+        sums = [named(part, self.result_type, lane) for part in parts]
+        stores = self.stores(batch, row, vector * lanes + lane, *sums)
+        builder.store_hook(name, [batch, row, vector], sums, stores, lane)
+        if self.is_gated:
+            builder.define("store_pairs", c_type(self.result_type), width)
         return width
 
 

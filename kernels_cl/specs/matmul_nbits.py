@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Arithmetic, Expr, Store, bit_field, call, cast, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Arithmetic, Expr, Store, bit_field, cast, walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Norm
 
 TILE = 16
 """So many columns lie side by side, for each word and for each block."""
@@ -38,17 +39,6 @@ class BlockWeights:
     @property
     def has_whole_zeros(self) -> bool:
         return self.zeros(0, 0, ix.Var(TILE)).op in ("const", "cast")
-
-
-@dataclass(frozen=True)
-class Norm:
-    """Each row is first divided by its root mean square, and multiplied by `gain`."""
-
-    gain: Callable[[Index], Expr]
-    epsilon: float
-
-    def inverse(self, squares: Expr, depth: int) -> Expr:
-        return 1 / call("sqrt", squares / depth + self.epsilon)
 
 
 @dataclass(frozen=True)

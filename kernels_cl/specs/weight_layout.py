@@ -19,6 +19,7 @@ class WeightSlice(NamedTuple):
 
     batch: Index
     first_column: Index
+    column_step: Index
     all_columns: Index
     N: Index
     K: Index

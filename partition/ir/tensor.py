@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
@@ -56,11 +57,13 @@ class Tensor:
     """Whether it may be stored as float16 whoever reads it, because the model has it in that type."""
     halved: Sequence[Tensor] = ()
     """The sources that it may take rounded to float16, as a product takes its operands."""
+    read_once: Sequence[Tensor] = ()
+    """The operands of which it reads each element only once."""
 
     def __init__(self, shape: Sequence[Index], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(map(ix.as_size, shape))
         self.dtype = computed_as(dtype)
-        self.serial = next(_serials)
+        self.serial: float = next(_serials)
         self.node: str | None = None
         """The node that it was made for."""
 
@@ -238,6 +241,12 @@ class Narrowed(Pointwise):
         super().__init__(shape, lambda *at: source[(*at[:axis], at[axis] + start, *at[axis + 1 :])])
         self.source, self.axis, self.start = source, axis, start
 
+    def redefine(self, body: Expr) -> None:
+        """Give the same elements by other means."""
+        self.body = body
+        for outdated in ("reads", "sources", "work"):
+            vars(self).pop(outdated, None)
+
 
 class Gathered(Pointwise):
     """A pointwise tensor that remembers that it reads its other source at `indices` along `axis`."""
@@ -262,6 +271,14 @@ class Softmax(Pointwise):
     def __init__(self, scores: Tensor, axes: Sequence[int], element: Callable[..., Expr]) -> None:
         super().__init__(scores.shape, element)
         self.scores, self.axes = scores, tuple(axes)
+
+
+class RootMeanSquareNormed(Pointwise):
+    """Remembers its parts, so that a product which reads whole rows anyway can do the normalising."""
+
+    x: Tensor
+    gain: Tensor
+    epsilon: float
 
 
 class TensorSequence(Tensor):
@@ -382,3 +399,11 @@ def dependencies(roots: Sequence[Tensor], is_ready: Callable[[Tensor], bool]) ->
             found.add(tensor)
             pending += tensor.sources
     return sorted(found, key=lambda tensor: tensor.serial)
+
+
+def readers_of(tensors: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        for source in tensor.sources:
+            readers[source].append(tensor)
+    return readers

@@ -401,7 +401,7 @@ def matmul(node: Node, left: Tensor, right: Tensor, arithmetic: Arithmetic | Non
         right=right_element,
         arithmetic=arithmetic or node.precision,
     )
-    return as_attention(result) if isinstance(result, Product) else result
+    return as_attention(result, node.profile) if isinstance(result, Product) else result
 
 
 def quotient(dividend: Expr, divisor: Expr) -> Expr:

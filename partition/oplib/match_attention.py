@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Rewriter, Store
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.specs.attention import WIDEST_HEAD, Attention
+from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Pointwise,
     Position,
@@ -73,7 +75,7 @@ def _only_axis(position: Position, var: Index) -> int | None:
     return axes[0] if len(axes) == 1 and position[axes[0]] == var else None
 
 
-def as_attention(product: Product) -> Tensor:
+def as_attention(product: Product, profile: Profile) -> Tensor:
     """`product` itself, unless it is the second product of an attention that the kernel can take."""
     (key,), (column,), row = product.depth, product.columns, product.rows[-1]
     match = _probabilities(_opened(product.left, lambda tensor, _: isinstance(tensor, Softmax), depth=4))
@@ -139,6 +141,11 @@ def as_attention(product: Product) -> Tensor:
     template_op = TemplateOp(
         product.shape, FLOAT32, list(dict.fromkeys(source for source, _ in reads)), generate, order
     )
+    if not profile.is_cpu:
+        described = generate(Tensor.__getitem__, lambda *_: [])
+        once = [queries, keys, product.right] if backend_of(profile).reads_keys_once(described, profile) else [queries]
+        sources = [source for source, _ in reads]
+        template_op.read_once = [source for source, _ in reads_in(*once) if sources.count(source) == 1]
     if product.arithmetic == "fp16":
         template_op.halved = [side.attr for side in (queries, keys, product.right) if side.op == "read"]
     return template_op

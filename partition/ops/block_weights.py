@@ -11,14 +11,22 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, bit_field, cast, const
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, Norm, tiled
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, BlockWeights, MatmulNBits, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
+from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Constant,
+    Formula,
+    RootMeanSquareNormed,
+    TemplateOp,
+    Tensor,
+    as_data,
+)
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.large_weights import spans_of
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8, dequantised, readable
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
-from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed, plus
+from onnxruntime_ep_opencl.partition.ops.transformer import plus
 
 _WORD = np.dtype(np.uint32)
 _HASHED_ELEMENTS = 64

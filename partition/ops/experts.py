@@ -13,14 +13,21 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, Expr, Store, const, where
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, Norm, tiled
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, tiled
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Formula, TemplateOp, Tensor, as_data
+from onnxruntime_ep_opencl.partition.ir.tensor import (
+    Constant,
+    Formula,
+    RootMeanSquareNormed,
+    TemplateOp,
+    Tensor,
+    as_data,
+)
 from onnxruntime_ep_opencl.partition.oplib.quantisation import UINT8
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
 from onnxruntime_ep_opencl.partition.ops.activations import ACTIVATIONS, swish, tanh_gelu
 from onnxruntime_ep_opencl.partition.ops.block_weights import block_readers, unpacked
-from onnxruntime_ep_opencl.partition.ops.transformer import RootMeanSquareNormed
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": ACTIVATIONS["Relu"],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Expr, call, cast, equal, to_index
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
-from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Pointwise, RootMeanSquareNormed, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.quantisation import dequantised
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -18,14 +18,6 @@ def plus(node: Node, x: Tensor, addend: Tensor | None) -> Tensor:
     if addend is None:
         return x
     return algebra.pointwise(node, lambda a, b: a + b, x, algebra.aligned(node, addend, x.shape))
-
-
-class RootMeanSquareNormed(Pointwise):
-    """Remembers its parts, so that a product which reads whole rows anyway can do the normalising."""
-
-    x: Tensor
-    gain: Tensor
-    epsilon: float
 
 
 @lowers("RMSNormalization", "SimplifiedLayerNormalization")

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.evaluation import size_hint
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT32, walk
@@ -25,7 +27,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
 LOAD = 4
 REPEATED = 1.5
 DEAREST_REPEATED = LOAD + 5
-DEAREST_OPERAND = 3 * LOAD + 6
+_DEAREST_OPERAND = 3 * LOAD + 6
 DEAREST_INLINED = 600
 DEAREST_ROW_ELEMENT, DEAREST_ROW_ELEMENT_ON_CPU = 160, 48
 """A row kernel holds a copy of an element's code for each vector that a work-item keeps. A CPU repeats it each pass."""
@@ -75,6 +77,11 @@ def own_cost(tensor: Pointwise) -> float:
     return own_work(tensor).cost
 
 
+def dearest_operand(reader: Tensor, source: Tensor) -> int:
+    """Up to which cost a source is computed where it is read."""
+    return DEAREST_UNLAUNCHED if source in reader.read_once else _DEAREST_OPERAND
+
+
 def is_view(tensor: Tensor) -> bool:
     return isinstance(tensor, Pointwise) and tensor.body.op == "read" and len(tensor.reads) == 1
 
@@ -102,7 +109,8 @@ def _evaluations(tensor: Tensor, tile: int) -> Iterator[tuple[Tensor, float]]:
                 yield source, _count(tensor.batch, own, tensor.depth) * max(_count(other) / tile, 1)
     elif isinstance(tensor, TemplateOp | OpaqueOp):
         for source in tensor.sources:
-            yield source, _size_hint(source.size) * (2 if source in tensor.operands else 1)
+            is_repeated = source in tensor.operands and source not in tensor.read_once
+            yield source, _size_hint(source.size) * (2 if is_repeated else 1)
 
 
 def _rounds_to_halves(tensor: Tensor) -> bool:
@@ -117,6 +125,14 @@ def _only_chooses(tensor: Tensor) -> bool:
         return isinstance(tensor, Concatenation)
     calls = {node.attr if node.op == "call" else node.op for node in walk(tensor.body)}
     return "max" in calls and calls <= {"max", "read", "const", "guard", "test", "and"}
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether it chooses between two numbers that float16 holds exactly."""
+    if not (isinstance(tensor, Pointwise) and tensor.body.op == "where" and tensor.dtype == FLOAT32):
+        return False
+    with np.errstate(over="ignore"):
+        return all(side.op == "const" and np.float16(side.attr) == side.attr for side in tensor.body.args[1:])
 
 
 def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor], is_cpu: bool) -> set[Tensor]:
@@ -139,7 +155,7 @@ def storable_as_halves(tensors: Sequence[Tensor], roots: Container[Tensor], is_c
             exact.update(source for source in tensor.sources if source not in tensor.halved)
         else:
             (added if is_sum else exact).update(tensor.sources)
-    exact -= {tensor for tensor in tensors if tensor.is_half and tensor not in roots}
+    exact -= {t for t in tensors if (t.is_half or (_is_mask(t) and not is_cpu)) and t not in roots}
     return {tensor for tensor in tensors if tensor.dtype == FLOAT32} - exact
 
 

@@ -7,8 +7,8 @@ A concatenation of tensors that kernels compute anyway is assembled by those ker
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     TemplateOp,
     Tensor,
     extents,
+    readers_of,
     variables,
 )
 from onnxruntime_ep_opencl.partition.scheduler import costs
@@ -62,6 +63,11 @@ class Group:
     """Of the members that joined."""
     nesting: dict[Tensor, int] = field(default_factory=dict)
     """Of each member that joined."""
+
+    @property
+    def products(self) -> list[Product]:
+        """Its first tensor and any twin, if they are products."""
+        return [member for member in self.members if isinstance(member, Product)]
 
 
 class _Inlined(NamedTuple):
@@ -101,6 +107,7 @@ class Fusion:
     def __init__(
         self,
         tensors: Sequence[Tensor],
+        twins: Mapping[Tensor, Tensor],
         roots: Container[Tensor],
         exported: Container[Tensor],
         layouts: Layouts,
@@ -109,17 +116,13 @@ class Fusion:
         self.groups: list[Group] = []
         self.homes: dict[Tensor, Group] = {}
         self.layouts, self._is_cpu = layouts, is_cpu
-        self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            for source in tensor.sources:
-                self.readers[source].append(tensor)
+        self.readers, self._twins = readers_of(tensors), twins
         self._unplaced_readers = Counter({tensor: len(readers) for tensor, readers in self.readers.items()})
         self._repeats = costs.repeats(tensors, is_cpu)
         self._roots = roots
         self.assembler = Assembler(self, exported)
         self._inlined: dict[Tensor, _Inlined] = {}
         self._read: set[Tensor] = set()
-        self._without_twin: dict[Hashable, TemplateOp] = {}
         self.is_settled = True
         """False if a map had to be stored after another reader had inlined it: fusion must then start again."""
         for tensor in tensors:
@@ -135,14 +138,12 @@ class Fusion:
         if len(self._leaves_of(tensor)) > _MOST_BUFFERS:
             self._store_inlined([source for source in tensor.sources if len(self._leaves(source)) > 1])
         if not isinstance(tensor, Pointwise | Reduction):
-            self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.DEAREST_OPERAND)])
+            self._store_inlined([s for s in tensor.sources if self._is_costly(s, costs.dearest_operand(tensor, s))])
         elif self._join(tensor):
             return
-        if isinstance(tensor, TemplateOp) and tensor.kin is not None:
-            if twin := self._without_twin.pop(tensor.kin, None):
-                group = self.homes[twin]
-                return self._add(group, tensor, group.members[twin], per_row=False)
-            self._without_twin[tensor.kin] = tensor
+        if twin := self._twins.get(tensor):
+            group = self.homes[twin]
+            return self._add(group, tensor, group.members[twin], per_row=False)
         if isinstance(tensor, Pointwise):
             self.layouts.follow_inputs(tensor)
             self._inlined[tensor] = inlined = self._with_sources(tensor)

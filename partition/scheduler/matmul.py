@@ -9,52 +9,23 @@ from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import innermost
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Expr, Rewriter, Store, walk, within
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Norm
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.partition.ir.tensor import (
     Constant,
-    Pointwise,
     Position,
     Product,
+    RootMeanSquareNormed,
     Tensor,
     bound,
     extents,
-    reads_in,
 )
-from onnxruntime_ep_opencl.partition.scheduler import costs
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group
+from onnxruntime_ep_opencl.partition.scheduler.operands import Operands, plain_weights, sizes_of, through_views
 from onnxruntime_ep_opencl.partition.scheduler.weights import Strided, Weights, strided
 
 _MOST_MERGED, _MOST_MERGED_BUFFERS = 4, 48
-_MERGED_MULTIPLE = 16  # no vector of results may straddle two products
 _OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16}
-
-
-def _through_views(expr: Expr) -> Expr:
-    for _ in range(costs.MOST_NESTING):
-        if not (expr.op == "read" and isinstance(expr.attr, Pointwise) and costs.is_view(expr.attr)):
-            break
-        expr = Rewriter(dict(zip(expr.attr.vars, expr.args, strict=True))).expr(expr.attr.body)
-    return expr
-
-
-def _sizes(product: Product) -> list[Index]:
-    return [ix.product(extents(loops)) for loops in (product.batch, product.rows, product.columns, product.depth)]
-
-
-def _plain_weights(product: Product) -> Strided | None:
-    """The weights, if the right operand reads nothing else."""
-    reads = reads_in(_through_views(product.right))
-    return strided(*reads[0], product) if len(reads) == 1 and isinstance(reads[0][0], Constant) else None  # type: ignore[arg-type]
-
-
-def _spelling(expr: Expr, with_reads: bool) -> Hashable:
-    """The same for two operands that are computed alike, such as integers less a zero point."""
-    if expr.op == "read":
-        return (expr.attr, expr.args) if with_reads else expr.dtype
-    if expr.op not in ("const", "call", "cast", "bitcast"):
-        return expr
-    return expr.op, expr.dtype, expr.attr, *(_spelling(arg, with_reads) for arg in expr.args)
 
 
 def _fits_half(view: Strided) -> bool:
@@ -69,33 +40,20 @@ def _loads(value: Expr, rows: Position) -> set[Expr]:
     return {node for node in walk(value) if node.op == "load" and not node.free.isdisjoint(rows)}
 
 
-def merged_groups(fusion: Fusion, fits: Callable[[Sequence[Strided]], bool]) -> list[list[Group]]:
+def merged_groups(fusion: Fusion, fits: Callable[[Sequence[Strided]], bool], lanes: int) -> list[list[Group]]:
     """The groups in launch order. Those in one list are products that run as one, where the first of them stood."""
     launches: list[list[Group]] = []
     latest: dict[Hashable, list[Group]] = {}
-    plain_weights: dict[Tensor, Strided] = {}
-    shared_vars: dict[tuple[Index, Index], tuple[ix.Var, ix.Var]] = {}
-
-    def left_operand(product: Tensor) -> Hashable:
-        if not isinstance(product, Product) or (weights := _plain_weights(product)) is None:
-            return None
-        plain_weights[product] = weights
-        batch, rows, columns, depth = _sizes(product)
-        row, k = shared_vars.setdefault((rows, depth), (ix.Var(rows), ix.Var(depth)))
-        left = _through_views(Rewriter(bound((product.rows, row), (product.depth, k))).expr(product.left))
-        if batch != 1 or not ix.is_multiple(columns, _MERGED_MULTIPLE):
-            return None
-        operands = _spelling(left, with_reads=True), _spelling(_through_views(product.right), with_reads=False)
-        return operands, rows, depth, product.arithmetic, weights.constant.stored_type
+    operands = Operands(lanes)
 
     def can_join(group: Group, others: list[Group]) -> bool:
         buffers = sum(len(member.leaves) + len(member.open_ends) for member in (group, *others))
         is_ready = all(fusion.homes[leaf].number < others[0].number for leaf in group.leaves if leaf in fusion.homes)
-        views = [plain_weights[member.first] for member in (group, *others)]
+        views = [operands.weights[member.first] for member in (group, *others)]
         return is_ready and fits(views) and len(others) < _MOST_MERGED and buffers <= _MOST_MERGED_BUFFERS
 
     for group in fusion.groups:
-        key = left_operand(group.first)
+        key = operands.key(group.first) if len(group.products) == 1 else None
         if key is not None and key in latest and can_join(group, latest[key]):
             latest[key].append(group)
         else:
@@ -105,10 +63,11 @@ def merged_groups(fusion: Fusion, fits: Callable[[Sequence[Strided]], bool]) -> 
 
 
 def matmul_of(
-    products: Sequence[tuple[Product, Callable[..., list[Store]]]], reader: Callable[..., Callable], weights: Weights
+    groups: Sequence[tuple[Group, Callable[..., list[Store]]]], reader: Callable[..., Callable], weights: Weights
 ) -> Matmul:
-    """Each product comes with `stores(values of its variables, {product: value})`."""
-    first = products[0][0]
+    """Each group comes with `stores(values of its variables, the value of each of its products)`."""
+    products = [product for group, _ in groups for product in group.products]
+    first, is_gated = products[0], len(products) > len(groups)
 
     def mark_weights(tensor: Tensor, position: Position) -> Expr | None:
         view = strided(tensor, position, first) if isinstance(tensor, Constant) and not tensor.is_small else None
@@ -118,8 +77,8 @@ def matmul_of(
     if len(products) == 1:
         right = Rewriter({}, reader(mark_weights)).expr(first.right)
     else:
-        views = [_plain_weights(product) for product, _ in products]
-        right = Rewriter({}, lambda tensor, _: Expr("read", tensor.dtype, (), views)).expr(_through_views(first.right))
+        views = [plain_weights(product) for product in products]
+        right = Rewriter({}, lambda tensor, _: Expr("read", tensor.dtype, (), views)).expr(through_views(first.right))
     as_halves = first.arithmetic == "fp16" and right.op == "read" and all(map(_fits_half, right.attr))
 
     def stored_type(views: Sequence[Strided]) -> np.dtype:
@@ -130,23 +89,45 @@ def matmul_of(
 
     def right_at(batch: Index, column: Index, k: Index, layout: WeightLayout) -> Expr:
         at = bound((first.batch, batch), (first.columns, column), (first.depth, k))
-        return Rewriter(at, lambda views, _: weights.packed(views, stored_type(views), layout, batch, column, k)).expr(
-            right
-        )
 
-    def stores_at(batch: Index, row: Index, column: Index, value: Expr) -> list[Store]:
+        def packed(views: Sequence[Strided], _: Position) -> Expr:
+            return weights.packed(views, is_gated, stored_type(views), layout, (batch, column, k))
+
+        return Rewriter(at, packed).expr(right)
+
+    def stores_at(batch: Index, row: Index, column: Index, *sums: Expr) -> list[Store]:
         made = []
-        for product, stores in products:
+        for group, stores in groups:
+            product = group.products[0]
             at = bound((product.batch, batch), (product.rows, row), (product.columns, column))
-            count = _sizes(product)[2]
-            own = stores(at, {product: value})
-            made += own if len(products) == 1 else [replace(store, condition=within(column, count)) for store in own]
+            count = sizes_of(product)[2]
+            own = stores(at, dict(zip(group.products, sums, strict=True)))
+            made += own if len(groups) == 1 else [replace(store, condition=within(column, count)) for store in own]
             column = column - count
         return made
 
-    batch, rows, _, depth = _sizes(first)
-    columns = ix.total(_sizes(product)[2] for product, _ in products)
+    batch, rows, _, depth = sizes_of(first)
+    columns = ix.total(sizes_of(product)[2] for product in products)
     loads = max(len(_loads(left, first.rows)), 1)
     is_plain = right.op == "read" and stored_type(right.attr) == _OPERAND_TYPES.get(first.arithmetic)
     run = innermost(extents(first.depth))
-    return Matmul(batch, rows, columns, depth, left_at, right_at, stores_at, first.arithmetic, run, loads, is_plain)
+    hooks = left_at, right_at, stores_at
+    return Matmul(batch, rows, columns, depth, *hooks, first.arithmetic, run, loads, is_plain, is_gated)
+
+
+def norm_before(product: Product) -> RootMeanSquareNormed | None:
+    """The norm whose whole rows are its left operand."""
+    left, (k, *others) = through_views(product.left), product.depth
+    if left.op != "read" or not isinstance(normed := left.attr, RootMeanSquareNormed) or others:
+        return None
+    is_whole = left.args[-1] == k and extents([k]) == normed.shape[-1:]
+    return normed if is_whole and not any(k in ix.free_in(at) for at in left.args[:-1]) else None
+
+
+def with_norm(matmul: Matmul, product: Product, normed: RootMeanSquareNormed, read: Callable[..., Expr]) -> Matmul:
+    unnormed = Rewriter({}, lambda _, position: read(normed.x, position)).expr(through_views(product.left))
+
+    def element(row: Index, k: Index) -> Expr:
+        return Rewriter(bound((product.rows, row), (product.depth, k))).expr(unnormed)
+
+    return replace(matmul, unnormed=(element, Norm(lambda k: read(normed.gain, [k]), normed.epsilon)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
+from onnxruntime_ep_opencl.kernels_cl.dispatch.matmul import gemv_sizes
 from onnxruntime_ep_opencl.kernels_cl.dispatch.memo import KernelMemo
 from onnxruntime_ep_opencl.kernels_cl.generic.pointwise import pointwise_kernel
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
@@ -16,6 +17,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, Buffer, Expr, Rewriter, Store, load
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import unflatten
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.ir.inliner import Inliner
 from onnxruntime_ep_opencl.partition.ir.tensor import (
@@ -30,14 +32,14 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     Result,
     TemplateOp,
     Tensor,
-    dependencies,
     extents,
 )
 from onnxruntime_ep_opencl.partition.scheduler import costs
 from onnxruntime_ep_opencl.partition.scheduler.assemblies import Assembly, is_aligned
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group, substituted
+from onnxruntime_ep_opencl.partition.scheduler.gates import with_twins
 from onnxruntime_ep_opencl.partition.scheduler.layouts import Layouts, Storage
-from onnxruntime_ep_opencl.partition.scheduler.matmul import matmul_of, merged_groups
+from onnxruntime_ep_opencl.partition.scheduler.matmul import matmul_of, merged_groups, norm_before, with_norm
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import Sweep
 from onnxruntime_ep_opencl.partition.scheduler.weights import Weights
 
@@ -57,10 +59,10 @@ def _launches(kernels: Iterable[Kernel], computed: Iterable[Tensor], sweep: Swee
     return [Launch(kernel, [node for node in nodes if node], sweep) for kernel in kernels]
 
 
-def _stages(fusion: Fusion, weights: Weights) -> list[tuple[list[Group], Group | None]]:
+def _stages(fusion: Fusion, weights: Weights, lanes: int) -> list[tuple[list[Group], Group | None]]:
     """The groups in launch order. Products come with the reduction right after them, which they may take on."""
     stages: list[tuple[list[Group], Group | None]] = []
-    for groups in merged_groups(fusion, weights.fits):
+    for groups in merged_groups(fusion, weights.fits, lanes):
         before, reduction = stages[-1] if stages else ([], None)
         if groups[0].frames and before and isinstance(before[0].first, Product) and reduction is None:
             stages[-1] = before, groups[0]
@@ -83,13 +85,15 @@ class Schedule:
         self.storages = dict(ready)
         self.weights, self._memo = Weights(profile), KernelMemo(profile)
         roots = dict.fromkeys([*exported, *kept])
-        tensors = dependencies(list(roots), ready.__contains__)
+        tensors, twins = with_twins(list(roots), ready, self.weights)
         while True:
             self._layouts = Layouts(self.storages)
-            self._fusion = Fusion(tensors, roots, exported, self._layouts, profile.is_cpu)
+            self._fusion = Fusion(tensors, twins, roots, exported, self._layouts, profile.is_cpu)
             if self._fusion.is_settled:
                 break
-        self.readers = self._fusion.readers
+        self.readers, self._roots = self._fusion.readers, roots
+        self._absorbed: dict[Tensor, Index] = {}
+        """For norms, 1 at the sizes at which their readers apply them."""
         self._halves = costs.storable_as_halves(tensors, roots, profile.is_cpu)
         self._windows: dict[Tensor, list[Storage]] = {}
         """Where the pieces of concatenations are written."""
@@ -103,7 +107,7 @@ class Schedule:
             self.storage(tensor)
         self._computed: set[Tensor] = set()
         """By the kernel that is being generated."""
-        stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion, self.weights))]
+        stages = [self._stage(*stage) for stage in reversed(_stages(self._fusion, self.weights, profile.lanes))]
         self.launches = [launch for stage in reversed(stages) for launch in stage]
 
     def _lay_out(self, assembly: Assembly, exported: Mapping[Tensor, np.dtype]) -> None:
@@ -208,7 +212,7 @@ class Schedule:
         if isinstance(first, TemplateOp):
             return _launches(self._template_op(first, group, wanted), self._computed)
         if group.frames:
-            return _launches([self._memo.row_kernel(self._rows(group, wanted))], self._computed)
+            return _launches([self._row_kernel(self._rows(group, wanted), wanted)], self._computed)
         shape = extents(group.vars)
 
         def stores(position: Sequence[Index]) -> list[Store]:
@@ -217,22 +221,37 @@ class Schedule:
         sweep = Sweep(ix.product(shape), lambda element: ([], stores(unflatten(element, shape))))
         return _launches([pointwise_kernel(shape, stores, self.profile)], self._computed, sweep)
 
+    def _row_kernel(self, rows: Rows, wanted: Sequence[Tensor]) -> Kernel:
+        kernel = self._memo.row_kernel(rows)
+        return kernel.only_if(1 - self._absorbed.get(wanted[0], 0)) if len(wanted) == 1 else kernel
+
+    def _only_feeds(self, tensor: Tensor, products: Container[Tensor]) -> bool:
+        others = (reader for reader in self.readers[tensor] if reader not in products)
+        return tensor not in self._roots and all(costs.is_view(r) and self._only_feeds(r, products) for r in others)
+
+    def _absorbing_norm(self, matmul: Matmul, products: Sequence[Product]) -> Matmul:
+        """A GEMV reads whole rows anyway, so it saves the launch of a norm before it."""
+        normed, sizes = norm_before(products[0]), gemv_sizes(matmul, self.profile)
+        if normed is None or sizes == 0 or normed not in self._fusion.homes or not self._only_feeds(normed, products):
+            return matmul
+        self._absorbed[normed] = sizes
+        return with_norm(matmul, products[0], normed, self.reader())
+
     def _products(self, groups: Sequence[Group], reduction: Group | None) -> list[Launch]:
         """The reduction keeps a kernel of its own for the sizes at which the matmul does not cover it."""
         rows, separate, reduced = None, [], set[Tensor]()
         if reduction and (wanted := self._wanted(reduction)):
             self._computed = reduced = {reduction.first}
             rows = self._rows(reduction, wanted)
-            separate = [kernel := self._memo.row_kernel(rows)]
+            separate = [kernel := self._row_kernel(rows, wanted)]
             if len(kernel.buffers) + len(kernel.scalars) > _MOST_FUSED_REDUCTION_ARGUMENTS:
                 rows = None
-        products: list[Any] = [
-            (group.first, partial(self._stores, group, wanted)) for group in groups if (wanted := self._wanted(group))
-        ]
-        if not products:
+        needed = [(group, partial(self._stores, group, wanted)) for group in groups if (wanted := self._wanted(group))]
+        if not needed:
             return _launches(separate, reduced)
-        self._computed = {product for product, _ in products}
-        matmul = matmul_of(products, self.reader, self.weights)
+        products = [product for group, _ in needed for product in group.products]
+        self._computed = {*products}
+        matmul = self._absorbing_norm(matmul_of(needed, self.reader, self.weights), products)
         kernels, covered = self._memo.kernels_with_reduction(matmul, rows)
         self.weights.tied.confirm(kernels)
         computed = self._computed | reduced if covered == 1 else self._computed - (reduced if rows else set())

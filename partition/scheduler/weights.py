@@ -44,10 +44,12 @@ class Strided:
 
 @dataclass(frozen=True)
 class PrepackedWeight:
-    """The device packs it, from `views` whose columns follow one another."""
+    """The device packs it, from `views` whose columns follow one another or are interleaved."""
 
     key: Hashable
     views: Sequence[Strided]
+    step: int
+    """From one column of a view to its next."""
     columns: int
     packer: Packer
 
@@ -89,11 +91,11 @@ class Weights:
         self._packer = cache(lambda layout, dtype: layout.packer(dtype, profile))
         self._offset = cache(lambda layout, *place: layout.offset(*place))
         self._by_key: dict[Hashable, Buffer] = {}
-        self._profile, self.tied = profile, TiedWeights()
+        self.profile, self.tied = profile, TiedWeights()
 
     def fits(self, views: Sequence[Strided]) -> bool:
         """Whether one buffer can hold them."""
-        return sum(math.prod(view.shape) for view in views) <= most_elements(views[0].constant, self._profile)
+        return sum(math.prod(view.shape) for view in views) <= most_elements(views[0].constant, self.profile)
 
     def element(self, constant: Constant, position: Position) -> Expr:
         """A table whose rows are looked up is read from a matmul's weights, if those are the same."""
@@ -101,7 +103,7 @@ class Weights:
         if constant.rank == 2 and len(looked_up) == 1 and (tied := self.tied.find(constant, looked_up[0])):
             row, k = position[looked_up[0]], position[1 - looked_up[0]]
             return _from_pieces(row, [(matrix.columns, partial(matrix.element, k)) for matrix in tied])
-        axis, spans = spans_of(constant, self._profile)
+        axis, spans = spans_of(constant, self.profile)
 
         def in_piece(span: range, at: Index) -> Expr:
             part = (slice(None),) * axis + (slice(span.start, span.stop),)
@@ -126,16 +128,20 @@ class Weights:
         return Storage(self._buffer(weight, constant.stored_type, constant.size), constant.shape, order)
 
     def packed(
-        self, views: Sequence[Strided], dtype: np.dtype, layout: WeightLayout, batch: Index, column: Index, k: Index
+        self, views: Sequence[Strided], interleaved: bool, dtype: np.dtype, layout: WeightLayout, position: Position
     ) -> Expr:
-        """An element of `views`, whose columns follow one another."""
+        """The element at [batch, column, k] of `views`, whose columns follow one another unless `interleaved`."""
+        batch, column, k = position
 
         def pack() -> np.ndarray:
             arrays = [view.array().astype(dtype, copy=False) for view in views]
+            if interleaved:
+                return layout.pack(np.stack(arrays, axis=2).reshape(batches, columns, depth))
             return layout.pack(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
 
         key = (
             layout,
+            interleaved,
             dtype,
             *((view.constant.key, view.start, view.extents, view.strides, view.shape) for view in views),
         )
@@ -143,7 +149,8 @@ class Weights:
         columns = sum(view.shape[1] for view in views)
         offset = self._offset(layout, batch if batches > 1 else 0, column, k, columns, depth)
         packer = self._packer(layout, views[0].constant.stored_type)
-        weight = PrepackedWeight(key, views, columns, packer) if packer else Weight(key, pack)
+        step = len(views) if interleaved else 1
+        weight = PrepackedWeight(key, views, step, columns, packer) if packer else Weight(key, pack)
         buffer = self._buffer(weight, dtype, layout.size(batches, columns, depth))
         if len(views) == batches == 1 and dtype == (view := views[0]).constant.stored_type:
             self.tied.add(view.constant, view.start, PackedMatrix(columns, depth, layout, buffer, view.array))

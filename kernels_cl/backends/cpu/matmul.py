@@ -91,7 +91,7 @@ def _left_runs_down(matmul: Matmul) -> bool:
 
 def _stores_down(matmul: Matmul, lanes: int) -> bool:
     row, column = ix.Var(matmul.M), ix.Var(matmul.N)
-    offsets = [store.offset for store in matmul.stores(0, row, column, named("sum", matmul.result_type))]
+    offsets = [store.offset for store in matmul.stores_of(0, row, column)]
     return not ix.always_below(matmul.M, lanes) and _runs_down(offsets, row, column)
 
 

@@ -71,9 +71,9 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
     return [*kernels, builder.build("backends/nvidia/attention", groups, 32 * way.warps, "attention_tensor", **values)]
 
 
-def _prepacked_way(attention: Attention, is_narrow: bool, profile: Profile) -> _Way:
+def _prepacked_way(attention: Attention, profile: Profile) -> _Way:
     """Larger groups fetch the keys less often, but fill the last wave less evenly."""
-    is_half = attention.arithmetic == "fp16"
+    is_half, is_narrow = attention.arithmetic == "fp16", _is_narrow(attention)
     # As many keys at a time as the registers hold.
     smallest = _Way("prepacked", 2 if attention.arithmetic == "fp32" else 8 if is_half and is_narrow else 4)
     if not (isinstance(attention.batch, int) and isinstance(attention.queries, int)):
@@ -88,19 +88,26 @@ def _prepacked_way(attention: Attention, is_narrow: bool, profile: Profile) -> _
     return min(ways, key=time)
 
 
+def _is_narrow(attention: Attention) -> bool:
+    return max(attention.head_dim, attention.value_dim) <= _WIDEST_SHARED_HEAD
+
+
+def prepacked_sizes(attention: Attention, profile: Profile) -> Index:
+    """1 for the sizes at which a first launch packs the keys and values."""
+    if not (profile.has_instruction("wgmma") and (_is_narrow(attention) or attention.arithmetic == "fp16")):
+        return 0
+    return attention.fills(profile) * ix.at_least(ix.minimum(attention.queries, attention.keys), _FEWEST_PREPACKED)
+
+
 def tensor_core_attention(attention: Attention, profile: Profile) -> list[Kernel]:
-    has_wgmma = profile.has_instruction("wgmma")
-    is_narrow = max(attention.head_dim, attention.value_dim) <= _WIDEST_SHARED_HEAD
     key_chunks = 2 if -(-attention.head_dim // 16) + 2 * -(-attention.value_dim // 32) <= 8 else 1
     is_full, large = attention.fills(profile), _Way("registers", key_chunks)
-    if has_wgmma and is_narrow:
+    if profile.has_instruction("wgmma") and _is_narrow(attention):
         is_full *= ix.at_least(attention.queries, 48)
         large = _Way("staged", key_chunks if attention.arithmetic == "fp32" else 4)
-    is_long: Index = 0
-    if has_wgmma and (is_narrow or attention.arithmetic == "fp16"):
-        is_long = is_full * ix.at_least(ix.minimum(attention.queries, attention.keys), _FEWEST_PREPACKED)
+    is_long = prepacked_sizes(attention, profile)
     ways = {
-        _prepacked_way(attention, is_narrow, profile): is_long,
+        _prepacked_way(attention, profile): is_long,
         large: is_full - is_long,
         _Way("registers", key_chunks, key_slices=4): 1 - is_full,
     }

@@ -2,7 +2,7 @@
 
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows, terms_and_stores
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import named, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import walk
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.kernels_cl.ir.offsets import recombined, unflatten
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
@@ -21,10 +21,10 @@ def fusable_sizes(matmul: Matmul, rows: Rows) -> Index:
     columns = matmul.N
     if rows.interleaved or matmul.batch != 1 or not isinstance(columns, int) or columns > _WIDEST_ROW:
         return 0
-    if (ix.product(rows.outer), ix.product(rows.inner)) != (matmul.M, columns):
+    if matmul.is_gated or (ix.product(rows.outer), ix.product(rows.inner)) != (matmul.M, columns):
         return 0
     row, column = ix.Var(matmul.M), ix.Var(columns)
-    written = {store.buffer: store.offset for store in matmul.stores(0, row, column, named("", matmul.result_type))}
+    written = {store.buffer: store.offset for store in matmul.stores_of(0, row, column)}
     position = (*unflatten(row, rows.outer), *unflatten(column, rows.inner))
     terms, element_stores, row_stores, _ = terms_and_stores(rows, position)
     values = [*terms, *(store.value for store in element_stores + row_stores)]

@@ -80,15 +80,16 @@ KERNEL {
 {% endfor %}
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int result = item; result < {{ group_tiles * 16 * rows }}; result += {{ group_size }}) {
+{% set neighbours = projection.neighbours %}
+    for (int result = item * {{ neighbours }}; result < {{ group_tiles * 16 * rows }}; result += {{ group_size * neighbours }}) {
         const int place = result % 16, tile = result / 16 % {{ group_tiles }}, row = result / {{ 16 * group_tiles }};
         const int first = (tile / {{ division.down }} * {{ sliced_k * division.down }} + tile % {{ division.down }}) * {{ matrices }};
-        float sums[{{ matrices }}] = {0};
-        UNROLL for (int i = 0; i < {{ sliced_k * matrices }}; i++)
-            sums[i % {{ matrices }}] += partial[first + i / {{ matrices }} * {{ blocks_down }} + i % {{ matrices }}][row][place];
+        float sums[{{ neighbours * matrices }}] = {0};
+        UNROLL for (int i = 0; i < {{ sliced_k * matrices }}; i++) UNROLL for (int n = 0; n < {{ neighbours }}; n++)
+            sums[n * {{ matrices }} + i % {{ matrices }}] += partial[first + i / {{ matrices }} * {{ blocks_down }} + i % {{ matrices }}][row][place + n];
         const int own_row = block * {{ rows }} + row, column = (first_tile + tile) * 16 + place;
         if (column < {{ projection.N }}{{ " && own_row < " ~ size(projection.M) if rows > 1 }})
-            store(ARGS, own_row, column{% for m in range(matrices) %}, sums[{{ m }}]{% endfor %});
+            store(ARGS, own_row, column / {{ neighbours }}{% for m in range(neighbours * matrices) %}, sums[{{ m }}]{% endfor %});
     }
 }
 {% endblock %}

@@ -64,8 +64,8 @@ def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index
 
         packing = projection.packing_kernel(profile, projection.M, division.units, _slot, packed, offset)
         kernels.append(packing.only_if(enabled))
-    row, column = ix.Var(projection.M, "row"), ix.Var(projection.N, "column")
-    sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices)]
+    row, column = ix.Var(projection.M, "row"), ix.Var(projection.N // projection.neighbours, "column")
+    sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices * projection.neighbours)]
     builder.store_hook("store", [row, column], sums, projection.stores(row, column, sums))
     builder.limit_registers(profile.unit_registers // (32 * _WARPS * _OCCUPANCY[rows > 1]))
     kernel = builder.build(

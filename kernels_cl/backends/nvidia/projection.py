@@ -27,8 +27,8 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     walk,
 )
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul
-from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, MatmulNBits, Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Norm
+from onnxruntime_ep_opencl.kernels_cl.specs.matmul_nbits import TILE, MatmulNBits
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 UNIT = 32
@@ -67,6 +67,8 @@ class Projection:
     place: Callable[[Index], UnitPlace]
     define_weights: Callable[[KernelBuilder], list[dict[str, Table]]]
     """Defines the hooks that units_dense.cl or units_nbits.cl needs, and gives the tables of each matrix."""
+    neighbours: int = 1
+    """So many neighbouring columns count as one for `stores`, which takes a sum for each."""
 
     @property
     def tiles(self) -> int:
@@ -175,6 +177,7 @@ def dense_projection(matmul: Matmul) -> Projection:
         return [{"words": _table(builder, "words", [column, unit, item], matmul.right(0, column, first, layout))}]
 
     def stores(row: Index, column: Index, values: Sequence[Expr]) -> list[Store]:
-        return matmul.stores(0, row, column, values[0])
+        return matmul.stores(0, row, column, *values)
 
-    return Projection(matmul.M, N, K, partial(matmul.left, 0), None, 1, stores, 16, place, define_weights)
+    left, norm = matmul.unnormed or (partial(matmul.left, 0), None)
+    return Projection(matmul.M, N, K, left, norm, 1, stores, 16, place, define_weights, matmul.sums_per_store)

@@ -76,7 +76,8 @@ class FragmentPacker:
         k = 4 * quad + lane
         value = load(Buffer(dtype, piece.N * piece.K), column * piece.column_stride + k * piece.k_stride)
         builder.load_hook("weights", [column, quad], guarded(below(k, piece.K), value, 0), lane)
-        offset = layout.offset(piece.batch, piece.first_column + column, 4 * quad, piece.all_columns, piece.K)
+        own_column = piece.first_column + column * piece.column_step
+        offset = layout.offset(piece.batch, own_column, 4 * quad, piece.all_columns, piece.K)
         builder.load_hook("place", [column, quad], from_index(offset // layout.values_per_word, INT32))
         self.kernel = builder.build(
             "backends/nvidia/pack_fragments",

@@ -69,7 +69,7 @@ class SplitTile(Tile):
     def kernels(self, matmul: Matmul, profile: Profile, enabled: Index) -> list[Kernel]:
         if self.split_k == 1:
             return [self._kernel(matmul, matmul, profile, enabled)]
-        shape = (matmul.batch, matmul.M, matmul.N)
+        shape, step = (matmul.batch, matmul.M, matmul.N), matmul.sums_per_store
         partial = Buffer(matmul.result_type, self.split_k * ix.product(shape) * enabled)
 
         def offset(part: Index, batch: Index, row: Index, column: Index) -> Index:
@@ -78,13 +78,17 @@ class SplitTile(Tile):
         def keep(part: Index, row: Index, column: Index, value: Expr) -> list[Store]:
             return [Store(partial, offset(part % self.split_k, part // self.split_k, row, column), value)]
 
-        def finish(position: Sequence[Index]) -> list[Store]:
+        def total(*position: Index) -> Expr:
             first, *others = (load(partial, offset(part, *position)) for part in range(self.split_k))
-            batch, row, column = position
-            return matmul.stores(batch, row, column, sum(others, first))
+            return sum(others, first)
 
-        parts = replace(matmul, batch=matmul.batch * self.split_k, stores=keep)
-        return [self._kernel(matmul, parts, profile, enabled), pointwise_kernel(shape, finish, profile, enabled)]
+        def finish(position: Sequence[Index]) -> list[Store]:
+            batch, row, column = position
+            return matmul.stores(*position, *(total(batch, row, column * step + side) for side in range(step)))
+
+        parts = replace(matmul, batch=matmul.batch * self.split_k, stores=keep, is_gated=False)
+        adding = pointwise_kernel((*shape[:2], matmul.N // step), finish, profile, enabled)
+        return [self._kernel(matmul, parts, profile, enabled), adding]
 
     def _right(self, matmul: Matmul) -> tuple[list[ix.Var], Expr, ix.Var]:
         """The parameters `(batch, quad, k_tile, k)`, the value of four neighbouring columns, and its lane."""

@@ -97,3 +97,19 @@ def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profi
     weights = {"w": random_array(1120, 43, dtype=HALF) / 32, "bias": random_array(43, dtype=HALF)}
     model = build_model([make_node("Gemm", ["x", "w", "bias"], ["y"])], {"x": (HALF, ["M", 1120])}, weights=weights)
     assert run(model, 1120, (1, 64, 65), roundings=2) == [["gemv"], ["pack_rows", "gemv"], [tile.name]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("outputs", [["y"], ["y", "normed"]], ids=["alone", "with the norm as an output"])
+def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile, monkeypatch, run, outputs):
+    use_profile("tensor")
+    monkeypatch.setattr(matmul, "_RESULTS_PER_UNIT", (96,))
+    monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
+    nodes = [make_node("SimplifiedLayerNormalization", ["x", "gain"], ["normed"])]
+    nodes += [make_node("MatMul", ["normed", f"{name}_weights"], [name]) for name in ("gate", "up")]
+    nodes += [make_node("Sigmoid", ["gate"], ["open"]), make_node("Mul", ["open", "up"], ["y"])]
+    weights = {f"{name}_weights": random_array(96, 42, dtype=HALF, seed=len(name)) / 8 for name in ("gate", "up")}
+    model = build_model(nodes, {"x": (HALF, ["M", 96])}, outputs, weights | {"gain": random_array(96, dtype=HALF)})
+    token, batch, prompt = run(model, 96, (1, 19, 65), roundings=4)
+    norm = ["rows"] * (len(outputs) - 1)
+    assert (token, batch, prompt[:-1]) == ([*norm, "gemv"], [*norm, "pack_rows", "gemv"], ["rows"])
