@@ -80,7 +80,8 @@ class Workload:
 
 
 class Stress:
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads + 1)
         loop = parse_model(_LOOP, {"low": np.float32(-2)}).SerializeToString()
         self.workloads = [Workload(products(1, 64, 10).data), Workload(loop)]
         self.counts: Counter[str] = Counter()
@@ -141,13 +142,12 @@ class Stress:
             self._awaits_alarm = False
             raise Timeout
 
-    def phase(self, seconds: float, threads: int) -> None:
-        end = time.monotonic() + seconds
-        with ThreadPoolExecutor(threads + 1) as pool:
-            jobs = [pool.submit(self.inject_faults, end), *(pool.submit(self.work, end) for _ in range(threads))]
-            self.time_out(end)
-            for job in jobs:
-                job.result()
+    def phase(self, seconds: float) -> None:
+        end, submit = time.monotonic() + seconds, self._pool.submit
+        jobs = [submit(self.inject_faults, end), *(submit(self.work, end) for _ in range(self._threads))]
+        self.time_out(end)
+        for job in jobs:
+            job.result()
 
 
 def _resident_bytes() -> int:
@@ -162,15 +162,16 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", opencl.FallbackWarning)
     ort.set_default_logger_severity(4)
-    stress, levels = Stress(), []
+    stress, levels = Stress(arguments.threads), []
     signal.signal(signal.SIGALRM, stress.on_alarm)
     for _ in range(_PHASES):
         with opencl.trace() as counters:
-            stress.phase(arguments.seconds / _PHASES, arguments.threads)
+            stress.phase(arguments.seconds / _PHASES)
         gc.collect()
         levels.append((_resident_bytes(), opencl.device_bytes()))
         memory = "{} MiB resident, {} MiB on the device".format(*(level >> 20 for level in levels[-1]))
-        print(f"{counters.dispatches} launches, {counters.fallbacks} fallbacks, {memory}", flush=True)
+        work = f"{counters.dispatches} launches, {counters.fallbacks} fallbacks, {threading.active_count()} threads"
+        print(f"{work}, {memory}", flush=True)
     print(", ".join(f"{count} {name}" for name, count in sorted(stress.counts.items())))
     for name, values in zip(("host", "device"), zip(*levels, strict=True), strict=True):
         if statistics.median(values[_PHASES // 2 :]) > _GROWTH * max(values[: _PHASES // 2]) + _SLACK_BYTES:

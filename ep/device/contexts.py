@@ -232,6 +232,8 @@ class ContextPool:
 
     def _review(self) -> None:
         """Empty the contexts that a burst of threads has left behind, but for the one used last."""
+        if threading.current_thread() is not self._timer:  # threads that raced have each started one
+            return
         latest = max(self.contexts, key=lambda context: context.last_run, default=None)
         cutoff = time.perf_counter() - _IDLE_SECONDS
 

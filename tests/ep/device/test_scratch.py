@@ -1,6 +1,8 @@
 """Scratch memory is shared, and is given back."""
 
 import gc
+import math
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -111,3 +113,17 @@ def test_a_run_that_lacks_memory_is_repeated_without_the_others_scratch(pool):
 
     with intercepting(driver.launch, launch_if_room):
         check_run(small, SMALL)
+
+
+def test_threads_that_race_to_have_idle_contexts_emptied_leave_one_timer(pool, monkeypatch):
+    monkeypatch.setattr(contexts, "_IDLE_SECONDS", 0.05)
+    before = set(threading.enumerate())
+    for context in (pool.contexts[0], pool._add_context()):
+        context.last_run = math.inf  # so the reviews go on
+    for _ in range(8):
+        pool._review_later()
+    deadline = time.monotonic() + 60
+    while len(set(threading.enumerate()) - before) > 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    pool.contexts[1].last_run = 0
