@@ -23,7 +23,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     reads_in,
 )
 from onnxruntime_ep_opencl.partition.oplib.algebra import replaced, reshape
-from onnxruntime_ep_opencl.partition.scheduler.operands import Operands, plain_weights
+from onnxruntime_ep_opencl.partition.scheduler.operands import plain_weights, sharing_keys
 from onnxruntime_ep_opencl.partition.scheduler.weights import Weights
 
 type Readers = Mapping[Tensor, Sequence[Tensor]]
@@ -135,11 +135,11 @@ def with_twins(
     if sum(_split_product(tensor, readers, kept) for tensor in tensors if isinstance(tensor, Product)):
         tensors = dependencies(roots, ready.__contains__)
         readers = readers_of(tensors)
-    operands = Operands(2)
+    keys = sharing_keys(tensors)
 
     def suit(first: Tensor, second: Tensor) -> bool:
-        return _meet(first, second, readers) and weights.fits([operands.weights[first], operands.weights[second]])
+        views = [keys[first][1], keys[second][1]]
+        return views[0].shape[1] % 2 == 0 and _meet(first, second, readers) and weights.fits(views)
 
-    keys = ((operands.key(tensor), tensor) for tensor in tensors if isinstance(tensor, Product))
-    alike = (((key, _arrangement(product)), product) for key, product in keys if key is not None)
-    return tensors, twins | _paired(alike, suit)
+    products = (tensor for tensor in tensors if isinstance(tensor, Product) and tensor in keys)
+    return tensors, twins | _paired((((keys[each][0], _arrangement(each)), each) for each in products), suit)

@@ -21,7 +21,7 @@ from onnxruntime_ep_opencl.partition.ir.tensor import (
     extents,
 )
 from onnxruntime_ep_opencl.partition.scheduler.fusion import Fusion, Group
-from onnxruntime_ep_opencl.partition.scheduler.operands import Operands, plain_weights, sizes_of, through_views
+from onnxruntime_ep_opencl.partition.scheduler.operands import plain_weights, sharing_keys, sizes_of, through_views
 from onnxruntime_ep_opencl.partition.scheduler.weights import Strided, Weights, strided
 
 _MOST_MERGED, _MOST_MERGED_BUFFERS = 4, 48
@@ -44,16 +44,17 @@ def merged_groups(fusion: Fusion, fits: Callable[[Sequence[Strided]], bool], lan
     """The groups in launch order. Those in one list are products that run as one, where the first of them stood."""
     launches: list[list[Group]] = []
     latest: dict[Hashable, list[Group]] = {}
-    operands = Operands(lanes)
+    keys = sharing_keys(group.first for group in fusion.groups if len(group.products) == 1)
 
     def can_join(group: Group, others: list[Group]) -> bool:
         buffers = sum(len(member.leaves) + len(member.open_ends) for member in (group, *others))
         is_ready = all(fusion.homes[leaf].number < others[0].number for leaf in group.leaves if leaf in fusion.homes)
-        views = [operands.weights[member.first] for member in (group, *others)]
+        views = [keys[member.first][1] for member in (group, *others)]
         return is_ready and fits(views) and len(others) < _MOST_MERGED and buffers <= _MOST_MERGED_BUFFERS
 
     for group in fusion.groups:
-        key = operands.key(group.first) if len(group.products) == 1 else None
+        key, weights = keys.get(group.first, (None, None))
+        key = key if weights and weights.shape[1] % lanes == 0 else None  # no vector may straddle two products
         if key is not None and key in latest and can_join(group, latest[key]):
             latest[key].append(group)
         else:

@@ -1,6 +1,7 @@
 """Tells which products have the same left operand and weights of one form, so that one matmul can compute them."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Expr, Rewriter
@@ -39,23 +40,29 @@ def _spelling(expr: Expr, with_reads: bool) -> Hashable:
     return expr.op, expr.dtype, expr.attr, *(_spelling(arg, with_reads) for arg in expr.args)
 
 
-class Operands:
-    def __init__(self, lanes: int) -> None:
-        """No vector of `lanes` results may straddle two products."""
-        self._lanes = lanes
-        self._shared_vars: dict[tuple[Index, Index], tuple[ix.Var, ix.Var]] = {}
-        self.weights: dict[Tensor, Strided] = {}
-        """Of each product that has a key."""
+def _origins(product: Product) -> frozenset[Tensor]:
+    """What its left operand reads, behind any views."""
+    origins = []
+    for source, _ in reads_in(product.left):
+        for _ in range(costs.MOST_NESTING):
+            source = source.sources[0] if costs.is_view(source) else source
+        origins.append(source)
+    return frozenset(origins)
 
-    def key(self, product: Tensor) -> Hashable:
-        """Equal for products that can share a matmul, and None for one that can share none."""
-        if not isinstance(product, Product) or (weights := plain_weights(product)) is None:
-            return None
-        batch, rows, columns, depth = sizes_of(product)
-        if batch != 1 or not ix.is_multiple(columns, self._lanes):
-            return None
-        self.weights[product] = weights
-        row, k = self._shared_vars.setdefault((rows, depth), (ix.Var(rows), ix.Var(depth)))
-        left = through_views(Rewriter(bound((product.rows, row), (product.depth, k))).expr(product.left))
-        operands = _spelling(left, with_reads=True), _spelling(through_views(product.right), with_reads=False)
-        return operands, rows, depth, product.arithmetic, weights.constant.stored_type
+
+def sharing_keys(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Hashable, Strided]]:
+    """For the products that might share a matmul: a key that is equal if they can, and their weights."""
+    kindred = defaultdict(list)
+    for product in tensors:
+        if isinstance(product, Product):
+            batch, rows, _, depth = sizes_of(product)
+            kindred[rows, depth, _origins(product)] += [product] if batch == 1 else []
+    keys: dict[Tensor, tuple[Hashable, Strided]] = {}
+    for (rows, depth, _), products in kindred.items():
+        row, k = ix.Var(rows), ix.Var(depth)
+        for product in products if len(products) > 1 else ():
+            if weights := plain_weights(product):
+                left = through_views(Rewriter(bound((product.rows, row), (product.depth, k))).expr(product.left))
+                operands = _spelling(left, with_reads=True), _spelling(through_views(product.right), with_reads=False)
+                keys[product] = (row, operands, product.arithmetic, weights.constant.stored_type), weights
+    return keys
