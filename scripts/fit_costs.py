@@ -74,9 +74,9 @@ def main() -> None:
         workload = Workload(path, (), None, {"precision": arguments.precision})
         profile = trusted_profile(workload.device, workload.options)
         for sample in measure(workload, profile, arguments.candidates):
-            by_family[sample.tile.family].append(sample)
-    for family, samples in by_family.items():
-        if costs := samples[0].tile.costs:
+            by_family[sample.tile.family, sample.tile.costs_for(sample.problem)].append(sample)
+    for (family, costs), samples in by_family.items():
+        if costs:
             fitted = fit(samples, profile, costs)
             before, after = (log_errors(samples, profile, each).std() for each in (costs, fitted))
             print(f"# {family}: {len(samples)} timings, off by {before:.1%} before and {after:.1%} now\n{fitted}")

@@ -39,6 +39,10 @@ class Tile(ABC):
         """Tiles of one variant reach the hardware by the same path, so one of them is tested and timed for all."""
         return self.family
 
+    def costs_for(self, problem: Problem) -> Any:
+        """`costs`, unless the problem's arithmetic has constants of its own."""
+        return self.costs
+
     def can_fuse_reduction(self, problem: Problem) -> bool:
         """Whether it is quick with a `Matmul.reduction`."""
         return False

@@ -52,7 +52,7 @@ def _origins(product: Product) -> frozenset[Tensor]:
 
 def sharing_keys(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Hashable, Strided]]:
     """For the products that might share a matmul: a key that is equal if they can, and their weights."""
-    kindred = defaultdict(list)
+    kindred: dict[tuple[Index, Index, Hashable], list[Product]] = defaultdict(list)
     for product in tensors:
         if isinstance(product, Product):
             batch, rows, _, depth = sizes_of(product)

@@ -61,7 +61,7 @@ def _kernels(attention: Attention, profile: Profile, way: _Way, enabled: Index) 
         values["stages"] = min(profile.local_bytes * 3 // 4 // (16 * quads), 3 if way.warps == 4 else 4)
         builder = KernelBuilder(profile)
         define_keys_and_values(builder, attention, *padded)
-        kernels.append(builder.build("backends/nvidia/pack_keys", blocks, 256, **values))
+        kernels.append(builder.build("backends/nvidia/pack_keys", blocks, 512, **values))
     builder = KernelBuilder(profile)
     define_visible(builder, attention)
     rows = 16 * way.warps // way.key_slices

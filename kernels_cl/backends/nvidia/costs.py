@@ -30,8 +30,9 @@ class TensorCoreCosts(NamedTuple):
     crowding: float = 0
     """mma: the factor for a large product."""
 
-    byte: float = 0
-    """wgmma: for each byte of a pipeline stage."""
+    left_byte: float = 0
+    """wgmma: for each byte of the left operand in a pipeline stage."""
+    right_byte: float = 0
     own_k_tile: float = 0
     """wgmma: what each k-tile takes longer without producer warps."""
     own_quad: float = 0
@@ -75,10 +76,32 @@ WGMMA_COSTS = TensorCoreCosts(
     join=2640,
     part=0.0324,
     overlap=2.4,
-    byte=0.00996,
+    left_byte=0.00996,
+    right_byte=0.00996,
     own_k_tile=165,
     own_quad=0.237,
     gather=6.4,
     issue=5.27,
     flush=1.52,
 )
+WGMMA_HALF_COSTS = TensorCoreCosts(
+    multiply=0.95,
+    left=7.23,
+    right=8.69,
+    k_tile=133,
+    start=1840,
+    result=0.0458,
+    store=30.7,
+    residual=21.3,
+    join=4240,
+    part=0.0761,
+    overlap=2.33,
+    left_byte=0.0318,
+    right_byte=0.00774,
+    own_k_tile=234,
+    own_quad=0.252,
+    gather=7.05,
+    issue=5.21,
+    flush=1.52,
+)
+"""Also fitted, on an H200, to plain float16 products of up to 9,000 rows."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import WGMMA_COSTS, TensorCoreCosts
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.costs import WGMMA_COSTS, WGMMA_HALF_COSTS, TensorCoreCosts
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import FRAGMENT_WORDS, fragment_format
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.tile import TensorCoreTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WIDEST_TILE, FragmentLayout, fragment_layout
@@ -45,6 +45,9 @@ class WgmmaTile(TensorCoreTile):
     family = "wgmma"
     costs = WGMMA_COSTS
 
+    def costs_for(self, problem: Problem) -> TensorCoreCosts:
+        return WGMMA_HALF_COSTS if problem.arithmetic == "fp16" else self.costs
+
     @property
     def group_size(self) -> int:
         return 2 * self.M
@@ -81,8 +84,9 @@ class WgmmaTile(TensorCoreTile):
         if not self.has_producers:
             converting += left * costs.own_quad * problem.left_bytes / 4
             waiting += costs.own_k_tile
-        loaded = self.K * (self.M * problem.left_bytes + self.N * (words if self.copies_weights else 2))
-        busy = costs.combined(self.multiplying(problem, costs), loaded * costs.byte, sets * converting * costs.issue)
+        right_bytes = words if self.copies_weights else 2
+        loading = self.K * (self.M * problem.left_bytes * costs.left_byte + self.N * right_bytes * costs.right_byte)
+        busy = costs.combined(self.multiplying(problem, costs), loading, sets * converting * costs.issue)
         return waiting + converting + self.multiplying(problem, costs) / sets, busy
 
     def _reads_ahead(self, problem: Problem) -> bool:

@@ -10,7 +10,7 @@ from onnxruntime_ep_opencl.common import observers
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia import projection
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mma import MmaTile
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.wgmma import WgmmaTile
-from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul
+from onnxruntime_ep_opencl.kernels_cl.dispatch import matmul, tile_ranking
 from support.helpers import build_model, cpu_session, device_session, random_array, relative_error
 from support.marks import RELEASE
 from support.one_node import random_integers
@@ -92,7 +92,7 @@ def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profi
         pytest.skip("these tensor cores have no warp groups")
     tile = WgmmaTile(64, 32, 64, 1, 1, True) if as_fragments else MmaTile(32, 32, 32, 1, 1, 32, 16, 1)
     monkeypatch.setattr(matmul, "_choose", lambda *_, **__: tile)
-    monkeypatch.setattr(matmul, "_RESULTS_PER_UNIT", (96,))
+    monkeypatch.setattr(tile_ranking, "_RESULTS_PER_UNIT", (96, 96))
     monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
     weights = {"w": random_array(1120, 43, dtype=HALF) / 32, "bias": random_array(43, dtype=HALF)}
     model = build_model([make_node("Gemm", ["x", "w", "bias"], ["y"])], {"x": (HALF, ["M", 1120])}, weights=weights)
@@ -103,7 +103,7 @@ def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profi
 @pytest.mark.parametrize("outputs", [["y"], ["y", "normed"]], ids=["alone", "with the norm as an output"])
 def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile, monkeypatch, run, outputs):
     use_profile("tensor")
-    monkeypatch.setattr(matmul, "_RESULTS_PER_UNIT", (96,))
+    monkeypatch.setattr(tile_ranking, "_RESULTS_PER_UNIT", (96, 96))
     monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
     nodes = [make_node("SimplifiedLayerNormalization", ["x", "gain"], ["normed"])]
     nodes += [make_node("MatMul", ["normed", f"{name}_weights"], [name]) for name in ("gate", "up")]

@@ -55,7 +55,10 @@ def test_halves_along_another_axis_are_not_taken_for_columns(use_profile):
 @pytest.mark.parametrize("profile", ["gpu", "tensor"])
 def test_split_k_adds_up_both_sums(use_profile, monkeypatch, profile):
     use_profile(profile)
-    split = lambda problem, profile, **_: next(t for t in matmul._ranked_tiles(problem, profile, True) if t.split_k > 1)  # noqa: E731
+
+    def split(problem, profile, **_):
+        return next(tile for tile in matmul.ranked_tiles(problem, profile, True) if tile.split_k > 1)
+
     monkeypatch.setattr(matmul, "_choose", split)
     weights = {name: random_array(2048, 12, seed=seed) / 45 for seed, name in enumerate("ab")}
     model = parse_model(
