@@ -248,6 +248,15 @@ class Narrowed(Pointwise):
             vars(self).pop(outdated, None)
 
 
+class Repeated(Pointwise):
+    """Each element of `source`, `factor` times in a row along `axis`."""
+
+    def __init__(self, source: Tensor, axis: int, factor: int) -> None:
+        shape = (*source.shape[:axis], source.shape[axis] * factor, *source.shape[axis + 1 :])
+        super().__init__(shape, lambda *at: source[(*at[:axis], at[axis] // factor, *at[axis + 1 :])])
+        self.source, self.axis, self.factor = source, axis, factor
+
+
 class Gathered(Pointwise):
     """A pointwise tensor that remembers that it reads its other source at `indices` along `axis`."""
 

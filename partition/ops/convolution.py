@@ -13,6 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Input, Pointwise, Position, Tensor, variables
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
+from onnxruntime_ep_opencl.partition.oplib.upsampled_convolution import before_upsampling
 from onnxruntime_ep_opencl.partition.oplib.windows import (
     Window,
     channel_last,
@@ -68,6 +69,8 @@ def convolve(
         result = _as_window(node, x, weights, window, shape, outputs // group, arithmetic == "exact")
         result.halved = [x] if (arithmetic or node.precision) == "fp16" and not node.profile.is_cpu else []
         return result
+    if group == 1 and arithmetic is None and (on_small_image := before_upsampling(node, x, weights, window)):
+        return on_small_image
     taps = size_hint(ix.product((x.shape[0], *window.output, *size)))
     if node.profile.is_cpu:
         origins = x.sources if arithmetic == "exact" else [x]  # bytes are centred as they are read

@@ -25,7 +25,7 @@ from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 from onnxruntime_ep_opencl.partition.graph.errors import Unsupported
 from onnxruntime_ep_opencl.partition.ir.host_values import host_index
-from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Tensor
+from onnxruntime_ep_opencl.partition.ir.tensor import Constant, Pointwise, Repeated, Tensor
 from onnxruntime_ep_opencl.partition.oplib import algebra
 from onnxruntime_ep_opencl.partition.oplib.algebra import quotient
 from onnxruntime_ep_opencl.partition.oplib.registry import Node, lowers
@@ -113,7 +113,7 @@ def _whole_scale(axis: _Axis) -> int | None:
 def _nearest(x: Tensor, axis: _Axis, rounding: str) -> Tensor:
     factor = _whole_scale(axis)
     if factor and (axis.transform, rounding) in _REPEATING and axis.after == axis.before * factor:
-        return Pointwise(axis.shape(x), lambda *at: x[algebra.replaced(at, axis.number, at[axis.number] // factor)])
+        return Repeated(x, axis.number, factor)
     if rounding == "by_scale":
         return Pointwise(axis.shape(x), lambda *at: axis.read(x, at, _rounded_by_scale(axis, at[axis.number])))
     return Pointwise(axis.shape(x), lambda *at: axis.read(x, at, _ROUNDINGS[rounding](axis.source(at[axis.number]))))

@@ -13,7 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _ROWS, _K_TILE = 128, 128
 _MOST_STAGES = 5
-_SHAPE_COSTS = {(2, 2): 1.0, (3, 1): 1.05, (2, 1): 1.15}
+_SHAPE_COSTS = {(2, 2): 1.0, (3, 1): 1.05, (2, 1): 1.15, (1, 1): 1.6}
 """By warp groups and blocks of 64 columns in each: the relative time of a column, which is less in a wider tile."""
 
 
