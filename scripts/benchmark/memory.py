@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
+type Feeds = dict[str, np.ndarray]
 _SIDE, _LAYER_MIB = 2048, 16
 
 
-def _save(path: Path, layers: int, is_external: bool) -> None:
+def _save_chain(path: Path, layers: int, is_external: bool) -> None:
     import onnx
 
     random = np.random.default_rng(0)
@@ -25,8 +26,13 @@ def _save(path: Path, layers: int, is_external: bool) -> None:
     onnx.save(model, path, save_as_external_data=is_external, location=f"{path.name}.data")
 
 
-def _resident_mib(path: Path, peer: str) -> int:
-    feeds = {"x0": np.ones((8, _SIDE), np.float32)}
+def _feeds(path: Path) -> Feeds:
+    from onnxruntime_ep_opencl.cli.workload import Workload
+
+    return dict(Workload(path, (), None, {}).feeds)
+
+
+def _resident_mib(path: Path, feeds: Feeds, peer: str) -> int:
     if peer == "cpu":
         session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         session.run(None, feeds)
@@ -42,20 +48,27 @@ def _resident_mib(path: Path, peer: str) -> int:
     return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) >> 10
 
 
+def _report(name: str, path: Path, fresh: ProcessPoolExecutor) -> None:
+    feeds, peers = fresh.submit(_feeds, path).result(), ("opencl", "opencl", "cpu")  # the first fills the kernel cache
+    _, ours, theirs = (fresh.submit(_resident_mib, path, feeds, peer).result() for peer in peers)
+    print(f"| {name} | {ours} | {theirs} | {ours / theirs:.2f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, nargs="+", default=[16, 256, 1024], help="the sizes of the weights")
-    sizes, context = parser.parse_args().mib, multiprocessing.get_context("spawn")
-    print("| Weights, MiB | This provider | CPU provider | Ratio |\n|---|---|---|---|")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh:
-        for mib in sizes:
+    parser.add_argument("models", nargs="*", type=Path, help="ONNX files, in place of chains of products")
+    parser.add_argument("--mib", type=int, nargs="+", default=[16, 256, 1024], help="the weights of those chains")
+    arguments = parser.parse_args()
+    print("| Model | This provider, MiB | CPU provider, MiB | Ratio |\n|---|---|---|---|")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        for path in arguments.models:
+            _report(path.name, path, fresh)
+        for mib in [] if arguments.models else arguments.mib:
             for is_external in (False, True):
                 with tempfile.TemporaryDirectory() as folder:
                     path = Path(folder, "model.onnx")
-                    fresh.submit(_save, path, mib // _LAYER_MIB, is_external).result()
-                    peers = "opencl", "opencl", "cpu"  # the first fills the kernel cache
-                    _, ours, theirs = (fresh.submit(_resident_mib, path, peer).result() for peer in peers)
-                print(f"| {mib}{', external' * is_external} | {ours} | {theirs} | {ours / theirs:.2f} |", flush=True)
+                    fresh.submit(_save_chain, path, mib // _LAYER_MIB, is_external).result()
+                    _report(f"{mib} MiB{', external' * is_external}", path, fresh)
 
 
 if __name__ == "__main__":

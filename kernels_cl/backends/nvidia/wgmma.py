@@ -19,7 +19,11 @@ from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _SMALL_PRODUCT, _SMALL_HALF_PRODUCT = 250_000_000, 120_000_000
-_WIDTHS = {64: (32, 64, 96, 128, 192), 128: (32, 48, 64, 96, 128, 144, 160, 192, WIDEST_TILE), 192: (64, 96, 128, 192)}
+_WIDTHS = {
+    64: (32, 64, 96, 128, 192),
+    128: (32, 48, 64, 96, 128, 144, 160, 192, 224, WIDEST_TILE),
+    192: (64, 96, 128, 192),
+}
 _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
 _SPARE_REGISTERS = 16
