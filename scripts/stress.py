@@ -46,6 +46,7 @@ _FAULTS = {
     "command": ending_in_a_failed_event,
 }
 _PHASES = 6
+_M_ARENA_MAX = -8
 _GROWTH, _SLACK_BYTES = 1.1, 64 << 20
 
 
@@ -150,9 +151,16 @@ class Stress:
             job.result()
 
 
-def _resident_bytes() -> int:
-    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory in an arena for each thread
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+def _memory_levels() -> dict[str, int]:
+    """Pinned memory comes and goes with the execution contexts, and would hide a slow leak in the heap."""
+    ctypes.CDLL(None).malloc_trim(0)
+    resident, heap, is_heap = 0, 0, False
+    for fields in map(str.split, Path("/proc/self/smaps").read_text().splitlines()):
+        if not fields[0].endswith(":"):
+            is_heap = fields[5:] in ([], ["[heap]"])
+        elif fields[0] == "Rss:":
+            resident, heap = resident + (int(fields[1]) << 10), heap + is_heap * (int(fields[1]) << 10)
+    return {"resident": resident, "heap": heap, "device": opencl.device_bytes()}
 
 
 def main() -> None:
@@ -160,6 +168,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--threads", type=int, default=16)
     arguments = parser.parse_args()
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # glibc cannot trim the ends of the arenas of other threads
     warnings.simplefilter("ignore", opencl.FallbackWarning)
     ort.set_default_logger_severity(4)
     stress, levels = Stress(arguments.threads), []
@@ -168,12 +177,13 @@ def main() -> None:
         with opencl.trace() as counters:
             stress.phase(arguments.seconds / _PHASES)
         gc.collect()
-        levels.append((_resident_bytes(), opencl.device_bytes()))
-        memory = "{} MiB resident, {} MiB on the device".format(*(level >> 20 for level in levels[-1]))
+        levels.append(_memory_levels())
+        memory = ", ".join(f"{name} {level >> 20} MiB" for name, level in levels[-1].items())
         work = f"{counters.dispatches} launches, {counters.fallbacks} fallbacks, {threading.active_count()} threads"
         print(f"{work}, {memory}", flush=True)
     print(", ".join(f"{count} {name}" for name, count in sorted(stress.counts.items())))
-    for name, values in zip(("host", "device"), zip(*levels, strict=True), strict=True):
+    for name in levels[0]:
+        values = [each[name] for each in levels]
         if statistics.median(values[_PHASES // 2 :]) > _GROWTH * max(values[: _PHASES // 2]) + _SLACK_BYTES:
             sys.exit(f"{name} memory has grown")
 
