@@ -105,3 +105,13 @@ def test_long_keys_are_prepacked_once_for_all_queries(use_profile, device, preci
         (result,) = device_session(model, precision=precision).run(None, feeds)
     assert counters.dispatches == 2
     assert relative_error(result, cpu_session(model).run(None, feeds)[0]) < limit
+
+
+def test_on_a_gpu_a_costly_query_is_computed_where_it_is_read(use_profile):
+    use_profile("gpu")
+    model = parse_model(
+        """g (float[2,Q,8] x, float[2,8,K] kt, float[2,K,8] v) => (float[2,Q,8] o) {
+            e = Erf(x)  t = Tanh(x)  q = Mul(e, t)  s = MatMul(q, kt)  p = Softmax(s)  o = MatMul(p, v) }"""
+    )
+    feeds = {"x": random_array(2, 9, 8), "kt": random_array(2, 8, 11), "v": random_array(2, 11, 8)}
+    assert assert_matches_cpu(model, feeds).dispatches == 1
