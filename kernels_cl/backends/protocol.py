@@ -55,6 +55,10 @@ class Backend(Protocol):
         """Whether those kernels read each key and value only once, as they do each query."""
         return False
 
+    def chains(self, kernels: Sequence[Kernel], profile: Profile) -> Iterable[tuple[list[int], Kernel]]:
+        """Kernels that each do the work of those with these numbers, in the place of the last."""
+        return ()
+
     def finish_binary(self, binary: bytes, source: str) -> bytes:
         """What to load for a program that was built from `source`."""
         return binary

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.cpu_emitter import CpuEmitter
@@ -25,6 +25,15 @@ TAKES_ADDRESSES = "// Its pointers are passed as numbers.\n"
 """Added to a source whose kernel is given addresses in place of buffers."""
 type Streaming = Literal["none", "written", "all"]
 """The buffers that a kernel passes over once."""
+
+
+class Stage(NamedTuple):
+    """What a back end must know to make a kernel one stage of a longer launch."""
+
+    condition: Mapping[Index, int]
+    """The values that these indices have whenever it has work-groups."""
+    read_early: frozenset[str]
+    """The arguments that it may read before the stages ahead of it have ended."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,9 @@ class Kernel:
     """If one launch could take too long."""
     image: str = ""
     """The name of the weights that it takes as a one-dimensional image of four channels, if any."""
+    stage: Stage | None = None
+    is_chain: bool = False
+    """Whether some of its work-groups read what others wrote. `restrict` would let those loads move."""
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -61,7 +73,9 @@ class Kernel:
     @cached_property
     def source(self) -> str:
         parameters = {
-            name: f"global {'const ' * (buffer not in self.written)}{c_type(buffer.dtype)} *restrict {name}"
+            name: f"global {c_type(buffer.dtype)} *{'' if self.is_chain else 'restrict '}{name}"
+            if buffer in self.written
+            else f"global const {c_type(buffer.dtype)} *restrict {name}"
             for buffer, name in self.arguments.items()
         }
         if self.image:
@@ -114,6 +128,10 @@ class KernelBuilder:
         if written:
             self._written.add(buffer)
         return self._buffers.setdefault(buffer, f"buffer{len(self._buffers)}")
+
+    @property
+    def buffer_names(self) -> frozenset[str]:
+        return frozenset(self._buffers.values())
 
     def scalar(self, index: Index) -> str:
         """A 64-bit argument that the host computes."""

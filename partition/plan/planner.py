@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_opencl.kernels_cl.backends.protocol import backend_of
 from onnxruntime_ep_opencl.kernels_cl.codegen.arguments import within_argument_limit
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import ERROR_FLAG, Kernel
 from onnxruntime_ep_opencl.kernels_cl.codegen.sharing import with_shared_code
@@ -167,12 +168,20 @@ def _plan_for(
 
 def _finished(schedule: Schedule, profile: Profile) -> tuple[list[Launch], dict[Buffer, AnyWeight]]:
     """The launches and their weights, after the passes that rearrange the kernels' arguments."""
-    launches = [launch for launch in schedule.launches if launch.kernel.groups != 0]
+    launches = _chained([launch for launch in schedule.launches if launch.kernel.groups != 0], profile)
     kernels, weights = [launch.kernel for launch in launches], schedule.weights.by_buffer
     if not profile.is_cpu:
         kernels, weights = pooled(kernels, weights, profile.info.max_allocation_bytes)
     parts = [within_argument_limit(kernel, profile) for kernel in with_shared_code(kernels)]
     return [launch._replace(kernel=part) for launch, own in zip(launches, parts, strict=True) for part in own], weights
+
+
+def _chained(launches: Sequence[Launch], profile: Profile) -> list[Launch]:
+    left = dict(enumerate(launches))
+    for numbers, chain in backend_of(profile).chains([launch.kernel for launch in launches], profile):
+        nodes = dict.fromkeys(node for number in numbers for node in left.pop(number).nodes)
+        left[numbers[-1]] = Launch(chain, list(nodes))
+    return [left[number] for number in sorted(left)]
 
 
 def _streamed(kernels: Sequence[Kernel], exports: Sequence[Export]) -> set[Buffer]:

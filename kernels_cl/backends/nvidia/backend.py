@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.attention import prepacked_sizes, tensor_core_attention
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.chains import chains_in
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fused_reduction import fusable_sizes
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.gemv import GEMV_ROWS, gemv_kernels
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.mixed_input import mixed_input_kernels
@@ -62,6 +63,9 @@ class NvidiaBackend(Backend):
 
     def reads_keys_once(self, attention: Attention, profile: Profile) -> bool:
         return prepacked_sizes(attention, profile) == 1
+
+    def chains(self, kernels: Sequence[Kernel], profile: Profile) -> Iterator[tuple[list[int], Kernel]]:
+        return chains_in(kernels, profile)
 
     def finish_binary(self, binary: bytes, source: str) -> bytes:
         return finish_binary(binary, source)

@@ -1,5 +1,5 @@
-{% extends "backends/nvidia/mma.cl" %}
-{% block kernel %}
+{% extends "backends/nvidia/stage.cl" %}
+{% block stage %}
 {% set matrices, is_dense = projection.matrices, projection.bits == 16 %}
 {% set blocks_down, row_tiles = division.down * matrices, -(-rows // 8) %}
 {% set warps, sliced_k, ahead = group_size // 32, division.sliced_k, division.ahead %}
@@ -16,22 +16,22 @@
 #define LOAD_ROWS(i, unit) EACH_ROW_TILE activations[i][n] = packed[((unit) * {{ row_tiles }} + n) * 32]
 {% endif %}
 
+typedef struct { {{ "StagedRow row; " if rows == 1 }}float partial[{{ warps * blocks_down }}][{{ rows }}][16]; } Locals;
+
 // A warp multiplies {{ blocks_down }} tiles of 16 columns with {{ rows }} rows, over one of {{ sliced_k }} slices of K. It loads {{ ahead }} units ahead.
-KERNEL {
-    local float partial[{{ warps * blocks_down }}][{{ rows }}][16];
-    EXCHANGE({{ 2 + row_tiles }});
+STAGE {
     LIMIT_REGISTERS;
     const int item = get_local_id(0), warp = item / 32, g = item % 32 / 4, t = item % 4;
-    const int block = (uint)get_group_id(0) % {{ size(blocks) }}, first_tile = (uint)get_group_id(0) / {{ size(blocks) }} * {{ group_tiles }};
+    const int block = group % {{ size(blocks) }}, first_tile = group / {{ size(blocks) }} * {{ group_tiles }};
     const int own_tile = first_tile + warp / {{ sliced_k }} * {{ division.down }};
     const int first_unit = warp % {{ sliced_k }} * {{ division.rounds * ahead }};
 
     Unit weights[{{ ahead }}][{{ blocks_down }}];
     UNROLL for (int i = 0; i < {{ ahead }}; i++) LOAD_WEIGHTS(i, first_unit + i);
 {% if rows == 1 %}
-    STAGED_ROW;
-    stage_row(ARGS, 0, staged, warp_squares, exchange);
+    stage_row(ARGS, 0, &locals->row, exchange, progress);
 {% else %}
+    AWAIT;
     global const uint4 *packed = (global const uint4 *){{ buffer(packed) }} + block * {{ division.units * rows * 4 }} + item % 32;
     uint4 activations[{{ ahead }}][{{ row_tiles }}];
     UNROLL for (int i = 0; i < {{ ahead }}; i++) LOAD_ROWS(i, first_unit + i);
@@ -43,7 +43,7 @@ KERNEL {
         UNROLL for (int i = 0; i < {{ ahead }}; i++) {
             Fragment rights[2][{{ row_tiles }}];
             EACH_ROW_TILE {
-                const uint4 x = {{ "staged[4 * (unit + i) + t]" if rows == 1 else "activations[i][n]" }};
+                const uint4 x = {{ "locals->row.halves[4 * (unit + i) + t]" if rows == 1 else "activations[i][n]" }};
                 rights[0][n] = (Fragment){ {x.x, x.y} }, rights[1][n] = (Fragment){ {x.z, x.w} };
             }
             EACH_BLOCK {
@@ -76,7 +76,7 @@ KERNEL {
 
     EACH_BLOCK EACH_ROW_TILE {
 {% for i in range(4) %}
-        if (8 * n + 2 * t + {{ i % 2 }} < {{ rows }}) partial[warp * {{ blocks_down }} + m][8 * n + 2 * t + {{ i % 2 }}][OWN_COLUMN(g, {{ i // 2 }})] = acc[m][n].s{{ i }};
+        if (8 * n + 2 * t + {{ i % 2 }} < {{ rows }}) locals->partial[warp * {{ blocks_down }} + m][8 * n + 2 * t + {{ i % 2 }}][OWN_COLUMN(g, {{ i // 2 }})] = acc[m][n].s{{ i }};
 {% endfor %}
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -86,7 +86,7 @@ KERNEL {
         const int first = (tile / {{ division.down }} * {{ sliced_k * division.down }} + tile % {{ division.down }}) * {{ matrices }};
         float sums[{{ neighbours * matrices }}] = {0};
         UNROLL for (int i = 0; i < {{ sliced_k * matrices }}; i++) UNROLL for (int n = 0; n < {{ neighbours }}; n++)
-            sums[n * {{ matrices }} + i % {{ matrices }}] += partial[first + i / {{ matrices }} * {{ blocks_down }} + i % {{ matrices }}][row][place + n];
+            sums[n * {{ matrices }} + i % {{ matrices }}] += locals->partial[first + i / {{ matrices }} * {{ blocks_down }} + i % {{ matrices }}][row][place + n];
         const int own_row = block * {{ rows }} + row, column = (first_tile + tile) * 16 + place;
         if (column < {{ projection.N }}{{ " && own_row < " ~ size(projection.M) if rows > 1 }})
             store(ARGS, own_row, column / {{ neighbours }}{% for m in range(neighbours * matrices) %}, sums[{{ m }}]{% endfor %});

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.chains import stage_kernel
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.projection import UNIT, Projection, UnitPlace
-from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder, Stage
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import FLOAT16, FLOAT32, Buffer, named
 from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
@@ -49,31 +49,42 @@ def _slot(place: UnitPlace) -> Index:
     return place.item * 8 + place.word * 2 + place.half
 
 
-def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index) -> list[Kernel]:
+def _kernels(projection: Projection, rows: int, profile: Profile, fewest: int, most: int) -> list[Kernel]:
     """One row is staged in local memory by every group. More are packed by a launch of their own."""
+    if (enabled := ix.at_least(projection.M, fewest) - ix.at_least(projection.M, most + 1)) == 0:
+        return []
+    steps = {ix.at_least(projection.M, count): int(count <= fewest) for count in (1, 2, GEMV_ROWS + 1)}
+    condition: dict[Index, int] = {step: value for step, value in steps.items() if isinstance(step, ix.Atom)}
     builder, division = KernelBuilder(profile), _divide(projection, rows, profile)
     blocks = ix.ceil_div(projection.M, rows) if rows > 1 else 1
-    kernels, values = [], template_values(fragment_format("fp16"))
+    kernels, tables = [], projection.define_weights(builder)
+    for table in (table for matrix in tables for table in matrix.values() if table.buffer):
+        builder.buffer(table.buffer)
     if rows == 1:
-        values |= projection.define_row(builder, division.units, _slot)
+        values, early = projection.define_row(builder, division.units, _slot)
     else:
-        values["packed"] = packed = Buffer(FLOAT16, blocks * enabled * rows * division.units * UNIT)
+        packed = Buffer(FLOAT16, blocks * enabled * rows * division.units * UNIT)
+        values, early = {"packed": packed}, builder.buffer_names
 
         def offset(row: Index, vector: Index) -> Index:
             return flatten((row // rows, vector // 4, row % rows, vector % 4), (1, division.units, rows, 4))
 
-        packing = projection.packing_kernel(profile, projection.M, division.units, _slot, packed, offset)
+        packing = projection.packing_kernel(
+            profile, projection.M, division.units, _slot, packed, offset, 32 * _WARPS, condition
+        )
         kernels.append(packing.only_if(enabled))
     row, column = ix.Var(projection.M, "row"), ix.Var(projection.N // projection.neighbours, "column")
     sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices * projection.neighbours)]
     builder.store_hook("store", [row, column], sums, projection.stores(row, column, sums))
     builder.limit_registers(profile.unit_registers // (32 * _WARPS * _OCCUPANCY[rows > 1]))
-    kernel = builder.build(
-        "backends/nvidia/gemv",
+    kernel = stage_kernel(
+        builder,
+        "gemv",
         blocks * enabled * -(-projection.tiles // (division.down * _WARPS // division.sliced_k)),
         32 * _WARPS,
+        Stage(condition, early),
         projection=projection,
-        tables=projection.define_weights(builder),
+        tables=tables,
         division=division,
         rows=rows,
         blocks=blocks,
@@ -83,6 +94,4 @@ def _kernels(projection: Projection, rows: int, profile: Profile, enabled: Index
 
 
 def gemv_kernels(projection: Projection, profile: Profile) -> list[Kernel]:
-    one, several, many = (ix.at_least(projection.M, count) for count in (1, 2, GEMV_ROWS + 1))
-    variants = {1: one - several, _BATCH_ROWS: several - many}
-    return [kernel for rows, on in variants.items() if on != 0 for kernel in _kernels(projection, rows, profile, on)]
+    return [*_kernels(projection, 1, profile, 1, 1), *_kernels(projection, _BATCH_ROWS, profile, 2, GEMV_ROWS)]

@@ -13,6 +13,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 
 _ROWS, _K_TILE = 128, 128
 _MOST_STAGES = 5
+_PACKING_ITEMS = 256
 _SHAPE_COSTS = {(2, 2): 1.0, (3, 1): 1.05, (2, 1): 1.15, (1, 1): 1.6}
 """By warp groups and blocks of 64 columns in each: the relative time of a column, which is less in a wider tile."""
 
@@ -42,7 +43,8 @@ def mixed_input_kernels(projection: Projection, profile: Profile, enabled: Index
         position = row // _ROWS, vector // 8, row % _ROWS // 8, vector % 8, row % 8
         return flatten(position, (1, k_tiles * _K_TILE // 64, _ROWS // 8, 8, 8))
 
-    packing = projection.packing_kernel(profile, row_tiles * _ROWS, k_tiles * _K_TILE // UNIT, _slot, packed, offset)
+    units = k_tiles * _K_TILE // UNIT
+    packing = projection.packing_kernel(profile, row_tiles * _ROWS, units, _slot, packed, offset, _PACKING_ITEMS)
     builder = KernelBuilder(profile)
     row, pair, lane = ix.Var(projection.M, "row"), ix.Var(projection.N // 2, "pair"), ix.Var(2)
     sums = [named(f"sum{number}", FLOAT32, lane) for number in range(projection.matrices)]

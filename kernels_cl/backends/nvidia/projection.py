@@ -4,15 +4,15 @@ Weights are the left operand, and the activations are rounded and rearranged onc
 at a time: a tile of 16 columns by 32 k, of which each work-item holds eight k of two columns.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.fragments import fragment_format, template_values
+from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.chains import stage_kernel
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.tile import MMA_LAYOUT
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import FragmentLayout
-from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder
+from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel, KernelBuilder, Stage
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import (
     FLOAT32,
@@ -35,7 +35,6 @@ UNIT = 32
 _FEWEST_DENSE_WEIGHTS = 1 << 22  # with fewer, the time is all latency
 _SCRATCH_BYTES = 12 * 1024
 """Local memory that a kernel needs beside a row of activations."""
-_PACKING_ITEMS = 256
 
 
 class UnitPlace(NamedTuple):
@@ -78,17 +77,23 @@ class Projection:
     def units(self) -> int:
         return -(-self.K // UNIT)
 
-    def define_row(self, builder: KernelBuilder, units: int, slot: Callable[[UnitPlace], Index]) -> dict[str, Any]:
-        """Define what stage_row.cl needs for a row that is padded to `units`. `slot` orders the halves of a unit."""
+    def define_row(
+        self, builder: KernelBuilder, units: int, slot: Callable[[UnitPlace], Index]
+    ) -> tuple[dict[str, Any], frozenset[str]]:
+        """Define what stage_row.cl needs for a row that is padded to `units`. `slot` orders the halves of a unit.
+
+        Also gives the buffers that the builder has before those of the row itself.
+        """
         row, quad, lane = ix.Var(self.M, "row"), ix.Var(units * UNIT // 4, "quad"), ix.Var(4)
         k, single = 4 * quad + lane, ix.Var(units * UNIT, "k")
-        builder.load_hook("left", [row, quad], guarded(below(k, self.K), self.left(row, k), 0), lane)
         builder.load_hook("slot", [single], from_index(single // UNIT * UNIT + slot(self.place(single % UNIT)), INT32))
         if self.norm:
             squares = named("squares", FLOAT32)
             builder.load_hook("gain", [quad], guarded(below(k, self.K), self.norm.gain(k), 0), lane)
             builder.load_hook("inverse", [], self.norm.inverse(squares, self.K), values=[squares])
-        return {"row_quads": quad.extent, "has_norm": self.norm is not None}
+        early = builder.buffer_names
+        builder.load_hook("left", [row, quad], guarded(below(k, self.K), self.left(row, k), 0), lane)
+        return {"row_quads": quad.extent, "has_norm": self.norm is not None}, early
 
     def packing_kernel(
         self,
@@ -98,13 +103,16 @@ class Projection:
         slot: Callable[[UnitPlace], Index],
         target: Buffer,
         offset: Callable[[Index, Index], Index],
+        group_size: int,
+        condition: Mapping[Index, int] | None = None,
     ) -> Kernel:
         """Writes eight halves at a time, at `offset(row, number)` times eight. Rows past the end repeat the last."""
         builder = KernelBuilder(profile)
         row, vector = ix.Var(rows, "row"), ix.Var(units * UNIT // 8, "vector")
         builder.load_hook("offset", [row, vector], from_index(offset(row, vector), INT32))
-        values = {**self.define_row(builder, units, slot), **template_values(fragment_format("fp16"))}
-        return builder.build("backends/nvidia/pack_rows", rows, _PACKING_ITEMS, M=self.M, target=target, **values)
+        values, early = self.define_row(builder, units, slot)
+        stage = None if condition is None else Stage(condition, early)
+        return stage_kernel(builder, "pack_rows", rows, group_size, stage, M=self.M, target=target, **values)
 
 
 def _row_fits(K: int, profile: Profile) -> bool:

@@ -51,7 +51,7 @@ def quantised(name, source, K, N, bits=4, block_size=32, has_zeros=False):
 
 def expected_launches(profile):
     prompt = ["pack_rows", "mixed_input"] if profile.has_instruction("wgmma") else ["contraction_warps"]
-    return [["gemv"], ["pack_rows", "gemv"], prompt]
+    return [["gemv"], ["gemv_chain"], prompt]
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profi
     monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
     weights = {"w": random_array(1120, 43, dtype=HALF) / 32, "bias": random_array(43, dtype=HALF)}
     model = build_model([make_node("Gemm", ["x", "w", "bias"], ["y"])], {"x": (HALF, ["M", 1120])}, weights=weights)
-    assert run(model, 1120, (1, 64, 65), roundings=2) == [["gemv"], ["pack_rows", "gemv"], [tile.name]]
+    assert run(model, 1120, (1, 64, 65), roundings=2) == [["gemv"], ["gemv_chain"], [tile.name]]
 
 
 @pytest.mark.slow
@@ -112,4 +112,15 @@ def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile,
     model = build_model(nodes, {"x": (HALF, ["M", 96])}, outputs, weights | {"gain": random_array(96, dtype=HALF)})
     token, batch, prompt = run(model, 96, (1, 19, 65), roundings=4)
     norm = ["rows"] * (len(outputs) - 1)
-    assert (token, batch, prompt[:-1]) == ([*norm, "gemv"], [*norm, "pack_rows", "gemv"], ["rows"])
+    assert (token, batch, prompt[:-1]) == ([*norm, "gemv"], [*norm, "gemv_chain"], ["rows"])
+
+
+@pytest.mark.slow
+def test_gemvs_that_follow_one_another_are_one_launch(use_profile, device, run):
+    use_profile("tensor", info=replace(device.info, compute_units=2))
+    (up, up_weights), (down, down_weights) = quantised("up", "x", 96, 288), quantised("down", "normed", 288, 96)
+    nodes = [up, make_node("SimplifiedLayerNormalization", ["up", "gain"], ["normed"]), down]
+    nodes += [make_node("Add", ["down", "x"], ["y"])]
+    weights = up_weights | down_weights | {"gain": random_array(288, dtype=HALF)}
+    model = build_model(nodes, {"x": (HALF, ["M", 96])}, weights=weights)
+    assert run(model, 96, (1, 19, 1), roundings=4) == [["gemv_chain"]] * 3
