@@ -8,7 +8,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ from onnxruntime_ep_opencl.device.driver import DriverError
 _SMALLEST_BYTES = 64  # OpenCL has no empty buffers, and a clamped index may read element 0 of an empty tensor
 _LARGEST_SPARE, _SPARES_OF_A_SIZE = 1 << 20, 4
 _NO_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+_ALLOCATION = attrgetter("_lease.allocation")
 _FULL = 0.75  # of the device's memory; the driver and other programs need some too
 
 
@@ -152,6 +156,11 @@ def release_all(device: Device) -> None:
             tracing.allocations[reference] = 0
 
 
+def allocations_of(buffers: Iterable[DeviceBuffer]) -> list[Allocation]:
+    """Their device must be open."""
+    return list(map(_ALLOCATION, buffers))
+
+
 @dataclass(frozen=True)
 class DeviceTensor:
     """A dense row-major tensor somewhere in a buffer."""
@@ -164,6 +173,15 @@ class DeviceTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def form(self) -> tuple[tuple[int, ...], np.dtype, Device]:
+        return self.shape, self.dtype, self.buffer.device
+
+    @cached_property
+    def leads(self) -> DeviceBuffer | None:
+        """Its buffer, if it lies at the start."""
+        return None if self.offset_bytes else self.buffer
 
 
 Tensor = np.ndarray | DeviceTensor

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from ctypes import addressof, c_void_p
+from operator import attrgetter
 from typing import Any
 
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.device import driver
 from onnxruntime_ep_opencl.device.device import Device, DeviceError
-from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer
+from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, Pointer, allocations_of
 from onnxruntime_ep_opencl.device.turns import Turn
 
 MOST_IN_FLIGHT = 4
 """Submissions that the host may be ahead of the device."""
+_FENCES, _POINTER = attrgetter("fences"), attrgetter("pointer")
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _AFTER_A_FAILED_COMMAND = cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
 
@@ -67,6 +69,15 @@ class Queue:
                     self.held.append(fence)
         self._used[buffer] = allocation
         return allocation.pointer
+
+    def use_all(self, buffers: Collection[DeviceBuffer]) -> list[Pointer]:
+        """A decoder has dozens, which one queue usually has to itself."""
+        self.device.check_usable()
+        allocations = allocations_of(buffers)
+        if not set().union(*map(_FENCES, allocations)) <= {self}:
+            return list(map(self.use, buffers))
+        self._used.update(zip(buffers, allocations, strict=True))
+        return list(map(_POINTER, allocations))
 
     def new_handle(self, release: Callable[[c_void_p], object]) -> c_void_p:
         """Room for a handle that one of the calls creates for the others."""

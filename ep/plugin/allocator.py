@@ -2,6 +2,7 @@
 
 ONNX Runtime adds offsets to the addresses it is given, so each allocation gets a range of them. The range is reserved
 in the host's address space, with no memory behind it. An allocation gets its buffer from the device that first uses it.
+Until then a small one may lie in host memory: see device_memory.py.
 """
 
 from __future__ import annotations
@@ -32,20 +33,35 @@ _GPU_MEMORY = 1
 _SMALLEST_RANGE_BITS = 12
 
 
+class Habit:
+    """What became of an output of a custom op the last time."""
+
+    goes_to_host = False
+
+
 @dataclass(eq=False)
 class Allocation:
     address: int
     nbytes: int
     buffer: DeviceBuffer | None = None
+    staged: np.ndarray | None = None
+    """Its bytes, for as long as it has no buffer."""
+    was_read: bool = False
+    """By a run."""
+    habit: Habit | None = None
+    """That of the output which was written to it."""
     form: tuple[np.dtype, tuple[int, ...]] | None = None
     """The type and shape of the tensor in it, once that has been used."""
     owners: list[bool] = field(default_factory=lambda: [True])
     """An entry for ONNX Runtime and for each `retain`, the last of which to go is True. Lists need no lock."""
 
 
-class _Uploads(threading.local):
+class _Copies(threading.local):
     device: Device | None = None
     """Where this thread's uploads into new tensors go."""
+    are_explicit = False
+    """Whether the caller asked for them, and not ONNX Runtime."""
+    are_in_a_run = False
 
 
 allocations: dict[int, Allocation] = {}
@@ -56,16 +72,17 @@ _ranges: list[int] = []
 """The starts of all that were ever reserved, in order. They are reused, and never given back."""
 _free_ranges: defaultdict[int, list[int]] = defaultdict(list)
 """By the bits of their size."""
-uploads = _Uploads()
+copies = _Copies()
 
 
 @contextmanager
 def uploading_to(device: Device) -> Iterator[None]:
-    previous, uploads.device = uploads.device, device
+    previous = copies.device, copies.are_explicit
+    copies.device, copies.are_explicit = device, True
     try:
         yield
     finally:
-        uploads.device = previous
+        copies.device, copies.are_explicit = previous
 
 
 def holds(address: int) -> bool:

@@ -1,9 +1,10 @@
 """One run of a custom op. Every microsecond here is paid on each inference, so calls are few and unwrapped."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import cast
+from itertools import compress, count, repeat
+from operator import is_not, ne
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from onnxruntime_ep_opencl.partition.frontend.support import in_place_pairs
 from onnxruntime_ep_opencl.partition.graph.errors import InputError
 from onnxruntime_ep_opencl.plugin import device_memory
 from onnxruntime_ep_opencl.plugin.abi import ffi
-from onnxruntime_ep_opencl.plugin.allocator import allocations, holds, recent
+from onnxruntime_ep_opencl.plugin.allocator import Habit, allocations, holds, recent
 from onnxruntime_ep_opencl.plugin.callbacks import Table, callback, constant
 from onnxruntime_ep_opencl.plugin.kernel_context import InputFinder, OutputFinder, Shape
 from onnxruntime_ep_opencl.runtime.subgraph import Subgraph, overlap
@@ -34,6 +35,7 @@ class CustomOp:
         self.input_slots = input_slots
         self.input_types, self.output_types = _numpy_types(graph.inputs), _numpy_types(graph.outputs)
         self.in_place = in_place_pairs(graph)
+        self.habits = [Habit() for _ in graph.outputs]
         self.is_terminated = is_terminated
         self.idle_calls: list[_Call] = []
         self.table = Table({1: _create_state, 2: _compute, 3: _release_state})
@@ -53,6 +55,16 @@ def _numpy_types(values: Sequence[ir.Value]) -> list[np.dtype]:
     return [cast(ir.DataType, value.dtype).numpy() for value in values]
 
 
+class _Outputs(NamedTuple):
+    """Some of a custom op's."""
+
+    finder: OutputFinder
+    types: list[np.dtype]
+    habits: list[Habit]
+    pasts: list[int]
+    """The input that each may overwrite, or else -1."""
+
+
 class _Call:
     """The working space of one run. It is reused unless the run fails, but never by two threads at once."""
 
@@ -60,9 +72,9 @@ class _Call:
         self.placed: list[Tensor] = []
         self.is_terminated: Callable[[], bool] | None = op.is_terminated
         self._subgraph, self._input_types, self._output_types = op.subgraph, op.input_types, op.output_types
-        self._context, self._in_place = 0, op.in_place
+        self._context, self._in_place, self._habits = 0, op.in_place, op.habits
         self._input_finder = InputFinder(op.input_slots)
-        self._output_finders: dict[Sequence[int], tuple[OutputFinder, list[np.dtype]]] = {}
+        self._outputs: dict[Sequence[int], _Outputs] = {}
         self._inputs: Sequence[Tensor] = ()
         self._updates: dict[int, tuple[DeviceTensor, DeviceTensor]] = {}
         """For each output that is also an input: where it is computed, and where it goes once the run has succeeded."""
@@ -73,7 +85,7 @@ class _Call:
         subgraph, self._context = self._subgraph, context
         if subgraph.device is not None and subgraph.device.closed:
             subgraph.renew()
-        self._inputs = self._tensors(*self._input_finder.find(context), self._input_types, False)
+        self._inputs = self._tensors(*self._input_finder.find(context), self._input_types)
         subgraph.run(self._inputs, self)
         if self._updates:
             copy_on_device(list(self._updates.values()))
@@ -81,58 +93,63 @@ class _Call:
         self.placed, self._inputs = [], ()
 
     def place(self, numbers: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
-        finder, types = self._output_finders.get(numbers) or self._add_finder(numbers)
-        tensors = self._tensors(finder.find(self._context, shapes), shapes, types, True)
+        finder, types, habits, pasts = self._outputs.get(numbers) or self._add_outputs(numbers)
+        tensors = self._tensors(finder.find(self._context, shapes), shapes, types, habits)
         if allocations:
-            self._spare_inputs(numbers, tensors)
+            self._spare_inputs(numbers, tensors, pasts)
         self.placed += tensors
         return tensors
 
-    def _add_finder(self, numbers: Sequence[int]) -> tuple[OutputFinder, list[np.dtype]]:
-        if len(self._output_finders) >= _MOST_REMEMBERED:
-            self._output_finders.clear()
-        found = self._output_finders[numbers] = OutputFinder(numbers), [self._output_types[n] for n in numbers]
+    def _add_outputs(self, numbers: Sequence[int]) -> _Outputs:
+        if len(self._outputs) >= _MOST_REMEMBERED:
+            self._outputs.clear()
+        types, habits = [self._output_types[n] for n in numbers], [self._habits[n] for n in numbers]
+        pasts = [self._in_place.get(number, -1) for number in numbers]
+        found = self._outputs[numbers] = _Outputs(OutputFinder(numbers), types, habits, pasts)
         return found
 
-    def _spare_inputs(self, numbers: Sequence[int], outputs: list[Tensor]) -> None:
+    def _spare_inputs(self, numbers: Sequence[int], outputs: list[Tensor], pasts: Sequence[int]) -> None:
         """Replace each output that would clobber an input with a temporary tensor."""
-        inputs, in_place = self._inputs, self._in_place
-        readers = Counter([tensor.buffer for tensor in inputs if type(tensor) is DeviceTensor])
-        for place, output in enumerate(outputs):
-            if type(output) is not DeviceTensor or not (count := readers.get(output.buffer)):
+        inputs = [*self._inputs, None]
+        read = list(filter(None, map(getattr, inputs, repeat("buffer"), repeat(None))))
+        # Most are caches, each of which is the very tensor that it extends.
+        are_suspect = map(is_not, outputs, map(inputs.__getitem__, pasts))
+        for place in compress(count(), are_suspect) if len(set(read)) == len(read) else range(len(outputs)):
+            output = outputs[place]
+            if type(output) is not DeviceTensor or not (readers := read.count(output.buffer)):
                 continue
-            number = numbers[place]
-            if count == 1 and number in in_place:
-                past = inputs[in_place[number]]
-                if past is output or (type(past) is DeviceTensor and past == output):
-                    continue
-            if any(overlap(output, tensor) for tensor in inputs):
+            if readers == 1 and type(past := inputs[pasts[place]]) is DeviceTensor and past == output:
+                continue
+            if any(overlap(output, tensor) for tensor in self._inputs):
                 room = DeviceBuffer(output.buffer.device, output.nbytes, recycled=True)
                 outputs[place] = temporary = DeviceTensor(room, 0, output.shape, output.dtype)
-                self._updates[number] = temporary, output
+                self._updates[numbers[place]] = temporary, output
 
     def _tensors(
-        self, addresses: Sequence[int], shapes: Sequence[Shape], types: Sequence[np.dtype], are_outputs: bool
+        self,
+        addresses: list[int],
+        shapes: Sequence[Shape],
+        types: list[np.dtype],
+        habits: Sequence[Habit] | None = None,
     ) -> list[Tensor]:
-        """Without copies. Any session can be given host and device tensors."""
-        device = self._subgraph.device
-        return [
-            known
-            if (known := recent.get(address))
-            and known.shape == shape
-            and known.dtype is dtype
-            and known.buffer.device is device
-            else self._tensor(address, shape, dtype, are_outputs)
-            for address, shape, dtype in zip(addresses, shapes, types, strict=False)
-        ]
+        """Without copies. Any session can be given host and device tensors. Only outputs have `habits`."""
+        tensors: list[Any] = list(map(recent.get, addresses))
+        has_state = any(tensors)
+        forms = map(getattr, tensors, repeat("form"), repeat(None))
+        for n in compress(count(), map(ne, forms, zip(shapes, types, repeat(self._subgraph.device)))):
+            # Without state, a caller may well switch from `run` to a binding, whose outputs must stay on the device.
+            habit = habits[n] if habits and has_state else None
+            tensors[n] = self._tensor(addresses[n], shapes[n], types[n], habits is not None, habit)
+        return tensors
 
-    def _tensor(self, address: int, shape: Shape, dtype: np.dtype, is_output: bool) -> Tensor:
+    def _tensor(self, address: int, shape: Shape, dtype: np.dtype, is_output: bool, habit: Habit | None) -> Tensor:
         if 0 in shape:
             return np.empty(shape, dtype)
         if holds(address):
             device = self._subgraph.device
-            tensor = device_memory.tensor_at(address, shape, dtype, device, is_output)
-            if device is None or tensor.buffer.device is device:
+            place = address, shape, dtype, device
+            tensor = device_memory.output_at(*place, habit) if is_output else device_memory.input_at(*place)
+            if device is None or isinstance(tensor, np.ndarray) or tensor.buffer.device is device:
                 return tensor
             return _refuse_output(tensor) if is_output else to_array(tensor)
         view = self._views.get((address, shape, dtype))

@@ -1,4 +1,8 @@
-"""The tensors behind the allocator's addresses, and copies between them and the host."""
+"""The tensors behind the allocator's addresses, and copies between them and the host.
+
+ONNX Runtime copies each host input to the device before a run, and each host output back after it. Small ones are only
+staged in host memory, so that they travel with the run's own commands.
+"""
 
 import math
 
@@ -11,18 +15,19 @@ from onnxruntime_ep_opencl.device.contexts import pool_of
 from onnxruntime_ep_opencl.device.copies import copy_on_device, read_into, to_array, write_into
 from onnxruntime_ep_opencl.device.device import Device
 from onnxruntime_ep_opencl.device.devices import open_device
-from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, Tensor
 from onnxruntime_ep_opencl.plugin import host_copies
-from onnxruntime_ep_opencl.plugin.allocator import Allocation, allocations, holds, locate, recent, uploads
+from onnxruntime_ep_opencl.plugin.allocator import Allocation, Habit, allocations, copies, holds, locate, recent
 from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, type_and_shape
 
 _BYTE = np.dtype(np.uint8)
 _PADDING = 256  # ONNX Runtime rounds the sizes that it asks for
+_MOST_STAGED_BYTES = 512 << 10  # one more copy of these takes as long as a wait for the device
 transfers.copy_on_threads = host_copies.copy_on_threads
 
 
 def _upload_device() -> Device:
-    if (device := uploads.device) is not None and not device.closed:
+    if (device := copies.device) is not None and not device.closed:
         return device
     return uninterrupted(lambda: _reopen(device))
 
@@ -38,7 +43,10 @@ def buffer_of(allocation: Allocation, device: Device | None) -> DeviceBuffer:
     """If the allocation has not been used yet, it comes to live on `device`."""
     if allocation.buffer is None:
         buffer = DeviceBuffer(device or _upload_device(), allocation.nbytes, recycled=True)
+        if (staged := allocation.staged) is not None:
+            write_into(DeviceTensor(buffer, 0, staged.shape, _BYTE), staged)
         allocation.buffer = allocation.buffer or buffer  # another thread may have been quicker
+        allocation.staged = None
     return allocation.buffer
 
 
@@ -55,6 +63,41 @@ def tensor_at(
         recent[address] = tensor
         allocation.form = allocation.form or (dtype, shape)
     return tensor
+
+
+def _staged_in(allocation: Allocation) -> np.ndarray | None:
+    return allocation.staged if allocation.buffer is None else None
+
+
+def _may_stage(allocation: Allocation, nbytes: int) -> bool:
+    """Only if it is new, and has no room for another tensor."""
+    is_new = allocation.buffer is None and allocation.staged is None
+    return is_new and allocation.nbytes - _PADDING < nbytes <= _MOST_STAGED_BYTES
+
+
+def input_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None) -> Tensor:
+    """A staged tensor that a second run reads is there to stay, and moves to the device."""
+    if allocation := allocations.get(address):
+        if habit := allocation.habit:
+            habit.goes_to_host = False
+        was_read, allocation.was_read = allocation.was_read, True
+        if not was_read and (staged := _staged_in(allocation)) is not None:
+            return np.ndarray(shape, dtype, staged)
+    return tensor_at(address, shape, dtype, device)
+
+
+def output_at(
+    address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None, habit: Habit | None
+) -> Tensor:
+    allocation = allocations.get(address)
+    if habit and allocation and _may_stage(allocation, math.prod(shape) * dtype.itemsize):
+        allocation.habit, allocation.form = habit, (dtype, shape)
+        is_staged, habit.goes_to_host = habit.goes_to_host, False
+        if is_staged:
+            allocation.staged = staged = np.empty(allocation.nbytes, _BYTE)
+            return np.ndarray(shape, dtype, staged)
+        return DeviceTensor(buffer_of(allocation, device), 0, shape, dtype)  # not `recent`, so that a reader is noticed
+    return tensor_at(address, shape, dtype, device, is_target=True)
 
 
 def synchronize(device: Device) -> None:
@@ -77,14 +120,31 @@ def copy_value(source_value: int, target_value: int) -> None:
     if not nbytes:
         return
     if not holds(source):
-        array = np.frombuffer(host_bytes(source, nbytes), _BYTE)
-        write_into(tensor_at(target, (nbytes,), _BYTE, None, is_target=True), array)
-        return
-    origin = tensor_at(source, (nbytes,), _BYTE, None)
-    if holds(target):
-        _copy(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device, is_target=True))
+        _upload(host_bytes(source, nbytes), target)
+    elif not holds(target):
+        _download(source, host_bytes(target, nbytes))
     else:
-        read_into(np.frombuffer(host_bytes(target, nbytes), _BYTE), origin)
+        origin = tensor_at(source, (nbytes,), _BYTE, None)
+        _copy(origin, tensor_at(target, (nbytes,), _BYTE, origin.buffer.device, is_target=True))
+
+
+def _upload(source: memoryview, target: int) -> None:
+    if (allocation := allocations.get(target)) and not copies.are_explicit and _may_stage(allocation, len(source)):
+        staged = np.empty(allocation.nbytes, _BYTE)
+        staged.data[: len(source)] = source
+        allocation.staged = staged
+    else:
+        write_into(tensor_at(target, (len(source),), _BYTE, None, is_target=True), np.frombuffer(source, _BYTE))
+
+
+def _download(source: int, target: memoryview) -> None:
+    allocation, offset = locate(source)
+    if allocation.habit and copies.are_in_a_run and not allocation.was_read:
+        allocation.habit.goes_to_host = True
+    if (staged := _staged_in(allocation)) is not None:
+        target[:] = staged.data[offset : offset + len(target)]
+    else:
+        read_into(np.frombuffer(target, _BYTE), tensor_at(source, (len(target),), _BYTE, None))
 
 
 def _copy(source: DeviceTensor, target: DeviceTensor) -> None:

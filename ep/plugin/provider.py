@@ -52,7 +52,7 @@ class Provider:
         functions = {1: _name, 2: _get_capability, 3: _compile, 4: _release_compute_infos, _SYNC: _synchronize}
         functions |= {_SET_DYNAMIC_OPTIONS: _identify, _CREATE_PROFILER: create_profiler}
         if device_tensors:
-            functions[_ON_RUN_START] = _on_run_start
+            functions |= {_ON_RUN_START: _on_run_start, _ON_RUN_END: _on_run_end}
         self.table = Table(functions)
         providers[self.table.address] = self
 
@@ -117,7 +117,7 @@ def _get_capability(this: int, graph: int, support_info: int) -> int:
     provider = providers[this]
     uninterrupted(lambda: provider.claim_nodes(graph, support_info))
     if provider.device_tensors:
-        allocator.uploads.device = provider.device
+        allocator.copies.device = provider.device
     return 0
 
 
@@ -139,7 +139,7 @@ def _on_run_start(this: int, run_options: int) -> int:
     if provider.claims and provider.claims.has_loops:
         provider.claims.runs.start(run_options)
     if provider.device_tensors:
-        allocator.uploads.device = provider.device
+        allocator.copies.device, allocator.copies.are_in_a_run = provider.device, True
     if allocator.allocations and provider.claims and provider.claims.cpu_ports.ports:
         provider.claims.cpu_ports.start_run()
     return 0
@@ -147,6 +147,7 @@ def _on_run_start(this: int, run_options: int) -> int:
 
 @callback("! hhb")
 def _on_run_end(this: int, run_options: int, waits: bool) -> int:
+    allocator.copies.are_in_a_run = False
     if claims := providers[this].claims:
         claims.runs.end()
         claims.cpu_ports.end_run()

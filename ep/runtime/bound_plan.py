@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from ctypes import addressof, byref, c_size_t, sizeof
 from functools import lru_cache
-from typing import Any
+from itertools import compress
+from typing import Any, cast
 
 import pyopencl as cl
 
 from onnxruntime_ep_opencl.device import command_buffers, driver
 from onnxruntime_ep_opencl.device.contexts import ExecutionContext
 from onnxruntime_ep_opencl.device.images import image_of
-from onnxruntime_ep_opencl.device.memory import Allocation, HostArray, Pointer
+from onnxruntime_ep_opencl.device.memory import Allocation, DeviceBuffer, HostArray, Pointer
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
@@ -145,9 +146,10 @@ class BoundPlan:
         if self._in_parts:
             self._cut_into_parts(groups, limits)
         current, kernels = self._scalars, self.plan.kernels
-        for number in [number for number in self.active if scalars[number] != current[number]]:
-            current[number] = None
+        if changed := [number for number in self.active if scalars[number] != current[number]]:
             self._unsettle()
+        for number in changed:
+            current[number] = None
             status = driver.set_argument(self._handles[number], len(kernels[number].buffers), *_packed(scalars[number]))
             driver.check(status, "setting sizes")
             current[number] = scalars[number]
@@ -168,9 +170,15 @@ class BoundPlan:
             inherited = {b: parent.pointers[b] for b in self.plan.inherited if b in parent.pointers}
             self.on_loan = borrowed | {b: parent.on_loan[b] for b in inherited if b in parent.on_loan}
             self._point_at(inherited)
-        if self.on_loan:
+        if not (loans := self.on_loan):
+            return
+        if self.plan.works_in_host_arrays:
             use = self._queue.use
-            self._point_at({b: lent if isinstance(lent, HostArray) else use(lent) for b, lent in self.on_loan.items()})
+            pointers = [lent if isinstance(lent, HostArray) else use(lent) for lent in loans.values()]
+        else:
+            pointers = self._queue.use_all(cast("Collection[DeviceBuffer]", loans.values()))
+        if pointers != list(map(self.pointers.get, loans)):
+            self._point_at(dict(zip(loans, pointers, strict=True)))
 
     def _take_slots(self, elsewhere: set[Buffer]) -> None:
         slots, needed, homes = self.plan.slots, self._needed_bytes, {}
@@ -219,10 +227,11 @@ class BoundPlan:
 
     def _cut_into_parts(self, groups: Sequence[int], limits: Sequence[tuple[int, int]]) -> None:
         """Each part is flushed, so that a watchdog times it alone."""
+        has_work = map(groups.__getitem__, self._in_parts)
         cuts = {
             number: (groups[number], most, legs)
-            for number, (most, legs) in zip(self._in_parts, limits, strict=True)
-            if groups[number] > most or (groups[number] and legs > 1)
+            for number, (most, legs) in compress(zip(self._in_parts, limits, strict=True), has_work)
+            if groups[number] > most or legs > 1
         }
         if cuts == self._cuts:
             return

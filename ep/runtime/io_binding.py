@@ -1,11 +1,13 @@
 """How each input of a run reaches the kernels, and each output the caller."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeGuard
+from itertools import compress, repeat
+from operator import and_, not_
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from onnxruntime_ep_opencl.device.memory import DeviceBuffer, DeviceTensor, HostArray, Tensor
+from onnxruntime_ep_opencl.device.memory import DeviceBuffer, HostArray, Tensor
 from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
@@ -32,6 +34,9 @@ class IOBinding:
 
     def __init__(self, plan: Plan, inputs: Sequence[Tensor], targets: Sequence[Tensor], may_overlap: bool) -> None:
         self.borrowed: Loans = {}
+        sources = list(map(inputs.__getitem__, plan.input_numbers))
+        other_inputs = self._borrow(plan.input_buffers, sources, repeat(True))
+        other_outputs = self._borrow(plan.export_buffers, targets, plan.free_exports)
         self.shared_in: dict[Buffer, np.ndarray] = {}
         self.shared_out: dict[Buffer, np.ndarray] = {}
         self.copied_in: list[tuple[Buffer, Tensor]] = []
@@ -43,35 +48,37 @@ class IOBinding:
         self.batch: np.ndarray | None = None
         """The input of the plan's upload overlap, if it is worth sending while the kernels start."""
         if plan.overlap and may_overlap:
-            source = next(inputs[number] for number, buffer in plan.inputs if buffer is plan.overlap.input)
+            source = sources[plan.input_buffers.index(plan.overlap.input)]
             self.batch = source if isinstance(source, np.ndarray) and source.nbytes >= LEAST_BYTES else None
-        self.shares = plan.takes_addresses and self.batch is None and len(inputs) + len(targets) <= MOST_SHARED
+        self.shares = plan.takes_addresses and self.batch is None and len(other_inputs + other_outputs) <= MOST_SHARED
         shareable = plan.streamed if self.shares else ()
         in_host = plan.works_in_host_arrays
-        written = {n: HostArray(t) for n, t in enumerate(targets) if isinstance(t, np.ndarray)} if in_host else {}
-        for number, buffer in plan.inputs:
-            source = inputs[number]
-            if type(source) is DeviceTensor and not source.offset_bytes:
-                self.borrowed[buffer] = source.buffer
-            elif buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
+        written = [HostArray(t) for t in targets if isinstance(t, np.ndarray)] if in_host else []
+        for buffer, source in other_inputs:
+            if buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
-            elif in_host and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written.values()):
+            elif in_host and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written):
                 self.borrowed[buffer] = lent
                 self.in_place_inputs += 1
             elif source.nbytes and not (plan.overlap and buffer is plan.overlap.input and self.batch is not None):
                 self.copied_in.append((buffer, source))
         # No copy can be made from a host array, as a second output of the same values would need.
-        may_write = in_host and plan.is_last and len({e.buffer for e in plan.exports}) == len(targets)
-        for number, (export, target) in enumerate(zip(plan.exports, targets, strict=True)):
-            buffer = export.buffer
-            is_free = buffer not in plan.inherited and buffer not in self.borrowed
-            if is_free and type(target) is DeviceTensor and not target.offset_bytes:
-                self.borrowed[buffer] = target.buffer
-            elif buffer in shareable and isinstance(target, np.ndarray) and 0 < target.nbytes <= SHARED_LIMIT:
+        may_write = in_host and plan.is_last and len(set(plan.export_buffers)) == len(targets)
+        for buffer, target in other_outputs:
+            if buffer in shareable and isinstance(target, np.ndarray) and 0 < target.nbytes <= SHARED_LIMIT:
                 self.shared_out[buffer], self.reaches_host = target, True
-            elif may_write and is_free and _is_worth_working_in(target):
-                self.borrowed[buffer], self.reaches_host = written[number], True
+            elif may_write and buffer not in plan.inherited and _is_worth_working_in(target):
+                self.borrowed[buffer], self.reaches_host = HostArray(target), True
                 self.in_place_outputs += 1
             elif target.nbytes:
                 self.copied_out.append((buffer, target))
                 self.reaches_host |= isinstance(target, np.ndarray)
+
+    def _borrow(
+        self, buffers: Sequence[Buffer], tensors: Sequence[Tensor], are_free: Iterable[bool]
+    ) -> list[tuple[Buffer, Tensor]]:
+        """Device tensors, of which a decoder has dozens, and so with no loop in Python. Returns the others."""
+        lent: list[Any] = list(map(getattr, tensors, repeat("leads"), repeat(None)))
+        taken = list(map(and_, map(bool, lent), are_free))
+        self.borrowed.update(compress(zip(buffers, lent, strict=True), taken))
+        return list(compress(zip(buffers, tensors, strict=True), map(not_, taken)))

@@ -11,16 +11,9 @@ import numpy as np
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import Kernel
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.ir.loop import Region
-from onnxruntime_ep_opencl.partition.ir.tensor import Shape
 from onnxruntime_ep_opencl.partition.scheduler.footprints import Footprint
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import UploadOverlap
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight
-
-
-@dataclass(frozen=True)
-class Export:
-    buffer: Buffer
-    shape: Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +33,14 @@ class Plan:
     value_inputs: Sequence[int | None]
     """The inputs whose elements end the numbers of a run; None stands for the count of runs."""
 
-    inputs: Sequence[tuple[int, Buffer]]
+    input_numbers: Sequence[int]
+    """Of those that it reads."""
+    input_buffers: Sequence[Buffer]
     footprints: Mapping[Buffer, Footprint]
     """Of the inputs that may be read only in part."""
-    exports: Sequence[Export]
+    export_buffers: Sequence[Buffer]
+    free_exports: Sequence[bool]
+    """Whether each can be computed in the caller's memory: no earlier plan filled it, and no earlier export is it."""
     export_types: Sequence[np.dtype]
     weights: Mapping[Buffer, AnyWeight]
     packers: Set[str]

@@ -20,7 +20,7 @@ from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
 from onnxruntime_ep_opencl.partition.frontend.lowering import Lowering
 from onnxruntime_ep_opencl.partition.ir.loop import Loop
 from onnxruntime_ep_opencl.partition.ir.tensor import Constant, HostTensor, Input, Pointwise, Result, Tensor
-from onnxruntime_ep_opencl.partition.plan.plan import Export, Plan
+from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.plan.size_function import size_function
 from onnxruntime_ep_opencl.partition.scheduler.constant_pool import pooled
 from onnxruntime_ep_opencl.partition.scheduler.footprints import footprint_of
@@ -106,7 +106,7 @@ def _plan_for(
 
     launches, weights = _finished(schedule, profile)
     kernels = [launch.kernel for launch in launches]
-    exports = [Export(schedule.storages[tensor].buffer, tensor.shape) for tensor in exported]
+    exports = [schedule.storages[tensor].buffer for tensor in exported]
     used = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers)
     weights = {buffer: weight for buffer, weight in weights.items() if buffer in used}
     inputs = {
@@ -125,7 +125,7 @@ def _plan_for(
     inherited = {storage.buffer for storage in ready.values()}
 
     early = [storage.buffer for storage in inputs.values()]
-    late = dict.fromkeys([*(export.buffer for export in exports), *(storage.buffer for storage in kept.values())])
+    late = dict.fromkeys([*exports, *(storage.buffer for storage in kept.values())])
     own = {b: None for b in used | late if not (b.zeroed or b in weights or b in inherited)}
     peek = lowering.guards.peek
     slots = assign_slots(kernels, own, early, late, lambda b: peek(b.nbytes), len(overlap.lines) if overlap else 0)
@@ -134,11 +134,12 @@ def _plan_for(
         [kernel.scalars for kernel in kernels],
         [list(dict.fromkeys(b.nbytes for b in slot)) for slot in slots],
         list(dict.fromkeys(buffer.size for buffer in used | late)),
-        [export.shape for export in exports],
+        [tensor.shape for tensor in exported],
         [overlap.samples, overlap.lines] if overlap else [0, []],
         [footprint.ranges for footprint in footprints.values()],
         [(kernel.parts.most_groups, kernel.parts.legs) for kernel in kernels if kernel.parts],
     ]
+    firsts: dict[Buffer, int] = {}
     plan = Plan(
         kernels=kernels,
         launches=[(launch.kernel, launch.nodes) for launch in launches],
@@ -146,10 +147,12 @@ def _plan_for(
         works_in_host_arrays=profile.works_in_host_arrays,
         sizes=size_function(lowering.pattern, lowering.checked, lowering.guards.recorded, sizes),
         value_inputs=tuple(lowering.value_inputs),
-        inputs=[(tensor.number, storage.buffer) for tensor, storage in inputs.items()],
+        input_numbers=[tensor.number for tensor in inputs],
+        input_buffers=early,
         footprints=footprints,
-        exports=exports,
-        export_types=[export.buffer.dtype for export in exports],
+        export_buffers=exports,
+        free_exports=[firsts.setdefault(b, n) == n and b not in inherited for n, b in enumerate(exports)],
+        export_types=[buffer.dtype for buffer in exports],
         weights=weights,
         packers={weight.packer.kernel.source for weight in weights.values() if isinstance(weight, PrepackedWeight)},
         slots=slots,
@@ -184,10 +187,10 @@ def _chained(launches: Sequence[Launch], profile: Profile) -> list[Launch]:
     return [left[number] for number in sorted(left)]
 
 
-def _streamed(kernels: Sequence[Kernel], exports: Sequence[Export]) -> set[Buffer]:
+def _streamed(kernels: Sequence[Kernel], exports: Sequence[Buffer]) -> set[Buffer]:
     """Each launch would wait for the bus, and only one of two equal outputs could be computed in place."""
     users = Counter(buffer for kernel in kernels for buffer in kernel.buffers)
-    exported = Counter(export.buffer for export in exports)
+    exported = Counter(exports)
     busy = {buffer for kernel in kernels for buffer in kernel.buffers if not kernel.streams(buffer)}
     return {buffer for buffer, count in users.items() if count <= _FEW_USERS and exported[buffer] <= 1} - busy
 

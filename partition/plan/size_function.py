@@ -1,6 +1,9 @@
 """Generates the Python function that checks a plan's shape guards and computes its sizes for one run."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
@@ -11,11 +14,13 @@ from onnxruntime_ep_opencl.kernels_cl.ir.index import Index
 _OPERATIONS = {
     "div": "{0} // {1} if {1} else 0",
     "mod": "{0} % {1} if {1} else 0",
-    "min": "min({0}, {1})",
-    "max": "max({0}, {1})",
+    "min": "{0} if {0} < {1} else {1}",
+    "max": "{0} if {0} > {1} else {1}",
     "size": "{0}",
 }
 _LONGEST_CHAIN = 16  # Python's compiler follows a + b + ... by recursion
+_FEWEST_CACHED = 50
+_NAME = re.compile(r"\b[tu]\d+")
 
 
 class _Writer:
@@ -23,7 +28,7 @@ class _Writer:
 
     def __init__(self, places: Mapping[ix.Atom, int]) -> None:
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {}
+        self.namespace: dict[str, Any] = {"lru_cache": lru_cache}
         self._places = places
         self._names: dict[Index, str] = {}
         self._tuples: dict[str, str] = {}
@@ -49,7 +54,7 @@ class _Writer:
             return f"{function}({', '.join(map(self.name, operands))})"
         if isinstance(index, ix.Atom):
             return f"numbers[{self._places[index]}]"
-        terms = ["*".join([str(count), *map(self.name, key)]) for key, count in index.terms.items()]
+        terms = ["*".join([str(count), *map(self.name, key)]).removeprefix("1*") for key, count in index.terms.items()]
         return " + ".join(terms) if len(terms) <= _LONGEST_CHAIN else f"sum(({', '.join(terms)}))"
 
     def nested(self, results: Any) -> str:
@@ -60,6 +65,35 @@ class _Writer:
                 self.lines.append(f"{self._tuples[code]} = {code}")
             return self._tuples[code]
         return self.name(results)
+
+
+def _with_common_part(lines: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The lines, and a cached function that takes over most of them, if they follow from only some of the numbers.
+
+    From one token to the next, only the sizes of attention change.
+    """
+    needs: dict[str, frozenset[str]] = {}
+    codes = {name: code for name, is_assignment, code in (line.partition(" = ") for line in lines) if is_assignment}
+    for name, code in codes.items():
+        is_given = code.startswith(("numbers", "value"))
+        needs[name] = frozenset([name] if is_given else ()).union(*map(needs.__getitem__, _NAME.findall(code)))
+    counts = Counter(needs.values())
+    everything = frozenset[str]().union(*counts)
+    given = {name for name in everything if codes[name].startswith("numbers")}
+
+    def covered(some: frozenset[str]) -> int:
+        return sum(count for need, count in counts.items() if need <= some)
+
+    some = max((need for need, _ in counts.most_common(4) if need < given), key=covered, default=frozenset[str]())
+    if covered(some) < max(len(codes) // 2, _FEWEST_CACHED):
+        return list(lines), []
+    moved = {name: code for name, code in codes.items() if needs[name] <= some}
+    kept = [line for line in lines if line.partition(" = ")[0] not in moved]
+    wanted = "".join(f"{name}, " for name in dict.fromkeys(_NAME.findall(" ".join(kept))) if name in moved)
+    parameters = sorted(some)
+    call = f"[{wanted}] = common({', '.join(map(codes.__getitem__, parameters))})"
+    body = [f"{name} = {code}" for name, code in moved.items() if name not in some]
+    return [call, *kept], [f"@lru_cache(8)\ndef common({', '.join(parameters)}):", *body, f"return ({wanted})"]
 
 
 def size_function(
@@ -74,12 +108,19 @@ def size_function(
         if isinstance(expected, ix.Symbol):
             places.setdefault(expected, place)
     writer = _Writer(places)
-    writer.lines += [f"if len(numbers) != {len(pattern)}: return None"]
-    for place, expected in enumerate(pattern[checked:], checked):
-        if not isinstance(expected, ix.Symbol) or places[expected] != place:
+    # A decoder has hundreds of numbers that are constants or repeats, and one comparison does for them all.
+    unchecked = list(enumerate(pattern))[checked:]
+    plain = [
+        writer.name(size) if isinstance(size, int | ix.Symbol) else f"numbers[{place}]" for place, size in unchecked
+    ]
+    writer.lines.append(f"if tuple(numbers[{checked}:]) != ({''.join(name + ', ' for name in plain)}): return None")
+    for place, expected in unchecked:
+        if not isinstance(expected, int | ix.Symbol):
             writer.lines.append(f"if numbers[{place}] != {writer.name(expected)}: return None")
     for index, relation in guards:
         writer.lines.append(f"if not {writer.name(index)} {relation} 0: return None")
     writer.lines.append(f"return {writer.nested(results)}")
-    exec("\n    ".join(["def sizes(numbers):", *writer.lines]), writer.namespace)
+    lines, common = _with_common_part(writer.lines)
+    main = ["def sizes(numbers):", f"if len(numbers) != {len(pattern)}: return None", *lines]
+    exec("\n".join(map("\n    ".join, [common, main])), writer.namespace)
     return writer.namespace["sizes"]

@@ -58,8 +58,8 @@ def _kernels(projection: Projection, rows: int, profile: Profile, fewest: int, m
     builder, division = KernelBuilder(profile), _divide(projection, rows, profile)
     blocks = ix.ceil_div(projection.M, rows) if rows > 1 else 1
     kernels, tables = [], projection.define_weights(builder)
-    for table in (table for matrix in tables for table in matrix.values() if table.buffer):
-        builder.buffer(table.buffer)
+    for weights in (table.buffer for matrix in tables for table in matrix.values() if table.buffer):
+        builder.buffer(weights)
     if rows == 1:
         values, early = projection.define_row(builder, division.units, _slot)
     else:

@@ -48,6 +48,43 @@ def test_text_is_refused():
         opencl.to_device(np.array(["text"]))
 
 
+def test_a_small_host_output_beside_state_on_the_device_costs_no_second_wait():
+    body = "row = Gather(table, token) next = Add(state, row) y = Neg(next)"
+    table = random_array(5, 8)
+    model = parse_model(
+        f"g (int64[1] token, float[1,8] state) => (float[1,8] next, float[1,8] y) {{ {body} }}", {"table": table}
+    )
+    session, state = device_session(model, device_tensors=True), opencl.to_device(np.zeros((1, 8), np.float32))
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("state", state)
+    binding.bind_ortvalue_output("next", state)
+    for token in range(5):
+        binding.bind_cpu_input("token", np.array([token]))
+        binding.bind_output("y") if token < 4 else opencl.bind_output(binding, "y")
+        with opencl.trace() as counters:
+            session.run_with_iobinding(binding)
+        assert token < 3 or (counters.uploads, counters.waits) == (1, 1)
+        assert_same([opencl.to_host(binding.get_outputs()[1])], [-table[: token + 1].sum(0, keepdims=True)])
+    binding.bind_ortvalue_input("state", binding.get_outputs()[1])  # which was expected to go to the host
+    opencl.bind_output(binding, "y")
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+        assert_same([opencl.to_host(state)], [table[4:] - table.sum(0, keepdims=True)])
+
+
+def test_a_host_input_that_stays_bound_is_copied_once_and_moves_to_the_device():
+    session, x = warm_session(), X.copy()
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    x[:] = 0
+    for uploads in (1, 1, 0):
+        opencl.bind_output(binding, "y")
+        with opencl.trace() as counters:
+            session.run_with_iobinding(binding)
+        assert counters.uploads == uploads
+        assert_same([opencl.to_host(binding.get_outputs()[0])], [after_steps(1)])
+
+
 def test_a_state_fed_back_100_times_through_two_sessions_costs_one_upload_and_one_download():
     sessions = [warm_session(), warm_session()]
     with opencl.trace() as counters:
