@@ -79,6 +79,19 @@ def copied_bytes(value: Expr, line: ix.Var, lane: ix.Var) -> int:
     return copied[0].attr.dtype.itemsize if copied else 0
 
 
+def _bare(value: Expr) -> Expr:
+    """Without the guards that give zero."""
+    while value.op == "guard" and value.args[2].op == "const" and value.args[2].attr == 0:
+        value = value.args[1]
+    return value
+
+
+def is_plain_halves(value: Expr, line: ix.Var, lane: ix.Var) -> bool:
+    """Whether the lanes are a copy of float16 values, with no arithmetic after it."""
+    copied = _copied_load(value, line, lane)
+    return copied is not None and copied[0] is _bare(value) and copied[0].attr.dtype == FLOAT16
+
+
 @dataclass(frozen=True)
 class Copy:
     """A fetch that needs no registers, because it only copies."""
@@ -141,9 +154,7 @@ def define_operand(
         arrived = named(code, source.dtype, lane)
     for condition in reversed(guards):
         fetched = guarded(condition, fetched, 0)
-    bare = value
-    while bare.op == "guard" and bare.args[2].op == "const" and bare.args[2].attr == 0:
-        bare = bare.args[1]
+    bare = _bare(value)
     builder.load_hook(f"fetch_{name}", parameters, fetched, lane if raw is arrived else 0)
     builder.load_hook(
         name, parameters, arrived if bare is source else Rewriter({source: arrived}).expr(value), lane, [raw]

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxruntime_ep_opencl.kernels_cl.codegen.c_types import c_type
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
-from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes
+from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import copied_bytes, is_plain_halves
 from onnxruntime_ep_opencl.kernels_cl.codegen.vectors import lane_of, vector_width
 from onnxruntime_ep_opencl.kernels_cl.generic.memory_order import stride
 from onnxruntime_ep_opencl.kernels_cl.generic.reduction import Rows
@@ -75,10 +75,20 @@ class Matmul:
     """Reductions that follow in the same launch."""
 
     @cached_property
+    def _left_quad(self) -> tuple[Expr, ix.Var, ix.Var]:
+        """Any four neighbouring k, with their row and their lane."""
+        row, lane = ix.Var(self.M), ix.Var(4)
+        return self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.K, 4)) + lane), row, lane
+
+    @cached_property
+    def has_plain_halves(self) -> bool:
+        """As its left operand."""
+        return is_plain_halves(*self._left_quad)
+
+    @cached_property
     def problem(self) -> "Problem":
         batch, rows, columns, depth = map(size_hint, (self.batch, self.M, self.N, self.K))
-        row, lane = ix.Var(self.M), ix.Var(4)
-        left = self.left_at(ix.Var(self.batch), row, 4 * ix.Var(ix.ceil_div(self.K, 4)) + lane)
+        left, row, lane = self._left_quad
         dense_bytes = copied_bytes(left, row, lane)
         is_dense = dense_bytes > 0 and size_hint(self.depth_run) >= 16
         operands = self.left_loads, dense_bytes or 4, is_dense, self.has_plain_weights

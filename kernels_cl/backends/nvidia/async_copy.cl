@@ -47,11 +47,11 @@ INLINE void await(local ulong *mbarriers, PipelineState place) {
 }
 
 {# Defines `name`, with which a work-item copies 4, 8 or 16 bytes from `source + offset`, if they are `present`, or else zeros.
-   Products of halves are a few percent faster if even whole vectors pass through the first cache. #}
+   Products of halves in registers are a few percent faster if even whole vectors pass through the first cache. #}
 {% macro small_copy(name, source, bytes) %}
 INLINE void {{ name }}(PARAMS, local void *to, int offset, bool present) {
 {% if profile.inline_ptx %}
-    asm volatile("cp.async.{{ "cg" if bytes == 16 and words > 2 else "ca" }}.shared.global [%0], [%1], {{ bytes }}, %2;"
+    asm volatile("cp.async.{{ "cg" if bytes == 16 and (words > 2 or left_stays | default(false)) else "ca" }}.shared.global [%0], [%1], {{ bytes }}, %2;"
         :: LOCAL_ADDRESS(to), "l"({{ source }} + offset), "r"(present ? {{ bytes }} : 0) : "memory");
 {% else %}
     for (int i = 0; i < {{ bytes // 4 }}; i++) ((local uint *)to)[i] = !present ? 0 : ((global const uint *)({{ source }} + offset))[i];

@@ -4,21 +4,33 @@
 {% set planes = chunks * words // 8 %}
 {% set stage_quads = 8 * tile.N * planes %}
 {% set pipeline_quads = stages * stage_quads + left_stages * tile.M * tile.K * left.itemsize // 16 %}
+{% set left_stays = in_order and producers %}
 {% include "backends/nvidia/async_copy.cl" %}
 {% from "backends/nvidia/async_copy.cl" import small_copy with context %}
 
 {% import "backends/nvidia/wgmma.cl" as wgmma with context %}
 {{ wgmma }}
-{{ wgmma.wgmma_product("product", tile.N, chunks) }}
+{{ wgmma.wgmma_product("product", tile.N, chunks, tile.M if left_stays else 0) }}
 #define EACH_ACC UNROLL for (int i = 0; i < {{ count }}; i++)
 #define EACH_LEFT UNROLL for (int i = 0; i < {{ 2 * chunks }}; i++)
 #define STAGE(slot) (shared + (slot) * {{ stage_quads }})
 
+{% if in_order %}
+// Halves lie as wgmma can read them. In registers, it wants two k from each half of a chunk.
+#define LEFT_AT(warp, slot, row, quad) ((local ulong *)STAGE({{ stages }}) + \
+    (((slot) * {{ planes }} + (quad) / 16) * {{ tile.M }} + 16 * (warp) + (row)) * 16 + ((quad) % 16 ^ (row) % 8 * 2))
+#define LEFT_WORD(slot, k) ((local uint *)LEFT_AT(warp, slot, g + i % 2 * 8, i / 2 * 4 + (k) / 4))[t]
+#define READ_LEFT(slot) EACH_LEFT next_left[i] = upsample(LEFT_WORD(slot, 8), LEFT_WORD(slot, 0))
+{% else %}
 // Each warp has its own stages for its 16 rows. Chunks are swizzled by row, to avoid bank conflicts.
 #define LEFT_AT(warp, slot, row, quad) ((local {{ left.type }} *)STAGE({{ stages }}) + \
     ((slot) * {{ tile.M }} + 16 * (warp) + (row)) * {{ 4 * chunks }} + \
     ((quad) ^ (row) * {{ chunks }} / {{ [8 // left.itemsize, chunks] | max }} % {{ chunks }} * 4))
 #define READ_LEFT(slot) EACH_LEFT next_left[i] = *LEFT_AT(warp, slot, g + i % 2 * 8, i / 2 * 4 + t)
+{% endif %}
+{% if tensor_map %}
+{% include "backends/nvidia/tensor_map.cl" %}
+{% endif %}
 {% set span = left_copy.quads if left_copy else 1 %}
 {% set across = [4 * chunks // span, 8 if left_copy else 4] | min %}
 {% if left_copy %}
@@ -64,15 +76,18 @@ INLINE void load_left(PARAMS, local float4 *shared, uint slot, int batch, int fi
 
 // Each warp group computes 64 rows. Operands arrive through pipeline stages, several k-tiles ahead.
 KERNEL {
-    local float4 shared[RESULT_QUADS > {{ pipeline_quads }} ? RESULT_QUADS : {{ pipeline_quads }}] __attribute__((aligned(128)));
+    local float4 shared[RESULT_QUADS > {{ pipeline_quads }} ? RESULT_QUADS : {{ pipeline_quads }}] __attribute__((aligned({{ 1024 if in_order else 128 }})));
     local ulong full[{{ stages }}], empty[{{ stages }}];
     local int arrived;
+{% if tensor_map %}
+    local uint draft[32] __attribute__((aligned(128)));
+{% endif %}
     EXCHANGE({{ 2 * chunks }});
     FIND_TILE;
     const uint warp = item / 32, iterations = max(last_k_tile - first_k_tile, 0);
     PipelineState place = {0, 0};
     if (item < {{ stages }}) {
-        init_mbarrier(full + item, {{ planes + 128 if producers else planes if right_copy else warps }});
+        init_mbarrier(full + item, {{ 2 * planes if tensor_map else planes + 128 if producers else planes if right_copy else warps }});
         init_mbarrier(empty + item, {{ warps }});
         PUBLISH_MBARRIERS;
     }
@@ -81,13 +96,22 @@ KERNEL {
     // Four producer warps only fill the stages, and leave most of their registers to the consumers.
     if (warp >= {{ warps }}) {
         asm volatile("{{ defer[0] }} setmaxnreg.dec.sync.aligned.u32 {{ producers.registers }}; {{ defer[1] }}");
+{% if tensor_map %}
+        if (warp > {{ warps + 1 }}) return;
+        global void *map = warp > {{ warps }} ? describe_left(ARGS, draft) : 0;
+{% endif %}
         NO_UNROLL for (uint iteration = 0; iteration < iterations; iteration++, place = after(place, {{ stages }})) {
             if (iteration >= {{ stages }}) await(empty, (PipelineState){place.slot, place.phase ^ 1});
             if (warp == {{ warps }}) LOAD_RIGHT(place.slot, iteration)
+{% if tensor_map %}
+            if (warp > {{ warps }}) UNROLL for (int plane = 0; plane < {{ planes }}; plane++)
+                copy_plane(LEFT_AT(0, place.slot, 0, 16 * plane), map, (first_k_tile + iteration) * {{ tile.K }} + 64 * plane, first_row, full + place.slot);
+{% else %}
             UNROLL for (int set = 0; set < {{ warps // 4 }}; set++)
                 load_left(ARGS, shared, place.slot, batch, first_row, first_k_tile + iteration, warp % 4 + 4 * set);
             asm volatile("{{ "cp.async.mbarrier.arrive.noinc.shared.b64" if left_copy else "mbarrier.arrive.shared.b64 _," }} [%0];"
                 :: LOCAL_ADDRESS(full + place.slot) : "memory");
+{% endif %}
         }
         asm volatile("cp.async.wait_all;" ::: "memory");
         return;
@@ -113,6 +137,19 @@ KERNEL {
     {{ sum_type }} total_acc[{{ count }}];
     EACH_ACC acc[i] = 0, total_acc[i] = 0;
     PipelineState left_place = place, before = place;
+{% if left_stays %}
+    // With no operand in registers, one k-tile's products are queued behind the last one's.
+    NO_UNROLL for (uint iteration = 0; iteration < iterations; iteration++, before = place, place = after(place, {{ stages }})) {
+        await(full, place);
+{% if not tensor_map %}
+        PUBLISH;
+{% endif %}
+        start_product(acc, LEFT_AT(warp & ~3u, place.slot, 0, 0), STAGE(place.slot), 1, exchange);
+        asm volatile("{{ defer[0] }} wgmma.wait_group.sync.aligned 1; {{ defer[1] }}" ::: "memory");
+        if (iteration > 0) arrive(empty + before.slot);
+    }
+    await_product(acc);
+{% else %}
 {% if reads_ahead %}
     if (iterations > 0) TAKE_LEFT(place, left_place)
 {% endif %}
@@ -162,6 +199,7 @@ KERNEL {
 {% endif %}
         before = place, place = next, left_place = next_left_place;
     }
+{% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
 
     EACH_ACC total_acc[i] += convert_{{ sum_type }}(acc[i]);

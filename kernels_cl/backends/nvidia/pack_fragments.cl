@@ -15,6 +15,6 @@ KERNEL {
     vstore4(as_uint4(tamed) + {{ half_a_digit }}, 0, words.at);
 {% endif %}
     global uint *packed = {{ buffer(packed, true) }} + place(ARGS, column, k / 4);
-    UNROLL for (int w = 0; w < {{ words }}; w++) packed[32 * w] = words.at[w];
+    UNROLL for (int w = 0; w < {{ words }}; w++) packed[{{ word_step }} * w] = words.at[w];
 }
 {% endblock %}

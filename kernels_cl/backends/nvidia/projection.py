@@ -170,7 +170,7 @@ def suits_dense_gemv(matmul: Matmul, profile: Profile) -> bool:
 def dense_projection(matmul: Matmul) -> Projection:
     """Each work-item loads 16 bytes of a column, whichever k the layout has there."""
     N, K, layout = ix.static(matmul.N), ix.static(matmul.K), matmul.layout or MMA_LAYOUT
-    as_fragments = isinstance(layout, FragmentLayout)
+    as_fragments = isinstance(layout, FragmentLayout) and not layout.in_order
 
     def place(k: Index) -> UnitPlace:
         return (

@@ -36,6 +36,8 @@ class FragmentLayout(WeightLayout):
     """The layout of wgmma.cl, one plane after another. Four values are `words` words."""
 
     fragment: FragmentFormat
+    in_order: bool
+    """Whether a piece holds eight neighbouring halves, to suit a left operand that is only copied."""
 
     @property
     def words(self) -> int:
@@ -51,9 +53,11 @@ class FragmentLayout(WeightLayout):
 
     def offset(self, batch: Index, column: Index, k: Index, columns: Index, depth: Index) -> Index:
         per_word = self.values_per_word
-        piece = k % self.plane_depth // 16 * self.words + k % 4 // per_word
+        piece, word = k % self.plane_depth // 16 * self.words + k % 4 // per_word, k % 16 // 4
+        if self.in_order:
+            piece, word = k % self.plane_depth // 8, k % 8 // 2
         planes = ix.ceil_div(depth, self.K) * (self.K // self.plane_depth)
-        position = (batch, k // self.plane_depth, column // 8, piece, column % 8, k % 16 // 4, k % per_word)
+        position = (batch, k // self.plane_depth, column // 8, piece, column % 8, word, k % per_word)
         return flatten(position, (1, planes, ix.ceil_div(columns, 8), 8, 8, 4, per_word))
 
     def size(self, batches: int, columns: int, depth: int) -> int:
@@ -86,6 +90,7 @@ class FragmentPacker:
             columns=piece.N,
             chunks=chunks,
             packed=Buffer(np.dtype(np.uint32), 0),
+            word_step=1 if layout.in_order else 32,
             half_a_digit=_HALF_A_DIGIT,
             **template_values(layout.fragment),
         )
@@ -96,5 +101,5 @@ class FragmentPacker:
         return groups, scalars
 
 
-def fragment_layout(fragment: FragmentFormat) -> FragmentLayout:
-    return FragmentLayout(8, 128 if fragment.words == 2 else 64, fragment)
+def fragment_layout(fragment: FragmentFormat, in_order: bool) -> FragmentLayout:
+    return FragmentLayout(8, 128 if fragment.words == 2 else 64, fragment, in_order)

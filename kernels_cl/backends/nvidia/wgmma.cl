@@ -18,15 +18,16 @@ INLINE void stage_fragment(local float4 *stage, int columns, int column, int chu
 {% endif %}
 }
 
-{# Defines `start_NAME` and `await_NAME`, for sums = lefts * rights, or += if `keep`. #}
-{% macro wgmma_product(name, columns, chunks) %}
+{# Defines `start_NAME` and `await_NAME`, for sums = lefts * rights, or += if `keep`.
+   With `local_rows`, the lefts are halves in local memory too: planes of so many rows by 64 k, with the 128-byte swizzle. #}
+{% macro wgmma_product(name, columns, chunks, local_rows=0) %}
 {% set count = columns // 2 %}
 {% set sum_operands %}{% for i in range(count) %}"+f"(acc[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{% endset %}
-INLINE void start_{{ name }}(float *acc, const Fragment *lefts, local const float4 *rights, int keep, local Fragment *exchange) {
+INLINE void start_{{ name }}(float *acc, {{ "local const void" if local_rows else "const Fragment" }} *lefts, local const float4 *rights, int keep, local Fragment *exchange) {
 {% if profile.inline_ptx %}
     // 128 bytes from one piece to the next, and 1,024 from one group of eight columns to the next.
     const ulong descriptor = 0x4000080000ul | ((uint)(ulong)rights & 0x3ffff) >> 4;
-    asm volatile("{{ defer[0] }} { .reg .pred keep, always; .reg .b64 at;\n"
+    asm volatile("{{ defer[0] }} { .reg .pred keep, always; .reg .b64 at{{ ", left_at" if local_rows }};\n"
         "setp.ne.b32 keep, %{{ count + 1 }}, 0; setp.eq.b32 always, 0, 0; wgmma.fence.sync.aligned;\n"
 {% for instructions in [fragment.corrections, fragment.main] if instructions %}
 {% set is_first = loop.first %}
@@ -35,14 +36,17 @@ INLINE void start_{{ name }}(float *acc, const Fragment *lefts, local const floa
 {% set kind, left, right = instructions[number % instructions | length] %}
 {% set pair, first = (chunk * words + right) // 2, count + 2 + 2 * (chunk * words + left) %}
         "add.s64 at, %{{ count }}, {{ pair // 4 * 8 * columns + pair % 4 * 16 }};\n"
+{% if local_rows %}
+        "add.s64 left_at, %{{ count + 2 }}, {{ chunk // 4 * 8 * local_rows + chunk % 4 * 2 }};\n"
+{% endif %}
         "wgmma.mma_async.sync.aligned.m64n{{ columns }}k{{ 8 if kind == "tf32" else 16 }}.f32.{{ kind }}.{{ kind }} "
         "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, "
-        "{ %{{ first }}, %{{ first + 1 }}, %{{ first + 2 }}, %{{ first + 3 }} }, at, {{ "keep" if is_first and loop.first else "always" }}, 1, 1{{ ", 0" if kind != "tf32" }};\n"
+        "{% if local_rows %}left_at{% else %}{ %{{ first }}, %{{ first + 1 }}, %{{ first + 2 }}, %{{ first + 3 }} }{% endif %}, at, {{ "keep" if is_first and loop.first else "always" }}, 1, 1{{ ", 0" if local_rows }}{{ ", 0" if kind != "tf32" }};\n"
 {% endfor %}
 {% endfor %}
         "wgmma.commit_group.sync.aligned; } {{ defer[1] }}"
         : {{ sum_operands }}
-        : "l"(descriptor), "r"(keep){% for chunk in range(chunks) %}{% for w in range(words) %},
+        : "l"(descriptor), "r"(keep){{ ', "l"(0x4000004000010000ul | ((uint)(ulong)lefts & 0x3ffff) >> 4)' if local_rows }}{% for chunk in range(chunks) if not local_rows %}{% for w in range(words) %},
           "r"(lefts[{{ 2 * chunk }}].at[{{ w }}]), "r"(lefts[{{ 2 * chunk + 1 }}].at[{{ w }}]){% endfor %}{% endfor %}
 
         : "memory");

@@ -13,7 +13,8 @@ from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.weight_layout import WIDES
 from onnxruntime_ep_opencl.kernels_cl.codegen.kernel import KernelBuilder
 from onnxruntime_ep_opencl.kernels_cl.codegen.operand_loads import Copy, define_copy
 from onnxruntime_ep_opencl.kernels_cl.ir import index as ix
-from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, from_index, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.expr import INT32, Buffer, from_index, walk
+from onnxruntime_ep_opencl.kernels_cl.ir.offsets import recombined
 from onnxruntime_ep_opencl.kernels_cl.specs.matmul import Matmul, Problem
 from onnxruntime_ep_opencl.kernels_cl.specs.weight_layout import WeightLayout
 from onnxruntime_ep_opencl.kernels_cl.target.capabilities import Profile
@@ -27,12 +28,19 @@ _WIDTHS = {
 _MOST_STAGES = 6
 _SHARED_STAGES = 3  # one that is read, one that is filled, and one that slower warps may still read
 _SPARE_REGISTERS = 16
+_SHORTEST_MAPPED = 2048
 _PRODUCERS, _PRODUCER_REGISTERS = 128, 56
 
 
 class ProducerRegisters(NamedTuple):
     registers: int
     consumer_registers: int
+
+
+class TensorMap(NamedTuple):
+    buffer: Buffer
+    maps: Buffer
+    """Room for each work-group's description of it."""
 
 
 @dataclass(frozen=True)
@@ -121,22 +129,38 @@ class WgmmaTile(TensorCoreTile):
         return super().fits(problem, profile) and self._stages(problem, profile) is not None
 
     def layout(self, matmul: Matmul) -> WeightLayout:
-        return (
-            fragment_layout(fragment_format(matmul.arithmetic, matmul.K))
-            if self.copies_weights
-            else super().layout(matmul)
-        )
+        if not self.copies_weights:
+            return super().layout(matmul)
+        in_order = matmul.arithmetic == "fp16" and matmul.has_plain_halves
+        return fragment_layout(fragment_format(matmul.arithmetic, matmul.K), in_order)
 
     def settings(self, matmul: Matmul, builder: KernelBuilder) -> dict[str, Any]:
         stages, left_stages = self._stages(matmul.problem, builder.profile) or (_SHARED_STAGES, 1)
+        layout, has_producers = self.layout(matmul), self.has_producers and builder.profile.inline_ptx
+        in_order = self.copies_weights and isinstance(layout, FragmentLayout) and layout.in_order
+        left_copy = self._define_left_copy(matmul, builder)
+        assert left_copy or not in_order
         return {
+            "in_order": in_order,
+            "tensor_map": self._tensor_map(matmul) if in_order and has_producers else None,
             "stages": stages,
             "left_stages": left_stages,
-            "producers": self._producers if self.has_producers and builder.profile.inline_ptx else None,
-            "left_copy": self._define_left_copy(matmul, builder),
+            "producers": self._producers if has_producers else None,
+            "left_copy": left_copy,
             "reads_ahead": self._reads_ahead(matmul.problem),
             "right_copy": self._define_right_copy(matmul, builder) if self.copies_weights else None,
         }
+
+    def _tensor_map(self, matmul: Matmul) -> TensorMap | None:
+        """If the left operand is a plain matrix, and long enough to repay the microsecond that describing it takes."""
+        depth = matmul.K
+        if not (isinstance(depth, int) and depth >= _SHORTEST_MAPPED * self.split_k and self.M > 64):
+            return None
+        row, k = ix.Var(matmul.M), ix.Var(depth)
+        value = matmul.left(0, row, k)
+        if matmul.batch != 1 or depth % 8 or value.op != "load" or recombined(value.args[0]) != row * depth + k:
+            return None
+        return TensorMap(value.attr, Buffer(INT32, 32 * self.count(matmul) * self.split_k))
 
     def _define_left_copy(self, matmul: Matmul, builder: KernelBuilder) -> Copy | None:
         """Define `locate_left(batch, row, k_tile, unit)` for the widest units that lie in one piece."""

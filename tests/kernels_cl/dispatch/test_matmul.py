@@ -23,6 +23,7 @@ from support.helpers import (
     relative_error,
     run_on_device,
 )
+from support.marks import RELEASE
 
 PROFILES = ["cpu", "gpu", "tensor"]
 TILES = [
@@ -191,6 +192,27 @@ def test_dense_patches_are_copied_with_their_padding_at_any_size(use_tile, tile)
         {"w": random_array(20, 40, 3, 3) / 16},
     )
     assert_matches_cpu(model, [{"x": random_array(*sizes, 40)} for sizes in [(2, 9, 11), (1, 3, 2)]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("depth", "tile"),
+    [
+        (204, WgmmaTile(128, 48, 128, 1, 1, True, has_producers=True)),
+        pytest.param(2056, WgmmaTile(128, 32, 64, 1, 1, True, has_producers=True), marks=RELEASE),
+        pytest.param(4104, WgmmaTile(192, 32, 128, 2, 1, True, has_producers=True), marks=RELEASE),
+    ],
+    ids=repr,
+)
+def test_halves_are_multiplied_where_they_were_copied_to(use_tile, depth, tile):
+    use_tile("tensor", tile)
+    weights = random_array(depth, 40, dtype=np.float16) / 16
+    session = device_session(
+        parse_model(f"g (float16[M,{depth}] x) => (float16[M,40] y) {{ y = MatMul(x, w) }}", {"w": weights})
+    )
+    for rows in (200, 3):
+        x = random_array(rows, depth, dtype=np.float16)
+        assert relative_error(session.run(None, {"x": x})[0], x.astype(np.float64) @ weights) < 2**-11
 
 
 @pytest.mark.slow
