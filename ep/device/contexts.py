@@ -226,9 +226,13 @@ class ContextPool:
     def _review_later(self) -> None:
         timer = threading.Timer(_IDLE_SECONDS, self._review)
         timer.name, timer.daemon = "opencl", True
-        if threading.main_thread().is_alive():  # no thread starts once the interpreter is exiting
-            timer.start()
         self._timer = timer
+        try:
+            if threading.main_thread().is_alive():  # no thread starts once the interpreter is exiting
+                timer.start()
+        except BaseException:  # such as an interrupt
+            self._timer = None
+            raise
 
     def _review(self) -> None:
         """Empty the contexts that a burst of threads has left behind, but for the one used last."""

@@ -238,6 +238,8 @@ class Emitter:
                 return expr.attr
             case "guard":
                 return self._guard(expr, lane, type_name)
+            case "where" if expr.args[1].op == "result":
+                return self._loop_if_chosen(expr, lane, type_name)
             case "result":
                 loop = (expr.args[0], lane if self.varies(expr) else 0)
                 if loop not in self._known:
@@ -317,6 +319,13 @@ class Emitter:
         for opening, side in zip((f"if ({condition})", "else"), expr.args[1:], strict=True):
             with self.block(opening, one_lane=lane != VECTOR):
                 self.line(f"{result} = {self._operand(side, lane)};")
+        return result
+
+    def _loop_if_chosen(self, expr: Expr, lane: int, type_name: str) -> str:
+        condition, otherwise = (self._operand(arg, lane) for arg in expr.args[::2])
+        result = self._variable(type_name, otherwise)
+        with self.block(f"if (any({condition}))" if lane == VECTOR else f"if ({condition})"):
+            self.line(f"{result} = {condition} ? {self._operand(expr.args[1], lane)} : {result};")
         return result
 
     def _fold(self, loop: Expr, lane: int) -> str:

@@ -150,6 +150,12 @@ class Constant(Tensor):
         return Constant((self.key, name), shape, stored_type or self.stored_type, lambda: change(self.fetch()))
 
     @cached_property
+    def largest_magnitude(self) -> float:
+        """NaN if any value is."""
+        values = self.fetch()
+        return max(float(values.max()), -float(values.min()))
+
+    @cached_property
     def _values(self) -> np.ndarray:
         return self.fetch()
 

@@ -29,8 +29,7 @@ _OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16}
 
 
 def _fits_half(view: Strided) -> bool:
-    values = view.constant.fetch()
-    return values.dtype == FLOAT32 and max(values.max(), -values.min()) <= np.finfo(FLOAT16).max
+    return view.constant.stored_type == FLOAT32 and view.constant.largest_magnitude <= float(np.finfo(FLOAT16).max)
 
 
 def _loads(value: Expr, rows: Position) -> set[Expr]:

@@ -52,6 +52,7 @@ def test_at_any_size(use_profile, profile):
     model = model_of(("H", "W"), (2, 2), (3, 3), [1] * 4)
     feeds = [{"x": random_array(2, CHANNELS, *shape)} for shape in [(1, 1), (7, 3)]]
     feeds[1]["x"][0, 3, 6, 1] = np.nan
+    feeds[1]["x"][1, 5, 2, 1] = np.inf  # which gives NaN under taps of both signs
     assert_matches_cpu(model, feeds)
     assert taps_of(model, feeds[1]) == 4
 
