@@ -30,9 +30,11 @@ type Streaming = Literal["none", "written", "all"]
 class Stage(NamedTuple):
     """What a back end must know to make a kernel one stage of a longer launch."""
 
+    occupancy: int
+    """Work-groups on a compute unit, which sets the registers of the whole launch."""
     condition: Mapping[Index, int]
     """The values that these indices have whenever it has work-groups."""
-    read_early: frozenset[str]
+    read_early: frozenset[str] = frozenset()
     """The arguments that it may read before the stages ahead of it have ended."""
 
 

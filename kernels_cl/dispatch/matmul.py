@@ -53,8 +53,11 @@ def _variants(
 
 def gemv_sizes(matmul: Matmul, profile: Profile) -> Index:
     """1 for the sizes that a GEMV takes."""
-    most_rows = backend_of(profile).gemv_rows(matmul, profile)
-    return 1 - ix.at_least(matmul.M, most_rows + 1) if most_rows else 0
+    return _has_up_to(matmul, backend_of(profile).gemv_rows(matmul, profile))
+
+
+def _has_up_to(matmul: Matmul, rows: int) -> Index:
+    return 1 - ix.at_least(matmul.M, rows + 1) if rows else 0
 
 
 def matmul_kernels(matmul: Matmul, profile: Profile) -> list[Kernel]:
@@ -66,7 +69,7 @@ def kernels_with_reduction(matmul: Matmul, rows: Rows | None, profile: Profile) 
     backend = backend_of(profile)
     applies = backend.fused_reduction_sizes(matmul, rows) if rows else 0
     gemv_rows = backend.gemv_rows(matmul, profile)
-    tiled = 1 - gemv_sizes(matmul, profile)
+    tiled = 1 - _has_up_to(matmul, gemv_rows)
     variants = _variants(matmul, profile, applies != 0, gemv_rows) if tiled != 0 else []
     if len(variants) + (tiled != 1) > 1:
         matmul = replace(matmul, layout=backend.shared_layout(matmul, [tile for _, tile, _ in variants], profile))

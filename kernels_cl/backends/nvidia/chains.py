@@ -67,7 +67,7 @@ def _is_idle(kernel: Kernel, during: Stage) -> bool:
 
 def _can_follow(kernel: Kernel, stages: Sequence[Kernel]) -> bool:
     first = stages[0]
-    if not (kernel.stage and first.stage and kernel.stage.condition == first.stage.condition):
+    if not (kernel.stage and first.stage and kernel.stage[:2] == first.stage[:2]):  # as to sizes and registers
         return False
     early = {buffer for buffer, name in kernel.arguments.items() if name in kernel.stage.read_early}
     nbytes = sum(argument_bytes(stage) + 16 for stage in (*stages, kernel))  # with where it ends, and the counters

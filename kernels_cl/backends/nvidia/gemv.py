@@ -34,7 +34,8 @@ class _Division(NamedTuple):
 
 def _divide(projection: Projection, rows: int, profile: Profile) -> _Division:
     """As many warps as the device holds at once, each with as many loads in flight as its registers hold."""
-    down = 2 if rows > 1 and projection.matrices == 1 else 1  # or fetching the activations would take longer
+    # Two tiles share what a warp fetches of the activations, unless that would leave compute units idle.
+    down = 2 if rows > 1 and projection.matrices == 1 and projection.tiles > profile.info.compute_units else 1
     resident = _WARPS * profile.info.compute_units * _OCCUPANCY[rows > 1]
     warps_down = -(-projection.tiles // down)
     sliced_k = next((n for n in (16, 8, 4, 2) if warps_down * n <= resident and 2 * n <= projection.units), 1)
@@ -54,7 +55,7 @@ def _kernels(projection: Projection, rows: int, profile: Profile, fewest: int, m
     if (enabled := ix.at_least(projection.M, fewest) - ix.at_least(projection.M, most + 1)) == 0:
         return []
     steps = {ix.at_least(projection.M, count): int(count <= fewest) for count in (1, 2, GEMV_ROWS + 1)}
-    condition: dict[Index, int] = {step: value for step, value in steps.items() if isinstance(step, ix.Atom)}
+    stage = Stage(_OCCUPANCY[rows > 1], {step: value for step, value in steps.items() if isinstance(step, ix.Atom)})
     builder, division = KernelBuilder(profile), _divide(projection, rows, profile)
     blocks = ix.ceil_div(projection.M, rows) if rows > 1 else 1
     kernels, tables = [], projection.define_weights(builder)
@@ -70,19 +71,19 @@ def _kernels(projection: Projection, rows: int, profile: Profile, fewest: int, m
             return flatten((row // rows, vector // 4, row % rows, vector % 4), (1, division.units, rows, 4))
 
         packing = projection.packing_kernel(
-            profile, projection.M, division.units, _slot, packed, offset, 32 * _WARPS, condition
+            profile, projection.M, division.units, _slot, packed, offset, 32 * _WARPS, stage
         )
         kernels.append(packing.only_if(enabled))
     row, column = ix.Var(projection.M, "row"), ix.Var(projection.N // projection.neighbours, "column")
     sums = [named(f"sum{number}", FLOAT32) for number in range(projection.matrices * projection.neighbours)]
     builder.store_hook("store", [row, column], sums, projection.stores(row, column, sums))
-    builder.limit_registers(profile.unit_registers // (32 * _WARPS * _OCCUPANCY[rows > 1]))
+    builder.limit_registers(profile.unit_registers // (32 * _WARPS * stage.occupancy))
     kernel = stage_kernel(
         builder,
         "gemv",
         blocks * enabled * -(-projection.tiles // (division.down * _WARPS // division.sliced_k)),
         32 * _WARPS,
-        Stage(condition, early),
+        stage._replace(read_early=early),
         projection=projection,
         tables=tables,
         division=division,

@@ -4,7 +4,7 @@ Weights are the left operand, and the activations are rounded and rearranged onc
 at a time: a tile of 16 columns by 32 k, of which each work-item holds eight k of two columns.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -104,14 +104,14 @@ class Projection:
         target: Buffer,
         offset: Callable[[Index, Index], Index],
         group_size: int,
-        condition: Mapping[Index, int] | None = None,
+        stage: Stage | None = None,
     ) -> Kernel:
         """Writes eight halves at a time, at `offset(row, number)` times eight. Rows past the end repeat the last."""
         builder = KernelBuilder(profile)
         row, vector = ix.Var(rows, "row"), ix.Var(units * UNIT // 8, "vector")
         builder.load_hook("offset", [row, vector], from_index(offset(row, vector), INT32))
         values, early = self.define_row(builder, units, slot)
-        stage = None if condition is None else Stage(condition, early)
+        stage = stage and stage._replace(read_early=early)
         return stage_kernel(builder, "pack_rows", rows, group_size, stage, M=self.M, target=target, **values)
 
 

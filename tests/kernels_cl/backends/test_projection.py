@@ -1,5 +1,6 @@
 """Float16 activations times large or quantised weights on tensor cores: GEMV, small batches and prompts."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -124,3 +125,21 @@ def test_gemvs_that_follow_one_another_are_one_launch(use_profile, device, run):
     weights = up_weights | down_weights | {"gain": random_array(288, dtype=HALF)}
     model = build_model(nodes, {"x": (HALF, ["M", 96])}, weights=weights)
     assert run(model, 96, (1, 19, 1), roundings=4) == [["gemv_chain"]] * 3
+
+
+@pytest.mark.release
+def test_chains_of_several_threads_share_the_device(use_profile):
+    use_profile("tensor")
+    layers = [quantised(f"{chr(97 + n)}_out", f"{chr(96 + n)}_out" if n else "x", 1024, 1024) for n in range(4)]
+    weights = {name: array for _, own in layers for name, array in own.items()}
+    model = build_model([node for node, _ in layers], {"x": (HALF, ["M", 1024])}, ["d_out"], weights)
+    session, reference = device_session(model), cpu_session(model)
+
+    def check(rows):
+        feeds = {"x": random_array(rows, 1024, dtype=HALF)}
+        (first,) = session.run(None, feeds)
+        assert relative_error(first, reference.run(None, feeds)[0]) < 8 * ONE_ROUNDING
+        assert all(np.array_equal(session.run(None, feeds)[0], first) for _ in range(20))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(check, (1, 1, 1, 1, 5, 17)))
