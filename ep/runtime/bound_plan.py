@@ -84,7 +84,8 @@ class BoundPlan:
         self.depth = 0
         """How many plans of the run still have tensors in scratch memory."""
         self._placed_for: tuple[Any, ...] | None = None
-        self._claimed_bytes = [0] * len(plan.slots)
+        self._slot_sizes: Any = None
+        self._claimed_bytes: list[int] = []
         self._slot_order: list[int] = []
         self._sizes: Any = None
         self._scalars: list[Any] = [()] * len(programs)
@@ -153,9 +154,11 @@ class BoundPlan:
             status = driver.set_argument(self._handles[number], len(kernels[number].buffers), *_packed(scalars[number]))
             driver.check(status, "setting sizes")
             current[number] = scalars[number]
-        self._needed_bytes = needed = list(map(max, slots))
-        if any(map(int.__gt__, needed, self._claimed_bytes)):
-            self._placed_for = None
+        if slots != self._slot_sizes:
+            self._slot_sizes, self._needed_bytes = None, list(map(max, slots))
+            if any(map(int.__gt__, self._needed_bytes, self._claimed_bytes)):
+                self._placed_for = None
+            self._slot_sizes = slots
 
     def place(self, borrowed: Loans, on_host: Iterable[Buffer], parent: BoundPlan | None) -> None:
         """Give each buffer its memory for this run. The `borrowed` ones get the caller's, and need no slot."""
@@ -182,14 +185,17 @@ class BoundPlan:
 
     def _take_slots(self, elsewhere: set[Buffer]) -> None:
         slots, needed, homes = self.plan.slots, self._needed_bytes, {}
+        # A slot needs no room for a tensor of the caller's, such as a cache, that is used where it lies.
+        copied = {*self.plan.input_buffers, *self.plan.export_buffers} - elsewhere
+        places = [number + len(slots) * copied.isdisjoint(slot) for number, slot in enumerate(slots)]
         # Largest first in every plan, so that plans which share the scratch memory ask much the same of each slot.
-        self._slot_order = self._slot_order or sorted(range(len(slots)), key=needed.__getitem__, reverse=True)
+        self._slot_order = self._slot_order or sorted(range(len(slots)), key=lambda n: needed[places[n]], reverse=True)
+        self._claimed_bytes = [sys.maxsize] * len(needed)
         for rank, number in enumerate(self._slot_order):
-            if elsewhere.issuperset(slots[number]):
-                self._claimed_bytes[number] = sys.maxsize
-                continue
-            pointer, self._claimed_bytes[number] = self._scratch.slot((self.depth, rank), needed[number])
-            homes.update(dict.fromkeys(slots[number], pointer))
+            if not elsewhere.issuperset(slots[number]):
+                place = places[number]
+                pointer, self._claimed_bytes[place] = self._scratch.slot((self.depth, rank), needed[place])
+                homes.update(dict.fromkeys(slots[number], pointer))
         for buffer in self.plan.zeroed:
             assert isinstance(buffer.nbytes, int)
             if buffer not in elsewhere:

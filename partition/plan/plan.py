@@ -27,9 +27,9 @@ class Plan:
     works_in_host_arrays: bool
     sizes: Callable[[Sequence[int]], Any]
     """Given the numbers of a run, None if it does not fit. Otherwise, in this order: each launch's groups, each
-    launch's scalars, the bytes of each buffer in each slot, the elements of each buffer, each export's shape,
-    the samples and lines of the `overlap`, the ranges of each footprint, and the most groups and the legs of each
-    kernel that has `parts`."""
+    launch's scalars, the bytes of the buffers in each slot and then the same without inputs and exports, the elements
+    of each buffer, each export's shape, the samples and lines of the `overlap`, the ranges of each footprint, and the
+    most groups and the legs of each kernel that has `parts`."""
     value_inputs: Sequence[int | None]
     """The inputs whose elements end the numbers of a run; None stands for the count of runs."""
 

@@ -129,10 +129,15 @@ def _plan_for(
     own = {b: None for b in used | late if not (b.zeroed or b in weights or b in inherited)}
     peek = lowering.guards.peek
     slots = assign_slots(kernels, own, early, late, lambda b: peek(b.nbytes), len(overlap.lines) if overlap else 0)
+    ends = {*early, *exports}
     sizes = [
         [kernel.groups for kernel in kernels],
         [kernel.scalars for kernel in kernels],
-        [list(dict.fromkeys(b.nbytes for b in slot)) for slot in slots],
+        [
+            list(dict.fromkeys(b.nbytes for b in slot if b not in without)) or [0]
+            for without in ((), ends)
+            for slot in slots
+        ],
         list(dict.fromkeys(buffer.size for buffer in used | late)),
         [tensor.shape for tensor in exported],
         [overlap.samples, overlap.lines] if overlap else [0, []],

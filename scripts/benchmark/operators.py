@@ -78,9 +78,9 @@ def _median_ms(session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], s
 
 
 def _copies_ms(uploaded: int, downloaded: int, seconds: float) -> float:
-    """The time of a node that moves as many bytes, and computes next to nothing."""
-    words, wanted = np.zeros(uploaded // 4 + 1, np.float32), downloaded // 4 + 1
-    model, feeds = _model(Call("Pad", words, stored(0, wanted - len(words))))
+    """The time of a node that moves as many bytes, and computes next to nothing. A slice would upload only a part."""
+    words, wanted = np.zeros(uploaded // 4 + 1, np.float32), downloaded // 4 + 2
+    model, feeds = _model(Call("Resize", words, None, None, stored(wanted), mode="nearest"))
     return _median_ms(_device_session(model), feeds, seconds)
 
 

@@ -85,6 +85,17 @@ def test_a_host_input_that_stays_bound_is_copied_once_and_moves_to_the_device():
         assert_same([opencl.to_host(binding.get_outputs()[0])], [after_steps(1)])
 
 
+def test_scratch_memory_has_no_room_for_tensors_that_are_used_where_they_lie():
+    body = "a = ReduceMax<keepdims=0>(x) b = Add(a, w) c = CumSum(b, zero) d = CumSum(c, zero) y = CumSum(d, zero)"
+    weights = {"w": random_array(1 << 20), "zero": np.int64(0)}
+    session = device_session(parse_model(f"g (float[N] x) => (float[M] y) {{ {body} }}", weights), device_tensors=True)
+    x = opencl.to_device(random_array(1 << 22))
+    before = opencl.device_bytes()
+    with opencl.trace() as counters:
+        step(session, x)
+    assert counters.peak_device_bytes - before < 20 << 20  # w, y and two slots have 4 MiB each, and x 16
+
+
 def test_a_state_fed_back_100_times_through_two_sessions_costs_one_upload_and_one_download():
     sessions = [warm_session(), warm_session()]
     with opencl.trace() as counters:
