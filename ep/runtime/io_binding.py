@@ -15,6 +15,7 @@ from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
 
 type Loans = dict[Buffer, DeviceBuffer | HostArray]
 _LEAST_IN_PLACE_BYTES = 4 << 10  # a smaller copy takes less time than preparing a run's calls anew
+_MOST_BYTES_AHEAD = 512 << 10  # copying these is better than making a run wait that has no output on the host
 
 
 def _is_worth_working_in(tensor: Tensor) -> TypeGuard[np.ndarray]:
@@ -55,9 +56,10 @@ class IOBinding:
         in_host = plan.works_in_host_arrays
         written = [HostArray(t) for t in targets if isinstance(t, np.ndarray)] if in_host else []
         for buffer, source in other_inputs:
+            may_read = in_host and (written or source.nbytes > _MOST_BYTES_AHEAD)
             if buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
-            elif in_host and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written):
+            elif may_read and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written):
                 self.borrowed[buffer] = lent
                 self.in_place_inputs += 1
             elif source.nbytes and not (plan.overlap and buffer is plan.overlap.input and self.batch is not None):

@@ -73,16 +73,16 @@ def test_a_small_host_output_beside_state_on_the_device_costs_no_second_wait():
 
 
 def test_a_host_input_that_stays_bound_is_copied_once_and_moves_to_the_device():
-    session, x = warm_session(), X.copy()
-    binding = session.io_binding()
+    session, x = warm_session(), np.tile(X, (100, 1))
+    binding, expected = session.io_binding(), np.tile(after_steps(1), (100, 1))
     binding.bind_cpu_input("x", x)
     x[:] = 0
     for uploads in (1, 1, 0):
         opencl.bind_output(binding, "y")
         with opencl.trace() as counters:
             session.run_with_iobinding(binding)
-        assert counters.uploads == uploads
-        assert_same([opencl.to_host(binding.get_outputs()[0])], [after_steps(1)])
+        assert (counters.uploads, counters.waits) == (uploads, 0)
+        assert_same([opencl.to_host(binding.get_outputs()[0])], [expected])
 
 
 def test_scratch_memory_has_no_room_for_tensors_that_are_used_where_they_lie():

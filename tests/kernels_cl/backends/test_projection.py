@@ -120,8 +120,8 @@ def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile,
 def test_gemvs_that_follow_one_another_are_one_launch(use_profile, device, run):
     use_profile("tensor", info=replace(device.info, compute_units=2))
     (up, up_weights), (down, down_weights) = quantised("up", "x", 96, 288), quantised("down", "normed", 288, 96)
-    nodes = [up, make_node("SimplifiedLayerNormalization", ["up", "gain"], ["normed"]), down]
-    nodes += [make_node("Add", ["down", "x"], ["y"])]
+    nodes = [up, make_node("Erf", ["up"], ["a"]), make_node("SimplifiedLayerNormalization", ["a", "gain"], ["normed"])]
+    nodes += [down, make_node("Erf", ["down"], ["b"]), make_node("Add", ["b", "x"], ["y"])]
     weights = up_weights | down_weights | {"gain": random_array(288, dtype=HALF)}
     model = build_model(nodes, {"x": (HALF, ["M", 96])}, weights=weights)
     assert run(model, 96, (1, 19, 1), roundings=4) == [["gemv_chain"]] * 3
