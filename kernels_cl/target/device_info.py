@@ -41,6 +41,8 @@ class DeviceInfo:
     is_mesa: bool = False
     archives_binaries: bool = False
     """Whether a binary is an archive of a folder that the driver shares among all builds of that source and flags."""
+    misbuilds_branches: bool = False
+    """Whether a kernel may crash if each of several branches has barriers of its own."""
     has_command_buffers: bool = False
     """Whether it can replay recorded launches, and frees what each replay takes."""
     version: tuple[int, int] = (1, 2)
@@ -66,11 +68,13 @@ def vendor_fields(
     `optional` gives a property by name and `sizes` a list by its code, or else nothing.
     """
     extensions, platform = handle.extensions.split(), handle.platform.name
+    is_pocl = platform == "Portable Computing Language"
     fields: dict[str, Any] = {
         "is_emulator": bool(_EMULATORS.search(f"{platform} {handle.name}")),
         "is_translated": bool(_TRANSLATORS.search(f"{platform} {handle.name}")),
         "is_mesa": platform == "rusticl",
-        "archives_binaries": platform == "Portable Computing Language",
+        "archives_binaries": is_pocl,
+        "misbuilds_branches": is_pocl,
         # Intel's CPU runtime leaks 2 KB for each launch that it replays.
         "has_command_buffers": "cl_khr_command_buffer" in extensions and platform != "Intel(R) OpenCL",
     }

@@ -1,6 +1,6 @@
 """The back end for NVIDIA's tensor cores, through inline PTX. Without that, it emulates them for tests."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.attention import prepacked_sizes, tensor_core_attention
 from onnxruntime_ep_opencl.kernels_cl.backends.nvidia.chains import chains_in
@@ -64,8 +64,8 @@ class NvidiaBackend(Backend):
     def reads_keys_once(self, attention: Attention, profile: Profile) -> bool:
         return prepacked_sizes(attention, profile) == 1
 
-    def chains(self, kernels: Sequence[Kernel], profile: Profile) -> Iterator[tuple[list[int], Kernel]]:
-        return chains_in(kernels, profile)
+    def chains(self, kernels: Sequence[Kernel], profile: Profile) -> Iterable[tuple[list[int], Kernel]]:
+        return () if profile.info.misbuilds_branches else chains_in(kernels, profile)
 
     def finish_binary(self, binary: bytes, source: str) -> bytes:
         return finish_binary(binary, source)

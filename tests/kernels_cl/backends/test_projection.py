@@ -50,9 +50,13 @@ def quantised(name, source, K, N, bits=4, block_size=32, has_zeros=False):
     return make_node("MatMulNBits", [source, *weights], [name], domain="com.microsoft", **sizes), weights
 
 
+def batch_launches(profile):
+    return ["pack_rows", "gemv"] if profile.info.misbuilds_branches else ["gemv_chain"]
+
+
 def expected_launches(profile):
     prompt = ["pack_rows", "mixed_input"] if profile.has_instruction("wgmma") else ["contraction_warps"]
-    return [["gemv"], ["gemv_chain"], prompt]
+    return [["gemv"], batch_launches(profile), prompt]
 
 
 @pytest.mark.slow
@@ -89,7 +93,8 @@ def test_a_norm_and_two_projections_of_it_are_one_gemv(use_profile, run):
 @pytest.mark.slow
 @pytest.mark.parametrize("as_fragments", [False, True])
 def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profile, monkeypatch, run, as_fragments):
-    if not use_profile("tensor").has_instruction("wgmma") and as_fragments:
+    profile = use_profile("tensor")
+    if not profile.has_instruction("wgmma") and as_fragments:
         pytest.skip("these tensor cores have no warp groups")
     tile = WgmmaTile(64, 32, 64, 1, 1, True) if as_fragments else MmaTile(32, 32, 32, 1, 1, 32, 16, 1)
     monkeypatch.setattr(matmul, "_choose", lambda *_, **__: tile)
@@ -97,13 +102,13 @@ def test_dense_weights_are_streamed_from_the_layout_that_the_tiles_use(use_profi
     monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
     weights = {"w": random_array(1120, 43, dtype=HALF) / 32, "bias": random_array(43, dtype=HALF)}
     model = build_model([make_node("Gemm", ["x", "w", "bias"], ["y"])], {"x": (HALF, ["M", 1120])}, weights=weights)
-    assert run(model, 1120, (1, 64, 65), roundings=2) == [["gemv"], ["gemv_chain"], [tile.name]]
+    assert run(model, 1120, (1, 64, 65), roundings=2) == [["gemv"], batch_launches(profile), [tile.name]]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("outputs", [["y"], ["y", "normed"]], ids=["alone", "with the norm as an output"])
 def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile, monkeypatch, run, outputs):
-    use_profile("tensor")
+    profile = use_profile("tensor")
     monkeypatch.setattr(tile_ranking, "_RESULTS_PER_UNIT", (96, 96))
     monkeypatch.setattr(projection, "_FEWEST_DENSE_WEIGHTS", 1)
     nodes = [make_node("SimplifiedLayerNormalization", ["x", "gain"], ["normed"])]
@@ -113,11 +118,13 @@ def test_a_dense_gemv_does_the_norm_before_it_and_the_gate_after_it(use_profile,
     model = build_model(nodes, {"x": (HALF, ["M", 96])}, outputs, weights | {"gain": random_array(96, dtype=HALF)})
     token, batch, prompt = run(model, 96, (1, 19, 65), roundings=4)
     norm = ["rows"] * (len(outputs) - 1)
-    assert (token, batch, prompt[:-1]) == ([*norm, "gemv"], [*norm, "gemv_chain"], ["rows"])
+    assert (token, batch, prompt[:-1]) == ([*norm, "gemv"], norm + batch_launches(profile), ["rows"])
 
 
 @pytest.mark.slow
 def test_gemvs_that_follow_one_another_are_one_launch(use_profile, device, run):
+    if device.info.misbuilds_branches:
+        pytest.skip("this driver gets no chains")
     use_profile("tensor", info=replace(device.info, compute_units=2))
     (up, up_weights), (down, down_weights) = quantised("up", "x", 96, 288), quantised("down", "normed", 288, 96)
     nodes = [up, make_node("Erf", ["up"], ["a"]), make_node("SimplifiedLayerNormalization", ["a", "gain"], ["normed"])]
