@@ -32,6 +32,7 @@ from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import upload_over
 from onnxruntime_ep_opencl.partition.scheduler.weights import AnyWeight, PrepackedWeight
 
 _FEW_USERS = 3
+_MANY_OUTPUTS = 8
 type InputValue = Callable[[int], np.ndarray]
 
 
@@ -128,8 +129,10 @@ def _plan_for(
     late = dict.fromkeys([*exports, *(storage.buffer for storage in kept.values())])
     own = {b: None for b in used | late if not (b.zeroed or b in weights or b in inherited)}
     peek = lowering.guards.peek
-    slots = assign_slots(kernels, own, early, late, lambda b: peek(b.nbytes), len(overlap.lines) if overlap else 0)
-    ends = {*early, *exports}
+    ends, repeated = {*early, *exports}, len(overlap.lines) if overlap else 0
+    # Caches usually stay in the caller's tensors. If other buffers used their slots, each layer would keep one.
+    pools = [own.keys() - ends, own.keys() & ends] if len(exports) >= _MANY_OUTPUTS else [own.keys()]
+    slots = [s for pool in pools for s in assign_slots(kernels, pool, early, late, lambda b: peek(b.nbytes), repeated)]
     sizes = [
         [kernel.groups for kernel in kernels],
         [kernel.scalars for kernel in kernels],

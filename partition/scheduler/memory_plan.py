@@ -21,8 +21,8 @@ def assign_slots(
 
     The first `repeated` kernels may run several times, so what enters or leaves them lives throughout.
     """
-    starts = dict.fromkeys(early, -1)
-    ends = dict.fromkeys(early, -1)
+    starts = {buffer: -1 for buffer in early if buffer in buffers}
+    ends = dict(starts)
     for time, kernel in enumerate(kernels):
         for buffer in kernel.buffers:
             if buffer in buffers:

@@ -87,3 +87,16 @@ def test_values_that_a_later_plan_needs_are_not_all_stored_by_one_kernel(device)
     plan = plan_of(model, {"v0": random_array(5)}, device.profile)
     assert not plan.is_last
     assert max(map(argument_bytes, plan.kernels)) <= 1024
+
+
+def test_the_states_of_many_layers_share_no_slot_with_other_buffers(device):
+    layers, states = range(8), {f"s{n}": random_array(64, seed=n) for n in range(8)}
+    body = " ".join(f"c{n} = CumSum(h{n}, zero) t{n} = Add(c{n}, s{n}) h{n + 1} = Tanh(t{n})" for n in layers)
+    inputs, outputs = (", ".join(f"float[64] {name}{n}" for n in layers) for name in "st")
+    model = parse_model(f"g (float[64] h0, {inputs}) => ({outputs}) {{ {body} }}", {"zero": np.int64(0)})
+    feeds = {"h0": random_array(64, seed=9)} | states
+    assert_matches_cpu(model, feeds)
+    plan = plan_of(model, feeds, device.profile)
+    ends = {*plan.input_buffers, *plan.export_buffers}
+    assert all(ends.issuperset(slot) or ends.isdisjoint(slot) for slot in plan.slots)
+    assert sum(buffer in ends for slot in plan.slots for buffer in slot) == len(ends)
