@@ -57,11 +57,11 @@ def greedy_steps(session, place, keep):
 
 
 @pytest.mark.parametrize(
-    ("text", "planned_steps", "downloads_per_step"),
-    [pytest.param(PLAIN, 1, 1, id="plain"), pytest.param(MERGED, 2, 2, id="merged", marks=pytest.mark.slow)],
+    ("text", "planned_steps"),
+    [pytest.param(PLAIN, 1, id="plain"), pytest.param(MERGED, 2, id="merged", marks=pytest.mark.slow)],
 )
-def test_greedy_decoding_keeps_the_cache_on_the_device(text, planned_steps, downloads_per_step):
-    """A merged model plans each branch when it is first taken, and reads its condition back."""
+def test_greedy_decoding_keeps_the_cache_on_the_device(text, planned_steps):
+    """A merged model plans each branch when it is first taken. Its condition never leaves the host."""
     model = parse_model(text, WEIGHTS)
     steps = greedy_steps(device_session(model, device_tensors=True), opencl.to_device, opencl.bind_output)
     logits = [next(steps) for _ in range(planned_steps)]
@@ -72,4 +72,4 @@ def test_greedy_decoding_keeps_the_cache_on_the_device(text, planned_steps, down
     np.testing.assert_array_equal(np.argmax(logits, axis=-1), np.argmax(expected, axis=-1))
     assert relative_error(logits, expected) < 1e-5
     assert counters.dispatches > 0
-    assert (counters.compilations, counters.downloads) == (0, 8 * downloads_per_step)
+    assert (counters.compilations, counters.downloads) == (0, 8)
