@@ -17,6 +17,7 @@ from onnxruntime_ep_opencl.device.spinning import Spinning
 SHARED_LIMIT, MOST_SHARED = 4 << 10, 64
 """The bytes of a tensor, and the tensors of a run, that kernels may use where they lie in pinned memory."""
 STAGING_BYTES = 32 << 20
+CHEAP_COPY_BYTES = 512 << 10  # one more copy of these in host memory takes as long as a wait for the device
 _ALIGNMENT = 256
 _THREADED_BYTES = 1 << 20  # smaller copies are done before another thread has woken
 _PIECES, _SMALLEST_PIECE, _LARGEST_PIECE = 4, 192 << 10, 6 << 20  # one piece crosses the bus while the next is copied

@@ -1,6 +1,7 @@
 """One run of a custom op. Every microsecond here is paid on each inference, so calls are few and unwrapped."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import compress, count, repeat
 from operator import is_not, ne
@@ -111,14 +112,14 @@ class _Call:
     def _spare_inputs(self, numbers: Sequence[int], outputs: list[Tensor], pasts: Sequence[int]) -> None:
         """Replace each output that would clobber an input with a temporary tensor."""
         inputs = [*self._inputs, None]
-        read = list(filter(None, map(getattr, inputs, repeat("buffer"), repeat(None))))
+        readers = Counter(filter(None, map(getattr, inputs, repeat("buffer"), repeat(None))))
         # Most are caches, each of which is the very tensor that it extends.
         are_suspect = map(is_not, outputs, map(inputs.__getitem__, pasts))
-        for place in compress(count(), are_suspect) if len(set(read)) == len(read) else range(len(outputs)):
+        for place in compress(count(), are_suspect) if readers.total() == len(readers) else range(len(outputs)):
             output = outputs[place]
-            if type(output) is not DeviceTensor or not (readers := read.count(output.buffer)):
+            if type(output) is not DeviceTensor or output.buffer not in readers:
                 continue
-            if readers == 1 and type(past := inputs[pasts[place]]) is DeviceTensor and past == output:
+            if readers[output.buffer] == 1 and type(past := inputs[pasts[place]]) is DeviceTensor and past == output:
                 continue
             if any(overlap(output, tensor) for tensor in self._inputs):
                 room = DeviceBuffer(output.buffer.device, output.nbytes, recycled=True)

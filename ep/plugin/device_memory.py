@@ -22,7 +22,6 @@ from onnxruntime_ep_opencl.plugin.values import address_and_size, host_bytes, ty
 
 _BYTE = np.dtype(np.uint8)
 _PADDING = 256  # ONNX Runtime rounds the sizes that it asks for
-_MOST_STAGED_BYTES = 512 << 10  # one more copy of these takes as long as a wait for the device
 transfers.copy_on_threads = host_copies.copy_on_threads
 
 
@@ -50,13 +49,18 @@ def buffer_of(allocation: Allocation, device: Device | None) -> DeviceBuffer:
     return allocation.buffer
 
 
+def _fills(allocation: Allocation, nbytes: int) -> bool:
+    """Whether a tensor of so many bytes leaves no room for another."""
+    return nbytes + _PADDING > allocation.nbytes
+
+
 def tensor_at(
     address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None, is_target: bool = False
 ) -> DeviceTensor:
     """A target that was lost with its device starts anew, if the whole of it is about to be written."""
     allocation, offset = locate(address)
     was_lost = is_target and allocation.buffer is not None and allocation.buffer.device.failure
-    if was_lost and math.prod(shape) * dtype.itemsize + _PADDING > allocation.nbytes:
+    if was_lost and _fills(allocation, math.prod(shape) * dtype.itemsize):
         allocation.buffer = None
     tensor = DeviceTensor(allocation.buffer or buffer_of(allocation, device), offset, shape, dtype)
     if not offset:
@@ -70,9 +74,8 @@ def _staged_in(allocation: Allocation) -> np.ndarray | None:
 
 
 def _may_stage(allocation: Allocation, nbytes: int) -> bool:
-    """Only if it is new, and has no room for another tensor."""
     is_new = allocation.buffer is None and allocation.staged is None
-    return is_new and allocation.nbytes - _PADDING < nbytes <= _MOST_STAGED_BYTES
+    return is_new and _fills(allocation, nbytes) and nbytes <= transfers.CHEAP_COPY_BYTES
 
 
 def input_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device | None) -> Tensor:

@@ -8,14 +8,13 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from onnxruntime_ep_opencl.device.memory import DeviceBuffer, HostArray, Tensor
-from onnxruntime_ep_opencl.device.transfers import MOST_SHARED, SHARED_LIMIT
+from onnxruntime_ep_opencl.device.transfers import CHEAP_COPY_BYTES, MOST_SHARED, SHARED_LIMIT
 from onnxruntime_ep_opencl.kernels_cl.ir.expr import Buffer
 from onnxruntime_ep_opencl.partition.plan.plan import Plan
 from onnxruntime_ep_opencl.partition.scheduler.upload_overlap import LEAST_BYTES
 
 type Loans = dict[Buffer, DeviceBuffer | HostArray]
 _LEAST_IN_PLACE_BYTES = 4 << 10  # a smaller copy takes less time than preparing a run's calls anew
-_MOST_BYTES_AHEAD = 512 << 10  # copying these is better than making a run wait that has no output on the host
 
 
 def _is_worth_working_in(tensor: Tensor) -> TypeGuard[np.ndarray]:
@@ -56,7 +55,8 @@ class IOBinding:
         in_host = plan.works_in_host_arrays
         written = [HostArray(t) for t in targets if isinstance(t, np.ndarray)] if in_host else []
         for buffer, source in other_inputs:
-            may_read = in_host and (written or source.nbytes > _MOST_BYTES_AHEAD)
+            # Working in an input makes the run wait, as it does anyway for an output on the host.
+            may_read = in_host and (written or source.nbytes > CHEAP_COPY_BYTES)
             if buffer in shareable and isinstance(source, np.ndarray) and 0 < source.nbytes <= SHARED_LIMIT:
                 self.shared_in[buffer] = source
             elif may_read and _is_worth_working_in(source) and _apart_from(lent := HostArray(source), written):

@@ -66,10 +66,10 @@ def _is_idle(kernel: Kernel, during: Stage) -> bool:
 
 
 def _can_follow(kernel: Kernel, stages: Sequence[Kernel]) -> bool:
-    first = stages[0]
-    if not (kernel.stage and first.stage and kernel.stage[:2] == first.stage[:2]):  # as to sizes and registers
+    own, first = kernel.stage, stages[0].stage
+    if not (own and first and own.condition == first.condition and own.occupancy == first.occupancy):
         return False
-    early = {buffer for buffer, name in kernel.arguments.items() if name in kernel.stage.read_early}
+    early = {buffer for buffer, name in kernel.arguments.items() if name in own.read_early}
     nbytes = sum(argument_bytes(stage) + 16 for stage in (*stages, kernel))  # with where it ends, and the counters
     has_room = len(stages) < _MOST_STAGES and nbytes <= MOST_ARGUMENT_BYTES
     return has_room and all(early.isdisjoint(stage.written) for stage in stages)
